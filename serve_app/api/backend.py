@@ -1,0 +1,52 @@
+"""What the API needs from whatever runs the models."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from serve_app.config.model import ModelConfig
+from serve_app.engine.calls import Call, Facts, Head
+
+State = Literal["ready", "asleep", "idle", "starting", "waiting", "failed"]
+"""`idle` has no replica until asked; `waiting` wants one and has no room."""
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    config: ModelConfig
+    state: State
+    reason: str = ""
+    replicas: int = 0
+    facts: Facts | None = None
+    """Known once any replica of this config has started."""
+    created: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    head: Head
+    replica: str
+    body: AsyncIterator[bytes]
+    """Cut at arbitrary places. Raises EngineLost if the engine goes away before the end."""
+
+
+class Backend(Protocol):
+    def models(self) -> Sequence[Model]:
+        """The last known models. Never blocks and wakes nothing."""
+
+    def peers(self) -> int:
+        """How many ingress replicas share the limits, this one included."""
+
+    async def facts(self, model: str, timeout_s: float) -> Facts:
+        """Known facts at once; otherwise start the model for them, or raise Unavailable."""
+
+    def call(
+        self, model: str, call: Call, avoid: frozenset[str] = frozenset()
+    ) -> AbstractAsyncContextManager[Reply]:
+        """Wait for a slot and the engine's status line, preferring replicas not in `avoid`.
+
+        Raises EngineLost, or Unavailable when `call.timeout_s` passes without a slot or the
+        model cannot start. Leaving the context, or being cancelled, stops the generation.
+        """

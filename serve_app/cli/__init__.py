@@ -1,0 +1,1 @@
+"""The `drover` command: parse, call, print."""

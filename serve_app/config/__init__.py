@@ -1,0 +1,1 @@
+"""Frozen settings, and the files they are read from."""

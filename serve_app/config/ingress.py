@@ -1,0 +1,38 @@
+"""The `args` of the ingress application."""
+
+from typing import Any
+
+from pydantic import Field
+
+from serve_app.config.settings import Settings
+from serve_app.config.units import Count, Number, Size, Text, Texts
+
+
+class Limits(Settings):
+    max_body: Size = 64 * 2**20
+    """The largest request body."""
+    max_depth: Count = Field(default=128, ge=8, le=250)
+    """The deepest nesting of JSON in a request."""
+    max_inputs: Count = Field(default=4096, ge=1)
+    """The most messages, prompts, embedding inputs or documents in a request."""
+
+
+class IngressConfig(Settings):
+    default_model: Text | None = None
+    """The model for requests that name none."""
+    any_model_name: bool = False
+    """Send requests for unknown models to `default_model` instead of answering 404."""
+    api_keys_file: Text | None = None
+    """A YAML file of named keys and their limits, reloaded when it changes."""
+    allow_unauthenticated: bool = False
+    """Serve without keys on a host other than loopback."""
+    cors_origins: Texts = ()
+    """Origins that browsers may call from. CORS is off without any."""
+    limits: Limits = Limits()
+    """Caps on one request."""
+    keepalive_s: Number = Field(default=5, ge=0)
+    """Send an SSE comment when a stream has been silent this long. 0 turns that off."""
+    autoscaling: dict[str, Any] = Field(default_factory=dict)
+    """Serve's own `autoscaling_config` fields for the ingress. By default it has one replica."""
+    drain_timeout_s: Number = Field(default=600, ge=0)
+    """How long running requests may take to finish when an ingress replica stops."""

@@ -1,0 +1,100 @@
+"""The `args` of a model application."""
+
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from serve_app.config.settings import Settings
+from serve_app.config.units import Count, Number, Size, Text, Texts, Tokens, Words
+
+Task = Literal["generate", "embed", "rerank"]
+Profile = Literal["low_latency", "balanced", "throughput"]
+
+
+class Staging(Settings):
+    dir: Text
+    """A folder on node-local disk that holds copies of models."""
+    max_size: Size = 100 * 2**30
+    """Beyond this, the least recently used models that are not in use are removed."""
+
+
+class KvStore(Settings):
+    dir: Text
+    """A folder, shared or local, that holds saved prompt caches."""
+    max_size: Size = 10 * 2**30
+    """Beyond this, the least recently used entries are removed."""
+    max_age_s: Number = Field(default=7 * 86400, gt=0)
+    """Entries unused for this long are removed."""
+    min_tokens: Tokens = Field(default=256, ge=1)
+    """Shorter conversations are not saved."""
+
+
+class ModelConfig(Settings):
+    source: Text
+    """A GGUF file or folder, a Hub repository (`org/repo`, `org/repo:QUANT`) or a URL."""
+    revision: Text | None = None
+    """The Hub branch, tag or commit."""
+    aliases: Texts = ()
+    """More names for this model."""
+    task: Task | None = None
+    """What the model does. By default the file says."""
+    context: Tokens | None = Field(default=None, ge=16)
+    """Tokens per request, whatever `slots` is. By default 4096, or the trained length if less."""
+    slots: Count = Field(default=4, ge=1, le=256)
+    """Requests that one replica generates at once."""
+    cpus: Number = Field(default=1, gt=0)
+    """CPUs per replica, which also set the engine's threads."""
+    gpus: Number = Field(default=0, ge=0)
+    """GPUs per replica: a fraction of one, or a whole number."""
+    autoscaling: dict[str, Any] = Field(default_factory=dict)
+    """Serve's own `autoscaling_config` fields, over Drover's defaults."""
+    engine_args: Words = ()
+    """More llama-server arguments, as a list or a shell-style string."""
+    profile: Profile = "balanced"
+    """A preset of engine settings."""
+    warmup: Texts = ()
+    """System prompts that each new replica runs, and so caches, before it takes traffic."""
+    default_max_tokens: Tokens | None = Field(default=None, ge=1)
+    """The limit for requests that set none. By default only `context` bounds them."""
+    max_queued: Count = Field(default=256, ge=0)
+    """Requests that may wait for a slot. More get a 429."""
+    queue_timeout_s: Number = Field(default=300, gt=0)
+    """How long a request may wait for a slot, a start from zero included, before a 503."""
+    load_timeout_s: Number = Field(default=1800, gt=0)
+    """How long the engine may take to load the model."""
+    stall_timeout_s: Number = Field(default=120, gt=0)
+    """An engine that has work and makes no progress for this long is replaced."""
+    drain_timeout_s: Number = Field(default=600, ge=0)
+    """How long running requests may take to finish when their replica stops."""
+    sleep_after_s: Number | None = Field(default=None, gt=0)
+    """Stop the engine after this long without a request. The replica stays and wakes quickly."""
+    prompt_cache: Size = 512 * 2**20
+    """The most memory that the engine's own cache of idle prompts may take. 0 turns it off."""
+    kv_store: KvStore | None = None
+    """A folder for prompt caches that outlive replicas. It stores conversations."""
+    staging: Staging | None = None
+    """A node-local folder to copy the model to before loading it."""
+    mmproj: Text | Literal[False] | None = None
+    """The multimodal projector. By default the one beside the weights; `false` for none."""
+    draft: Text | None = None
+    """A draft model for speculative decoding."""
+    lora: Texts = ()
+    """LoRA adapters."""
+    chat_template: Text | None = None
+    """A Jinja template, the path of one, or the name of one built into llama.cpp."""
+    node_labels: dict[str, Text] = Field(default_factory=dict)
+    """Run only on nodes with these Ray labels."""
+    accelerator_type: Text | None = None
+    """Run only on nodes with this accelerator, in Ray's spelling, such as `L4`."""
+
+    @field_validator("kv_store", "staging", mode="before")
+    @classmethod
+    def _folder_shorthand(cls, value: object) -> object:
+        return {"dir": value} if isinstance(value, str) else value
+
+    @field_validator("gpus")
+    @classmethod
+    def _whole_above_one(cls, value: float) -> float:
+        if value > 1 and not float(value).is_integer():
+            raise ValueError("Ray grants a fraction of one GPU or a whole number of them")
+        return value

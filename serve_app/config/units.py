@@ -1,0 +1,63 @@
+"""Field types that accept values the way people write them."""
+
+import re
+import shlex
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)
+_TOKENS = re.compile(r"(\d+)\s*k", re.IGNORECASE)
+
+
+def _not_a_flag(value: object) -> object:
+    # YAML reads `yes` and `on` as true, which pydantic would take for 1.
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def _tokens(value: object) -> object:
+    if isinstance(value, str) and (match := _TOKENS.fullmatch(value.strip())):
+        return int(match[1]) * 1024
+    return _not_a_flag(value)
+
+
+def parse_size(value: object) -> object:
+    """Bytes from `512MiB` or `20G` (powers of 1024), or `20GB` (powers of 1000)."""
+    if not isinstance(value, str):
+        return _not_a_flag(value)
+    match = _SIZE.fullmatch(value.strip())
+    if not match:
+        raise ValueError(f"{value!r} is not a size; write it like 512MiB or 20GB")
+    number, prefix, suffix = match.groups()
+    base = 1000 if (suffix or "").lower() == "b" else 1024
+    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+
+
+def _text(value: object) -> object:
+    # YAML reads an alias such as 4 or a revision such as 1234567 as a number.
+    return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
+
+
+def _one_or_many(value: object) -> object:
+    if value is None:
+        return ()
+    return (value,) if isinstance(value, str | int) else value
+
+
+def _words(value: object) -> object:
+    if isinstance(value, str):
+        return shlex.split(value)
+    if isinstance(value, list | tuple):
+        return [str(v) if type(v) in (int, float) else v for v in value]
+    return () if value is None else value
+
+
+Count = Annotated[int, BeforeValidator(_not_a_flag)]
+Number = Annotated[float, BeforeValidator(_not_a_flag), Field(allow_inf_nan=False)]
+Tokens = Annotated[int, BeforeValidator(_tokens)]
+Size = Annotated[int, BeforeValidator(parse_size), Field(ge=0)]
+Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_words)]

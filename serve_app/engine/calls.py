@@ -1,0 +1,49 @@
+"""What passes between the API and an engine, wherever that engine runs."""
+
+from dataclasses import dataclass
+
+from serve_app.config.model import Task
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What a started engine confirmed about its model."""
+
+    task: Task
+    context: int
+    slots: int
+    vocab_size: int
+    build: str
+    tools: bool = False
+    infill: bool = False
+    vision: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One POST to llama-server."""
+
+    path: str
+    body: bytes
+    request_id: str = ""
+    stream: bool = False
+    slots: int = 1
+    """Slots that it holds while it runs: `n` choices take n, tokenizing takes none."""
+    background: bool = False
+    """Batch work, which gets a slot only when no interactive call waits."""
+    tenant: str = ""
+    """A digest of the API key. Saved prompt caches are never shared between tenants."""
+    prefixes: tuple[str, ...] = ()
+    """Chained digests of ever longer beginnings of the prompt, the whole prompt last."""
+    affinity: str = ""
+    """Calls with the same value prefer the same replica."""
+    timeout_s: float | None = None
+    """How long it may still wait for a slot."""
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    """The start of the engine's reply. The body follows as bytes."""
+
+    status: int
+    queued_s: float = 0.0

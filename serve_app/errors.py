@@ -1,0 +1,92 @@
+"""Errors that carry an HTTP status and a code. Their messages are written for users."""
+
+from typing import Any
+
+
+class DroverError(Exception):
+    """Something Drover can explain: what was wrong, where, and what to do next."""
+
+    status = 500
+    code = "internal_error"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        retry_after_s: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code or self.code
+        self.param = param
+        self.retry_after_s = retry_after_s
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Errors cross process boundaries, and the default would drop the keyword fields.
+        return type(self), (self.message,), self.__dict__
+
+
+class ConfigError(DroverError):
+    """A setting is wrong. Trying again cannot help."""
+
+    code = "invalid_config"
+
+
+class ModelError(DroverError):
+    """A model's files could not be found, fetched, converted or verified."""
+
+    status = 503
+    code = "model_unavailable"
+
+
+class EngineError(DroverError):
+    """llama-server could not be found, installed or started."""
+
+    status = 503
+    code = "engine_unavailable"
+
+
+class EngineLost(DroverError):
+    """The engine, replica or node went away under a request, which another may serve."""
+
+    status = 503
+    code = "engine_lost"
+
+
+class Unavailable(DroverError):
+    """No replica took the request in time, or the model failed to start."""
+
+    status = 503
+    code = "model_unavailable"
+
+
+class BadRequest(DroverError):
+    status = 400
+    code = "invalid_request"
+
+
+class Unauthorized(DroverError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class Forbidden(DroverError):
+    status = 403
+    code = "model_not_allowed"
+
+
+class NotFound(DroverError):
+    status = 404
+    code = "not_found"
+
+
+class TooLarge(DroverError):
+    status = 413
+    code = "request_too_large"
+
+
+class TooManyRequests(DroverError):
+    status = 429
+    code = "rate_limit_exceeded"

@@ -1,0 +1,1 @@
+"""Batch jobs and Python clients for a running deployment."""

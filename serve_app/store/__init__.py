@@ -1,0 +1,1 @@
+"""From a model source to a verified GGUF on this node."""
