@@ -1,0 +1,48 @@
+"""The engines and models that the tests use. Run as a module, it downloads them all."""
+
+from functools import cache, partial
+
+from serve_app.config.model import ModelConfig
+
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+EMBED = "sentence-transformers/all-MiniLM-L6-v2"
+RERANK = "cross-encoder/ms-marco-MiniLM-L6-v2"
+ONNX_REFERENCE = "Xenova/all-MiniLM-L6-v2"
+BUILDS = ("default", "conda-forge")
+
+
+@cache
+def binary(build="default"):
+    from serve_app.engine.find import find_engine, managed_engine
+
+    return find_engine() if build == "default" else managed_engine(build)
+
+
+@cache
+def gguf(source):
+    from serve_app.engine.binary import quantize
+    from serve_app.store.prepare import prepare
+
+    return prepare(ModelConfig(source=source), quantize=partial(quantize, binary())).weights
+
+
+def hub_file(repo, name):
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    return try_to_load_from_cache(repo, name) or hf_hub_download(repo, name)
+
+
+def onnx_reference():
+    return hub_file(ONNX_REFERENCE, "onnx/model.onnx")
+
+
+def main():
+    for build in BUILDS:
+        print(binary(build).path)
+    for source in (CHAT, EMBED, RERANK):
+        print(gguf(source))
+    print(onnx_reference())
+
+
+if __name__ == "__main__":
+    main()
