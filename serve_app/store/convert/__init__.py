@@ -1,0 +1,1 @@
+"""Llama and BERT safetensors checkpoints to GGUF. `plan` decides, `writer` converts."""

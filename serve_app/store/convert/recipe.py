@@ -1,0 +1,37 @@
+"""What a GGUF will hold, decided from a checkpoint's small files alone."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+Value = bool | int | float | str | list[int] | list[str]
+Metadata = dict[str, Value]
+
+# Bounded, so that a wrong config.json is refused before anything of that size is built.
+Size = Annotated[int, Field(gt=0, le=2**24)]
+Layers = Annotated[int, Field(gt=0, le=512)]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One tensor of the GGUF, and where it comes from."""
+
+    name: str
+    source: str
+    shape: tuple[int, ...]
+    # The rows come in heads of this size, each to be reordered for llama.cpp's rotary embedding.
+    rotary_head: int = 0
+    # Stored as F32 whatever the file's type is. Vectors always are.
+    exact: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    architecture: str
+    metadata: Metadata
+    tensors: list[Tensor]
+    # Matches the checkpoint's tensors that play no part in the result. Any other is refused.
+    unused: str
+    # What some checkpoints put before their tensors' names.
+    prefix: str = ""

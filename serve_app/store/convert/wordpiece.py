@@ -1,0 +1,71 @@
+"""BERT's uncased WordPiece tokenizer."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import NonNegativeInt
+
+from serve_app.store.convert.documents import Record, parsed, required
+from serve_app.store.convert.recipe import Metadata
+from serve_app.store.convert.refusal import shown, unsupported
+from serve_app.store.convert.vocabulary import CONTROL, NORMAL, TokenizerFile, Vocabulary
+
+
+class _Model(Record):
+    vocab: dict[str, NonNegativeInt]
+    unk_token: str
+    continuing_subword_prefix: Literal["##"]
+
+
+class _Normalizer(Record):
+    type: Literal["BertNormalizer"]
+    lowercase: bool = True
+    strip_accents: bool | None = None
+    clean_text: Literal[True] = True
+    handle_chinese_chars: Literal[True] = True
+
+
+def wordpiece_metadata(folder: Path, size: int) -> Metadata:
+    file = required(TokenizerFile, folder, "tokenizer.json")
+    if (kind := file.model.get("type", "WordPiece")) != "WordPiece":
+        raise unsupported(f"its tokenizer is {shown(kind)}; a BERT's must be WordPiece")
+    if file.pre_tokenizer != {"type": "BertPreTokenizer"}:
+        raise unsupported(f"its pre-tokenizer is {shown(file.pre_tokenizer)}, not BERT's")
+    model = parsed(_Model, file.model, "tokenizer.json")
+    normalizer = parsed(_Normalizer, file.normalizer or {}, "the normalizer of tokenizer.json")
+    vocabulary = Vocabulary(folder, file, model.vocab, size)
+    # Some engine builds can be told to keep these, and the others would ignore that in silence.
+    if False in (normalizer.lowercase, vocabulary.config.do_lower_case):
+        raise unsupported("its tokenizer keeps capitals, which llama.cpp may turn to lower case")
+    if False in (normalizer.strip_accents, vocabulary.config.strip_accents):
+        raise unsupported("its tokenizer keeps accents, which llama.cpp may strip")
+    for token in vocabulary.added.values():
+        if token.single_word or (token.normalized and not token.special):
+            raise unsupported(f"llama.cpp would miss its added word {shown(token.content)}")
+
+    match file.frame():
+        case [int(start), None, int(end)] if model.unk_token in vocabulary.ids:
+            roles = {"bos": start, "eos": end, "seperator": end}
+        case _:
+            raise unsupported("its tokenizer does not use [CLS], [SEP] and [UNK] as BERT's does")
+    roles["unknown"] = vocabulary.ids[model.unk_token]
+    entries = vocabulary.metadata(
+        {**roles, "padding": vocabulary.special("pad"), "mask": vocabulary.special("mask")}
+    )
+    types = [CONTROL if n in roles.values() else kind for n, kind in enumerate(vocabulary.types)]
+    return entries | {
+        "tokenizer.ggml.model": "bert",
+        "tokenizer.ggml.tokens": list(map(_spelling, vocabulary.tokens, types)),
+        "tokenizer.ggml.token_type": types,
+        # llama-server builds a pair as BOS query EOS SEP document EOS. BERT's has one separator.
+        "tokenizer.ggml.add_bos_token": True,
+        "tokenizer.ggml.add_eos_token": True,
+        "tokenizer.ggml.add_sep_token": False,
+    }
+
+
+def _spelling(token: str, kind: int) -> str:
+    """WordPiece marks the pieces that continue a word; llama.cpp marks those that begin one."""
+    if kind != NORMAL:
+        return token
+    return token[2:] if token.startswith("##") and len(token) > 2 else f"▁{token}"

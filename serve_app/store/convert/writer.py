@@ -1,0 +1,126 @@
+"""Writes a checkpoint as a GGUF, with one tensor in memory at a time."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.errors import ModelError
+from serve_app.store.convert.checkpoint import FLOAT_TYPES, Floats, Stored, read_tables
+from serve_app.store.convert.plan import CONVERTER_VERSION, recipe_for, weight_files
+from serve_app.store.convert.recipe import Metadata, Recipe, Tensor
+from serve_app.store.convert.refusal import damaged, shown, some, unsupported
+
+_FILE_TYPES = {
+    "F32": gguf.LlamaFileType.ALL_F32,
+    "F16": gguf.LlamaFileType.MOSTLY_F16,
+    "BF16": gguf.LlamaFileType.MOSTLY_BF16,
+}
+_VALUE_TYPES = {
+    bool: gguf.GGUFValueType.BOOL,
+    int: gguf.GGUFValueType.UINT32,
+    float: gguf.GGUFValueType.FLOAT32,
+    str: gguf.GGUFValueType.STRING,
+    list: gguf.GGUFValueType.ARRAY,
+}
+
+
+def convert(
+    folder: Path,
+    target: Path,
+    *,
+    name: str,
+    dtype: Literal["F16", "BF16", "F32"] = "F16",
+    on_tensor: Callable[[int, int], None] | None = None,
+) -> None:
+    """Converts the checkpoint in `folder`. A failure leaves no part of a file at `target`."""
+    recipe = recipe_for(folder)
+    files = weight_files(folder, [path.name for path in folder.iterdir()])
+    stored = _matched(recipe, read_tables([folder / file for file in files]))
+    general: Metadata = {
+        "general.type": "model",
+        "general.name": name,
+        "general.file_type": int(_FILE_TYPES[dtype]),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        "drover.converter_version": CONVERTER_VERSION,
+    }
+    writer = gguf.GGUFWriter(target, recipe.architecture)
+    for key, value in (general | recipe.metadata).items():
+        writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
+    kinds = ["F32" if t.exact or len(t.shape) == 1 else dtype for t in recipe.tensors]
+    for tensor, kind in zip(recipe.tensors, kinds, strict=True):
+        size = math.prod(tensor.shape) * FLOAT_TYPES[kind].itemsize
+        ggml_type = gguf.GGMLQuantizationType[kind]
+        writer.add_tensor_info(tensor.name, tensor.shape, FLOAT_TYPES[kind], size, ggml_type)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for done, (tensor, kind) in enumerate(zip(recipe.tensors, kinds, strict=True), 1):
+            writer.write_tensor_data(_encoded(tensor, _rows(tensor, stored), kind))
+            if on_tensor:
+                on_tensor(done, len(kinds))
+        writer.close()
+    except BaseException:
+        with suppress(OSError):
+            writer.close()
+        target.unlink(missing_ok=True)
+        raise
+
+
+def _matched(recipe: Recipe, table: dict[str, Stored]) -> dict[str, Stored]:
+    """The checkpoint's tensors by the recipe's names, if they are just what it expects."""
+    stored = {_usual_name(name, recipe.prefix): found for name, found in table.items()}
+    wanted = {tensor.source: tensor for tensor in recipe.tensors}
+    if unknown := [n for n in stored.keys() - wanted.keys() if not re.fullmatch(recipe.unused, n)]:
+        raise unsupported(f"it has tensors that Drover cannot place: {some(unknown)}")
+    if missing := wanted.keys() - stored.keys():
+        raise unsupported(f"it lacks tensors that config.json calls for: {some(missing)}")
+    for name, tensor in wanted.items():
+        found = stored[name]
+        if found.dtype not in FLOAT_TYPES:
+            raise unsupported(f"{name} is stored as {shown(found.dtype)}, not F32, F16 or BF16")
+        if found.shape != tensor.shape:
+            raise unsupported(
+                f"{name} has the shape {found.shape}, but config.json calls for {tensor.shape}"
+            )
+    return stored
+
+
+def _usual_name(name: str, prefix: str) -> str:
+    name = name.removeprefix(prefix)
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+
+def _rows(tensor: Tensor, stored: dict[str, Stored]) -> Iterator[Floats]:
+    source, head = stored[tensor.source], tensor.rotary_head
+    for block in source.blocks(head or 1):
+        if not np.isfinite(block).all():
+            raise damaged(source.path.name, f"holds NaN or infinity in {tensor.source}")
+        if head:
+            # transformers rotates row i of a head with row i + head / 2; llama.cpp, neighbours.
+            halves = block.reshape(-1, 2, head // 2, block.shape[1])
+            block = halves.swapaxes(1, 2).reshape(block.shape)
+        yield block
+
+
+def _encoded(tensor: Tensor, blocks: Iterator[Floats], kind: str) -> NDArray[Any]:
+    result = np.empty(tensor.shape, FLOAT_TYPES[kind])
+    row = 0
+    for block in blocks:
+        if kind == "F16" and np.abs(block).max() > np.finfo(np.float16).max:
+            raise ModelError(
+                f"cannot convert this model to F16: {tensor.source} holds numbers too large for "
+                "it. End the source with :BF16, or use llama.cpp's convert_hf_to_gguf.py.",
+                code="unsupported_model",
+            )
+        bits = gguf.quantize(block, gguf.GGMLQuantizationType[kind])
+        result[row : row + len(block)] = bits.view(result.dtype)
+        row += len(block)
+    return result
