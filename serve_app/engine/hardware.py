@@ -1,0 +1,158 @@
+"""What this process may use of the machine: cores, quota, memory and vector units.
+
+`root` is where /proc and /sys are found. Without them, as on macOS, nothing is limited.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+_ROOT = Path("/")
+_MACOS_FLAGS = {
+    "avx1_0": "avx",
+    "avx2_0": "avx2",
+    "avx512bw": "avx512bw",
+    "neon": "asimd",
+    "arm.FEAT_DotProd": "asimddp",
+    "arm.FEAT_I8MM": "i8mm",
+}
+
+
+@dataclass(frozen=True)
+class Core:
+    """A physical core."""
+
+    id: int
+    """Its lowest logical CPU, usable or not, so that every process calls it the same."""
+    cpus: tuple[int, ...]
+    """Its logical CPUs that this process may use."""
+    numa_node: int = 0
+
+
+def usable_cores() -> tuple[int, ...]:
+    """The logical CPUs in this process's affinity mask."""
+    if sys.platform == "linux":
+        return tuple(sorted(os.sched_getaffinity(0)))
+    return tuple(range(os.cpu_count() or 1))
+
+
+def usable_cpus() -> float:
+    """The affinity mask's size, or the quota where that is less."""
+    count = float(len(usable_cores()))
+    return min(count, cpu_quota() or count)
+
+
+def cpu_quota(root: Path = _ROOT) -> float | None:
+    """The tightest CPU quota of this process's cgroup and those above it."""
+    quotas = []
+    for group in _cgroups("cpu", root):
+        v1 = (_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us"))
+        quota, _, period = (_read(group / "cpu.max") or " ".join(v1)).partition(" ")
+        if quota.isdigit() and period.isdigit():
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=None)
+
+
+def memory_limit(root: Path = _ROOT) -> int | None:
+    return min((limit for _, limit in _memory_limits(root)), default=None)
+
+
+def total_memory(root: Path = _ROOT) -> int:
+    import psutil
+
+    total = int(psutil.virtual_memory().total)
+    return min(total, memory_limit(root) or total)
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    """Bytes that can be taken without swapping or reaching a cgroup's limit."""
+    import psutil
+
+    room = [limit - _memory_held(group) for group, limit in _memory_limits(root)]
+    return max(0, min([int(psutil.virtual_memory().available), *room]))
+
+
+def topology(cpus: Iterable[int] | None = None, root: Path = _ROOT) -> tuple[Core, ...]:
+    """The physical cores behind `cpus` (default: the usable ones). Unknown CPUs stand alone."""
+    system = root / "sys/devices/system"
+    nodes = {
+        cpu: int(node.name.removeprefix("node"))
+        for node in system.glob("node/node[0-9]*")
+        for cpu in parse_cpu_list(_read(node / "cpulist"))
+    }
+    cores: dict[int, list[int]] = {}
+    for cpu in sorted(usable_cores() if cpus is None else cpus):
+        siblings = parse_cpu_list(_read(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))
+        cores.setdefault(min(siblings, default=cpu), []).append(cpu)
+    return tuple(Core(key, tuple(own), nodes.get(own[0], 0)) for key, own in sorted(cores.items()))
+
+
+def parse_cpu_list(text: str) -> list[int]:
+    """The kernel's notation, such as "0-3,8"."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return [cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)]
+
+
+def cpu_flags(root: Path = _ROOT) -> frozenset[str]:
+    """The CPU's features, by the Linux kernel's names."""
+    if sys.platform == "darwin":
+        return _macos_flags()
+    match = re.search(r"(?m)^(?:flags|Features)\s*:(.*)$", _read(root / "proc/cpuinfo"))
+    return frozenset(match[1].split() if match else ())
+
+
+def _macos_flags() -> frozenset[str]:
+    try:
+        output = subprocess.check_output(["/usr/sbin/sysctl", "hw.optional"], text=True, timeout=10)
+    except (OSError, subprocess.SubprocessError):
+        return frozenset()
+    present = re.findall(r"(?m)^hw\.optional\.(\S+): 1$", output)
+    return frozenset(_MACOS_FLAGS[name] for name in present if name in _MACOS_FLAGS)
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[Path, int]]:
+    for group in _cgroups("memory", root):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit() and int(limit) < 1 << 62:  # Version 1 writes "none" as a huge number.
+            yield group, int(limit)
+
+
+def _memory_held(group: Path) -> int:
+    """A cgroup's use, less the file cache that the kernel would give up."""
+    used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or "0"
+    stat = dict(re.findall(r"(?m)^(\w+) (\d+)$", _read(group / "memory.stat")))
+    names = ("active_file", "inactive_file")
+    cache = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in names)
+    return max(0, int(used) - cache)
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """The folders of this process's cgroup and its visible ancestors, in both versions."""
+    own = {}
+    for names, path in re.findall(r"(?m)^\d+:([^:\n]*):(.*)$", _read(root / "proc/self/cgroup")):
+        if not names or controller in names.split(","):
+            own["cgroup" if names else "cgroup2"] = PurePosixPath(path)
+    mount = r"(?m)^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$"
+    for top, point, kind, options in re.findall(mount, _read(root / "proc/self/mountinfo")):
+        if kind not in own or (kind == "cgroup" and controller not in options.split(",")):
+            continue
+        # A container may have only its own part of the tree mounted.
+        path, top = own[kind], _unescape(top)
+        visible = path.is_relative_to(top) and ".." not in path.parts
+        below = path.relative_to(top) if visible else PurePosixPath()
+        yield from (root / _unescape(point).lstrip("/") / step for step in (below, *below.parents))
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,57 @@
+"""conda-forge's llama.cpp, installed by py-rattler with no conda on the machine."""
+
+import asyncio
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import rattler
+
+from serve_app.engine.install.folder import Contents, Report
+from serve_app.errors import EngineError
+
+CHANNEL = "conda-forge"
+
+
+def package_spec(cuda: bool, system: str = sys.platform) -> str:
+    if cuda:
+        return "llama.cpp * cuda*"
+    # Left to itself, the solver takes the CUDA build on any Linux host that has a driver.
+    return "llama.cpp * cpu*" if system == "linux" else "llama.cpp"
+
+
+def install(target: Path, scratch: Path, report: Report, *, home: Path, cuda: bool) -> Contents:
+    """Install into `target` a prefix that will be renamed to `home`."""
+    system = rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env())
+    if cuda and not any(item.into_generic().name.normalized == "__cuda" for item in system):
+        raise EngineError(
+            "this node has no NVIDIA driver, which the managed GPU engine needs; install one, "
+            "or set DROVER_LLAMA_SERVER to a llama-server built for this GPU"
+        )
+
+    async def solve_and_install() -> dict[str, str]:
+        records = await rattler.solve(
+            [CHANNEL],
+            [package_spec(cuda)],
+            gateway=rattler.Gateway(cache_dir=scratch / "index"),
+            virtual_packages=system,
+        )
+        megabytes = sum(record.size or 0 for record in records) / 1e6
+        report(f"Downloading conda-forge's llama.cpp ({megabytes:.0f} MB)")
+        await rattler.install(
+            records,
+            target,
+            cache_dir=scratch / "packages",
+            alternative_target_prefix=home,
+            execute_link_scripts=False,
+            show_progress=False,
+        )
+        return {record.name.normalized: f"{record.version} {record.build}" for record in records}
+
+    try:
+        # On its own thread, since the caller's may already run an event loop.
+        with ThreadPoolExecutor(1) as pool:
+            versions = pool.submit(lambda: asyncio.run(solve_and_install())).result()
+    except Exception as error:  # py-rattler's errors share no base class.
+        raise EngineError(f"conda-forge's llama.cpp could not be installed: {error}") from None
+    return Contents("conda-forge", target / "bin/llama-server", versions)

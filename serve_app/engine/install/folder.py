@@ -1,0 +1,123 @@
+"""An engine's folder: built aside under a lock, then published whole by one rename."""
+
+import platform
+import shutil
+import sys
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from serve_app.config.home import drover_home
+from serve_app.engine.binary import check_runs
+from serve_app.engine.install.records import FORMAT, read_record, write_record
+from serve_app.errors import EngineError
+
+MANIFEST = "drover-engine.json"
+Report = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What an installer put in a folder."""
+
+    origin: str
+    executable: Path
+    sources: Mapping[str, str]
+    """Package versions, or an archive's checksum."""
+
+
+def engines_folder() -> Path:
+    """This platform's engines. Nodes of other kinds may share the same home."""
+    return drover_home() / "engines" / f"{sys.platform}-{platform.machine().lower()}"
+
+
+def installed(folder: Path) -> Path | None:
+    """The llama-server in a published folder, or None if there is no such folder."""
+    try:
+        folder.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise EngineError(f"cannot read {folder}: {error.strerror}; check DROVER_HOME") from None
+    manifest = read_record(folder / MANIFEST) or {}
+    if manifest.get("format", FORMAT) > FORMAT:
+        raise EngineError(
+            f"{folder} was installed by a newer Drover; upgrade Drover or use another DROVER_HOME"
+        )
+    executable = folder / str(manifest.get("executable", ""))
+    if not manifest or not executable.is_file():
+        # Installing afresh would change the build without anyone having asked.
+        raise EngineError(f"the engine in {folder} is damaged; delete that folder to reinstall it")
+    return executable
+
+
+@contextmanager
+def locked(path: Path, report: Report) -> Iterator[None]:
+    """Hold the lock for `path`. The kernel drops it when its holder dies."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path.with_name(f".{path.name}.lock"), mode=0o666)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            report("Waiting for another process to finish installing llama.cpp")
+            lock.acquire()
+    except OSError as error:
+        raise EngineError(
+            f"cannot install llama.cpp in {path.parent}: {error.strerror}; make DROVER_HOME "
+            "writable, or set DROVER_LLAMA_SERVER to a llama-server binary"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def install_once(folder: Path, fill: Callable[[Path, Path], Contents], report: Report) -> Path:
+    """The folder's llama-server, first running `fill(target, scratch)` if nobody has yet."""
+    with locked(folder, report):
+        if executable := installed(folder):
+            return executable
+        for leftover in folder.parent.glob(f".{folder.name}.*.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        with staging(folder) as work:
+            target, scratch = work / "engine", work / "scratch"
+            target.mkdir()
+            scratch.mkdir()
+            executable = seal(target, fill(target, scratch))
+            target.rename(folder)
+        report(f"Installed llama.cpp in {folder}")
+        return folder / executable
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """A folder beside `folder` to work in, under a name that no orphaned process still uses."""
+    work = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        work.mkdir(parents=True)
+        yield work
+    except OSError as error:
+        raise EngineError(
+            f"cannot put llama.cpp in {folder}: {error}; check the space and permissions there"
+        ) from None
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def seal(target: Path, contents: Contents) -> Path:
+    """Prove that the engine runs and write its manifest. Returns its path within the folder."""
+    build = check_runs(contents.executable)
+    executable = contents.executable.relative_to(target)
+    manifest = {
+        "origin": contents.origin,
+        "build": build,
+        "executable": str(executable),
+        "sources": dict(contents.sources),
+    }
+    write_record(target / MANIFEST, manifest)
+    return executable
