@@ -1,5 +1,6 @@
 """The BERT architecture: sentence embedders and cross-encoders."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +10,9 @@ from serve_app.store.convert.documents import Record, required
 from serve_app.store.convert.pooling import RANK, pooling_type
 from serve_app.store.convert.recipe import Layers, Metadata, Recipe, Size, Tensor
 from serve_app.store.convert.refusal import unsupported
-from serve_app.store.convert.wordpiece import wordpiece_metadata
+from serve_app.store.convert.wordpiece import pair_separator, wordpiece_metadata
+
+_EMBEDDING_NORM = "embeddings.LayerNorm"
 
 
 class _Config(Record):
@@ -30,7 +33,7 @@ class _Config(Record):
 
 def embedder_recipe(folder: Path) -> Recipe:
     config = required(_Config, folder, "config.json")
-    return _recipe(folder, config, pooling_type(folder), head=[])
+    return _recipe(folder, config, pooling_type(folder))
 
 
 def reranker_recipe(folder: Path) -> Recipe:
@@ -43,10 +46,21 @@ def reranker_recipe(folder: Path) -> Recipe:
         *_affine("cls", "pooler.dense", (width, width), exact=True),
         *_affine("cls.output", "classifier", (1, width), exact=True),
     ]
-    return _recipe(folder, config, RANK, head)
+    recipe = _recipe(folder, config, RANK)
+    separator = pair_separator(folder)
+    if separator is None:
+        return replace(recipe, tensors=recipe.tensors + head)
+    if config.type_vocab_size < 2:
+        raise unsupported("its tokenizer gives two token types, but config.json has only one")
+    return replace(
+        recipe,
+        metadata=recipe.metadata | {"bert.block_count": config.num_hidden_layers + 1},
+        tensors=_tables(config) + _segment_layer(config) + _layers(config, first=1) + head,
+        separator=separator,
+    )
 
 
-def _recipe(folder: Path, config: _Config, pooling: int, head: list[Tensor]) -> Recipe:
+def _recipe(folder: Path, config: _Config, pooling: int) -> Recipe:
     if config.hidden_size % config.num_attention_heads:
         raise unsupported("hidden_size in config.json is not a multiple of num_attention_heads")
     metadata: Metadata = {
@@ -60,10 +74,11 @@ def _recipe(folder: Path, config: _Config, pooling: int, head: list[Tensor]) -> 
         "bert.pooling_type": pooling,
         "tokenizer.ggml.token_type_count": config.type_vocab_size,
     }
+    norm = _affine("token_embd_norm", _EMBEDDING_NORM, (config.hidden_size,))
     return Recipe(
         architecture="bert",
         metadata=metadata | wordpiece_metadata(folder, config.vocab_size),
-        tensors=_encoder(config) + head,
+        tensors=_tables(config) + norm + _layers(config, first=0),
         # Index buffers, and the heads that only pre-training uses.
         unused=r"embeddings\.(position|token_type)_ids|pooler\.dense\.\w+"
         r"|cls\.(predictions|seq_relationship)\..+",
@@ -71,32 +86,52 @@ def _recipe(folder: Path, config: _Config, pooling: int, head: list[Tensor]) -> 
     )
 
 
-def _encoder(config: _Config) -> list[Tensor]:
-    width, inner = config.hidden_size, config.intermediate_size
-    tables = (
-        ("token_embd", "word", config.vocab_size, False),
-        ("position_embd", "position", config.max_position_embeddings, True),
-        ("token_types", "token_type", config.type_vocab_size, True),
-    )
-    layer = (
-        ("attn_q", "attention.self.query", (width, width)),
-        ("attn_k", "attention.self.key", (width, width)),
-        ("attn_v", "attention.self.value", (width, width)),
-        ("attn_output", "attention.output.dense", (width, width)),
-        ("attn_output_norm", "attention.output.LayerNorm", (width,)),
-        ("ffn_up", "intermediate.dense", (inner, width)),
-        ("ffn_down", "output.dense", (width, inner)),
-        ("layer_output_norm", "output.LayerNorm", (width,)),
-    )
-    tensors = [
+def _tables(config: _Config) -> list[Tensor]:
+    width = config.hidden_size
+    return [
         Tensor(f"{name}.weight", f"embeddings.{kind}_embeddings.weight", (rows, width), exact=exact)
-        for name, kind, rows, exact in tables
+        for name, kind, rows, exact in (
+            ("token_embd", "word", config.vocab_size, False),
+            ("position_embd", "position", config.max_position_embeddings, True),
+            ("token_types", "token_type", config.type_vocab_size, True),
+        )
     ]
-    tensors += _affine("token_embd_norm", "embeddings.LayerNorm", (width,))
-    for n in range(config.num_hidden_layers):
-        for name, source, shape in layer:
-            tensors += _affine(f"blk.{n}.{name}", f"encoder.layer.{n}.{source}", shape)
-    return tensors
+
+
+def _layers(config: _Config, first: int) -> list[Tensor]:
+    return [
+        tensor
+        for n in range(config.num_hidden_layers)
+        for tensor in _layer(config, f"blk.{first + n}", f"encoder.layer.{n}")
+    ]
+
+
+def _layer(config: _Config, block: str, layer: str) -> list[Tensor]:
+    width, inner = config.hidden_size, config.intermediate_size
+    return [
+        tensor
+        for name, source, shape in (
+            ("attn_q", "attention.self.query", (width, width)),
+            ("attn_k", "attention.self.key", (width, width)),
+            ("attn_v", "attention.self.value", (width, width)),
+            ("attn_output", "attention.output.dense", (width, width)),
+            ("attn_output_norm", "attention.output.LayerNorm", (width,)),
+            ("ffn_up", "intermediate.dense", (inner, width)),
+            ("ffn_down", "output.dense", (width, inner)),
+            ("layer_output_norm", "output.LayerNorm", (width,)),
+        )
+        for tensor in _affine(f"{block}.{name}", f"{layer}.{source}", shape)
+    ]
+
+
+def _segment_layer(config: _Config) -> list[Tensor]:
+    """The layer that segments.py computes. The model's embedding norm moves to its end."""
+    vector = (config.hidden_size,)
+    last = _affine("blk.0.layer_output_norm", _EMBEDDING_NORM, vector)
+    computed = _affine("token_embd_norm", "", vector) + _layer(config, "blk.0", "")[: -len(last)]
+    # Queries and keys hold positions, which BF16 would round.
+    exact = ("blk.0.attn_q.weight", "blk.0.attn_k.weight")
+    return [replace(t, source="", exact=t.name in exact) for t in computed] + last
 
 
 def _affine(name: str, source: str, shape: tuple[int, ...], exact: bool = False) -> list[Tensor]:

@@ -13,7 +13,7 @@ from serve_app.store.convert.recipe import Recipe
 from serve_app.store.convert.refusal import damaged, shown, some, unsupported
 
 # Raise it whenever the same checkpoint would give a different GGUF.
-CONVERTER_VERSION = 1
+CONVERTER_VERSION = 2
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

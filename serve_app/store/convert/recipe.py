@@ -18,6 +18,7 @@ class Tensor:
     """One tensor of the GGUF, and where it comes from."""
 
     name: str
+    # Empty for one that the converter computes.
     source: str
     shape: tuple[int, ...]
     # The rows come in heads of this size, each to be reordered for llama.cpp's rotary embedding.
@@ -35,3 +36,5 @@ class Recipe:
     unused: str
     # What some checkpoints put before their tensors' names.
     prefix: str = ""
+    # Where layer 0 is the one in segments.py: the token after which the second text begins.
+    separator: int | None = None

@@ -33,6 +33,7 @@ class NumberedToken(AddedToken):
 
 class Piece(Record):
     id: str
+    type_id: int = 0
 
 
 class SpecialIds(Record):
@@ -43,6 +44,7 @@ class PostProcessor(Record):
     type: str
     processors: tuple["PostProcessor", ...] = ()
     single: tuple[dict[str, Piece], ...] = ()
+    pair: tuple[dict[str, Piece], ...] = ()
     special_tokens: dict[str, SpecialIds] = Field(default_factory=dict)
     cls: tuple[str, NonNegativeInt] | None = None
     sep: tuple[str, NonNegativeInt] | None = None
@@ -101,6 +103,7 @@ class TokenizerConfig(SpecialTokens):
     add_prefix_space: bool | None = None
     do_lower_case: bool | None = None
     strip_accents: bool | None = None
+    model_input_names: list[str] | None = None
     chat_template: str | list[NamedTemplate] | None = None
 
 

@@ -5,10 +5,16 @@ from typing import Literal
 
 from pydantic import NonNegativeInt
 
-from serve_app.store.convert.documents import Record, parsed, required
+from serve_app.store.convert.documents import Record, optional, parsed, required
 from serve_app.store.convert.recipe import Metadata
 from serve_app.store.convert.refusal import shown, unsupported
-from serve_app.store.convert.vocabulary import CONTROL, NORMAL, TokenizerFile, Vocabulary
+from serve_app.store.convert.vocabulary import (
+    CONTROL,
+    NORMAL,
+    TokenizerConfig,
+    TokenizerFile,
+    Vocabulary,
+)
 
 
 class _Model(Record):
@@ -62,6 +68,26 @@ def wordpiece_metadata(folder: Path, size: int) -> Metadata:
         "tokenizer.ggml.add_eos_token": True,
         "tokenizer.ggml.add_sep_token": False,
     }
+
+
+def pair_separator(folder: Path) -> int | None:
+    """The token after which a pair's tokens are of type 1, or None if all are of type 0."""
+    file = required(TokenizerFile, folder, "tokenizer.json")
+    inputs = optional(TokenizerConfig, folder, "tokenizer_config.json").model_input_names
+    separator = file.frame()[-1] if inputs is None or "token_type_ids" in inputs else None
+    processor = file.post_processor
+    if processor and processor.type == "BertProcessing":
+        return separator
+    if processor and processor.type == "TemplateProcessing":
+        single = [piece.id for item in processor.single for piece in item.values()]
+        pair = [piece for item in processor.pair for piece in item.values()]
+        if [piece.id for piece in pair] == [*single, "B", single[-1]]:
+            match [piece.type_id for piece in pair]:
+                case [0, 0, 0, 1, 1]:
+                    return separator
+                case [0, 0, 0, 0, 0]:
+                    return None
+    raise unsupported("its tokenizer does not join a pair as [CLS] query [SEP] document [SEP]")
 
 
 def _spelling(token: str, kind: int) -> str:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from serve_app.store.convert.checkpoint import FLOAT_TYPES, Floats, Stored, read
 from serve_app.store.convert.plan import CONVERTER_VERSION, recipe_for, weight_files
 from serve_app.store.convert.recipe import Metadata, Recipe, Tensor
 from serve_app.store.convert.refusal import damaged, shown, some, unsupported
+from serve_app.store.convert.segments import SegmentLayer
 
 _FILE_TYPES = {
     "F32": gguf.LlamaFileType.ALL_F32,
@@ -43,6 +45,9 @@ def convert(
     recipe = recipe_for(folder)
     files = weight_files(folder, [path.name for path in folder.iterdir()])
     stored = _matched(recipe, read_tables([folder / file for file in files]))
+    rows: Callable[[Tensor], Iterator[Floats]] = partial(_rows, stored)
+    if recipe.separator is not None:
+        rows = SegmentLayer(recipe.tensors, rows, recipe.separator).rows
     general: Metadata = {
         "general.type": "model",
         "general.name": name,
@@ -63,7 +68,7 @@ def convert(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for done, (tensor, kind) in enumerate(zip(recipe.tensors, kinds, strict=True), 1):
-            writer.write_tensor_data(_encoded(tensor, _rows(tensor, stored), kind))
+            writer.write_tensor_data(_encoded(tensor, rows(tensor), kind))
             if on_tensor:
                 on_tensor(done, len(kinds))
         writer.close()
@@ -77,7 +82,7 @@ def convert(
 def _matched(recipe: Recipe, table: dict[str, Stored]) -> dict[str, Stored]:
     """The checkpoint's tensors by the recipe's names, if they are just what it expects."""
     stored = {_usual_name(name, recipe.prefix): found for name, found in table.items()}
-    wanted = {tensor.source: tensor for tensor in recipe.tensors}
+    wanted = {tensor.source: tensor for tensor in recipe.tensors if tensor.source}
     if unknown := [n for n in stored.keys() - wanted.keys() if not re.fullmatch(recipe.unused, n)]:
         raise unsupported(f"it has tensors that Drover cannot place: {some(unknown)}")
     if missing := wanted.keys() - stored.keys():
@@ -98,7 +103,7 @@ def _usual_name(name: str, prefix: str) -> str:
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-def _rows(tensor: Tensor, stored: dict[str, Stored]) -> Iterator[Floats]:
+def _rows(stored: dict[str, Stored], tensor: Tensor) -> Iterator[Floats]:
     source, head = stored[tensor.source], tensor.rotary_head
     for block in source.blocks(head or 1):
         if not np.isfinite(block).all():
