@@ -1,0 +1,123 @@
+"""Writing to folders that other users and other machines share."""
+
+import errno
+import json
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from serve_app.errors import ModelError
+
+FORMAT = 1
+
+
+def human(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.{0 if unit == 'bytes' else 1}f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
+def children(folder: Path) -> list[Path]:
+    """What is in a folder; nothing if it cannot be read."""
+    try:
+        return sorted(folder.iterdir())
+    except OSError:
+        return []
+
+
+def files_under(folder: Path, depth: int = 6) -> list[str]:
+    """Relative names, broken links included, hidden folders not."""
+    names = []
+    with os.scandir(folder) as found:
+        for item in found:
+            if not item.is_dir():
+                names.append(item.name)
+            elif depth and not item.name.startswith("."):
+                with suppress(OSError):
+                    names += [f"{item.name}/{n}" for n in files_under(Path(item), depth - 1)]
+    return sorted(names)
+
+
+def make_folder(root: Path, folder: Path) -> Path:
+    """Each new folder under the root is as open as its parent, whatever this user's umask."""
+    root.mkdir(parents=True, exist_ok=True)
+    for part in folder.relative_to(root).parts:
+        root /= part
+        with suppress(FileExistsError):
+            new_folder(root)
+    return folder
+
+
+def new_folder(folder: Path) -> None:
+    folder.mkdir()
+    with suppress(OSError):  # some mounts have no permissions
+        folder.chmod(stat.S_IMODE(folder.parent.stat().st_mode) | stat.S_IRWXU)
+
+
+def seal(file: Path, mask: int = 0o644) -> None:
+    """Ready a file for publishing: on the disk, and as open as its folder."""
+    with file.open("rb") as handle:
+        os.fsync(handle.fileno())
+    with suppress(OSError):
+        file.chmod(file.parent.stat().st_mode & mask)
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_text(text)
+        seal(draft, 0o666)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **record}, indent=1))
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """None if it is missing, damaged, or in a later release's format."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return record if isinstance(record, dict) and record.get("format") == FORMAT else None
+
+
+def discard(folder: Path) -> None:
+    """Remove a folder so that nobody sees it half gone."""
+    shutil.rmtree(set_aside(folder), ignore_errors=True)
+
+
+def set_aside(folder: Path) -> Path:
+    return folder.rename(folder.with_name(f".trash-{uuid.uuid4().hex}"))
+
+
+def require_space(folder: Path, size: int, what: object) -> None:
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < size:  # some network mounts report no sizes at all
+        raise OSError(errno.ENOSPC, f"{what} needs {human(size)} and {human(usage.free)} is free")
+
+
+@contextmanager
+def writing(root: Path, setting: str) -> Iterator[None]:
+    """Explain a failure to write under a root that this setting can move."""
+    try:
+        yield
+    except OSError as error:
+        cause, remedy = f"cannot write to {root}", "Make it writable for this user"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            cause, remedy = f"the disk that holds {root} is full", "Free some space"
+        elif error.errno == errno.EROFS:
+            remedy = "Run `drover pull` where it is writable"
+        raise ModelError(
+            f"{cause}: {error.strerror or error}. {remedy}, or point {setting} at another folder"
+        ) from None

@@ -1,0 +1,153 @@
+"""The metadata and tensor table of one GGUF file.
+
+The `gguf` library's reader needs numpy and takes seconds on a large vocabulary. This one skips
+long arrays. It reads rather than maps: a page fault on a stalled mount would hold the GIL.
+"""
+
+import math
+import struct
+from collections.abc import Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+MAGIC = b"GGUF"
+# For each ggml tensor type: the elements in a block, and the bytes that it takes.
+BLOCKS = {
+    0: (1, 4), 1: (1, 2), 2: (32, 18), 3: (32, 20), 6: (32, 22), 7: (32, 24), 8: (32, 34),
+    10: (256, 84), 11: (256, 110), 12: (256, 144), 13: (256, 176), 14: (256, 210),
+    15: (256, 292), 16: (256, 66), 17: (256, 74), 18: (256, 98), 19: (256, 50), 20: (32, 18),
+    21: (256, 110), 22: (256, 82), 23: (256, 136), 24: (1, 1), 25: (1, 2), 26: (1, 4),
+    27: (1, 8), 28: (1, 8), 29: (256, 56), 30: (1, 2), 34: (256, 54), 35: (256, 66),
+    39: (32, 17), 40: (64, 36), 41: (128, 18),
+}  # fmt: skip
+_NUMBERS = {
+    0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d",
+}  # fmt: skip
+_STRING, _ARRAY = 8, 9
+_LONGEST_KEPT = 1024  # enough for a value per layer
+_LONGEST_STRING = 64 * 2**20
+_CHUNK = 2**20
+
+
+class Malformed(Exception):
+    """The bytes are not a GGUF header."""
+
+
+class CutOff(Malformed):
+    """The file ends inside its header."""
+
+
+class Tensor(NamedTuple):
+    name: str
+    offset: int
+    """From the start of the tensor data."""
+    size: int
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    path: Path
+    size: int
+    metadata: dict[str, Any]
+    """Long arrays and arrays of strings keep only their length."""
+    tensors: tuple[Tensor, ...]
+    data_start: int
+
+    @property
+    def needed_size(self) -> int:
+        return max((self.data_start + t.offset + t.size for t in self.tensors), default=0)
+
+
+def read_gguf(path: Path, file: BinaryIO, size: int) -> GgufFile:
+    cursor = _Cursor(file, size)
+    magic, version, tensor_count, key_count = cursor.unpack("4sIQQ")
+    if magic != MAGIC:
+        raise Malformed("it does not start with GGUF")
+    if version not in (2, 3):
+        order = " (is it big-endian?)" if version > 0xFFFF else ""
+        raise Malformed(f"llama.cpp does not read GGUF version {version}{order}")
+    if max(tensor_count, key_count) > 2**20:
+        raise Malformed("it claims an impossible number of entries")
+    metadata = {cursor.string(): cursor.value(*cursor.unpack("I")) for _ in range(key_count)}
+    tensors = tuple(cursor.tensor() for _ in range(tensor_count))
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment.bit_count() != 1 or alignment < 0:
+        raise Malformed("its alignment is not a power of two")
+    if crooked := next((t for t in tensors if t.offset % alignment), None):
+        raise Malformed(f"tensor {crooked.name!r} is not aligned")
+    return GgufFile(path, size, metadata, tensors, -(-cursor.position // alignment) * alignment)
+
+
+class _Cursor:
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self._file, self._size = file, size
+        self._buffer, self._start, self.position = b"", 0, 0
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{layout}", self._take(struct.calcsize(f"<{layout}")))
+
+    def string(self) -> str:
+        (length,) = self.unpack("Q")
+        if length > _LONGEST_STRING:
+            raise Malformed("it holds an impossibly long string")
+        return self._take(length).decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == _ARRAY:
+            return self._array(*self.unpack("IQ"))
+        return self.string() if kind == _STRING else self.unpack(_code(kind))[0]
+
+    def tensor(self) -> Tensor:
+        name, (rank,) = self.string(), self.unpack("I")
+        if not name or rank > 4:
+            raise Malformed("its tensor table is garbled")
+        *shape, kind, offset = self.unpack(f"{rank}QIQ")
+        # A type newer than this table is the engine's to judge: ask only that its data begins.
+        elements, size = BLOCKS.get(kind, (math.prod(shape) or 1, 1))
+        return Tensor(name, offset, math.prod(shape) // elements * size)
+
+    def _array(self, kind: int, count: int) -> Sized:
+        if count > 2**24:
+            raise Malformed("it holds an impossibly long array")
+        if kind == _STRING:
+            self._skip_strings(count)
+        elif count <= _LONGEST_KEPT:
+            return self.unpack(f"{count}{_code(kind)}")
+        else:
+            self.position += count * struct.calcsize(f"<{_code(kind)}")
+        self._fill(0)
+        return range(count)
+
+    def _skip_strings(self, count: int) -> None:
+        length_at = struct.Struct("<Q").unpack_from
+        while count:
+            self._fill(8)
+            buffer, at = self._buffer, self.position - self._start
+            last = len(buffer) - 8
+            while count and at <= last:
+                at += length_at(buffer, at)[0] + 8
+                count -= 1
+            self.position = self._start + at
+
+    def _take(self, count: int) -> bytes:
+        self._fill(count)
+        at = self.position - self._start
+        self.position += count
+        return self._buffer[at : at + count]
+
+    def _fill(self, count: int) -> None:
+        if self.position + count <= self._start + len(self._buffer):
+            return
+        if self.position + count > self._size:
+            raise CutOff
+        self._file.seek(self.position)
+        self._buffer, self._start = self._file.read(max(count, _CHUNK)), self.position
+        if len(self._buffer) < count:
+            raise CutOff
+
+
+def _code(kind: int) -> str:
+    if kind not in _NUMBERS:
+        raise Malformed(f"it holds a value of unknown type {kind}")
+    return _NUMBERS[kind]

@@ -1,0 +1,256 @@
+"""A Hub repository: which commit, and from the cache whenever it can be."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from serve_app.errors import ConfigError, DroverError, ModelError
+from serve_app.store import choice, disk
+from serve_app.store.conversion import Conversions, is_convertible
+from serve_app.store.convert import plan
+from serve_app.store.hub_cache import RepoCache, is_commit
+from serve_app.store.request import Found, Request, require_network
+from serve_app.store.source import HubSource, is_gguf
+
+if TYPE_CHECKING:
+    from serve_app.store.hub_client import HubClient
+
+
+def pin_key(source: HubSource) -> str:
+    return f"{source.repo.lower()}@{source.revision or 'main'}"
+
+
+def find_on_hub(source: HubSource, request: Request) -> Found:
+    return _Repo(source, request).find()
+
+
+class _Repo:
+    def __init__(self, source: HubSource, request: Request) -> None:
+        self.source, self.request = source, request
+        self.revision = source.revision or "main"
+        self.cache = RepoCache(source.repo)
+        self.may_convert = request.role == "model" and not source.path
+        self.conversions = Conversions(source.repo, source.tag, request)
+        self.listings: dict[str, list[str]] = {}
+        self.flaw: str | None = None  # why the likeliest snapshot would not do
+
+    def find(self) -> Found:
+        try:
+            return self._find()
+        except ModelError as error:
+            if self.flaw and self.flaw not in error.message:
+                error.args = (f"{error}. In the cache, {self.flaw}",)
+                error.message = error.args[0]
+            raise
+
+    def _find(self) -> Found:
+        pins, key = self.request.pins, pin_key(self.source)
+        fixed = self.revision if is_commit(self.revision) else pins.get(key) if pins else None
+        commit, found = (fixed, None) if fixed else self._best_commit()
+        if pins and not fixed and (winner := pins.claim(key, commit)) != commit:
+            commit, found = winner, None
+        if not found and not self.request.refresh:
+            found = self._stored(commit)
+        return replace(found or self._build(commit), commit=commit)
+
+    def _best_commit(self) -> tuple[str, Found | None]:
+        if not self.request.refresh:
+            for commit in self._cached_commits():
+                if (found := self._stored(commit)) or self._can_convert(commit):
+                    return commit, found
+            if (known := self.cache.ref(self.revision)) and self._still_serves(known):
+                return known, None
+        commit, names = self._ask(self.revision)
+        self._check(names)  # before the commit is pinned, so that a mended repository recovers
+        return commit, None
+
+    def _still_serves(self, commit: str) -> bool:
+        """Only `pull` moves a branch. But main's old commit may be gone, or predate the file."""
+        try:
+            self._check(self.cache.listing(commit) or self._ask(commit)[1])
+        except ModelError as error:
+            if error.code != choice.ABSENT or self.revision != "main":
+                raise
+            return False
+        return True
+
+    def _cached_commits(self) -> list[str]:
+        """The commits that the revision may mean, best first."""
+        times = {
+            commit: time
+            for commit, time in self.cache.commits().items()
+            if "main" in (self.cache.fetched_as(commit) or ["main"]) or self.revision != "main"
+        }
+        made = [entry for entry in self.conversions.entries() if self.may_convert]
+        mine = {
+            str(entry.facts.get("version")): entry.created
+            for entry in reversed(made)
+            if entry.facts.get("revision") == self.revision
+        }
+        named = self.cache.ref(self.revision)
+        if self.revision == "main":
+            times |= mine
+        elif named:
+            return [named]
+        else:
+            short = re.fullmatch(r"[0-9a-f]{7,}", self.revision)
+            times = {c: t for c, t in times.items() if short and c.startswith(short[0])} | mine
+        newest = sorted(times, key=lambda commit: -times[commit])
+        return list(dict.fromkeys([named, *newest] if named else newest))
+
+    def _stored(self, commit: str) -> Found | None:
+        if self.may_convert and (found := self.conversions.current(commit)):
+            return found
+        listing = self.cache.listing(commit)
+        for snapshot, present in self.cache.snapshots(commit).items():
+            try:
+                weights, projector = self._choose(listing or present)
+            except ModelError as error:
+                if choice.candidates(present, self.request.role):
+                    self.flaw = self.flaw or error.message
+                continue
+            missing = [n for n in _with_shards(weights, projector) if n not in present]
+            try:
+                if missing:
+                    raise ModelError(f"{snapshot} lacks {', '.join(missing)}")
+                return self._found(snapshot, weights, projector)
+            except ModelError as error:
+                self.flaw = self.flaw or error.message
+        return None
+
+    def _can_convert(self, commit: str) -> bool:
+        """Whether this commit has an earlier release's conversion, or its weights are here."""
+        if not self.may_convert:
+            return False
+        if any(entry.facts.get("version") == commit for entry in self.conversions.entries()):
+            return True
+        snapshot = self.cache.snapshot(commit)
+        present = self.cache.snapshots(commit).get(snapshot, [])
+        names = self._known_listing(commit) or present
+        with suppress(DroverError, OSError):
+            weights = plan.weight_files(snapshot, names) if is_convertible(names) else []
+            return bool(weights) and all((snapshot / name).exists() for name in weights)
+        return False
+
+    def _build(self, commit: str) -> Found:
+        self.request.require_work(self.source)
+        if self._can_convert(commit) or self._converts(names := self._listing(commit)):
+            found = self._convert(commit)
+        else:
+            weights, projector = self._choose(names)
+            self._download(commit, _with_shards(weights, projector), check=True)
+            self.flaw = None
+            found = self._found(self.cache.snapshot(commit), weights, projector)
+        self._set_ref(commit)
+        return found
+
+    def _convert(self, commit: str) -> Found:
+        sources = partial(self._sources, commit)
+        try:
+            return self.conversions.obtain(commit, sources, revision=self.revision)
+        except ModelError as error:
+            # A commit never changes, so once all its files are known a refusal is final.
+            if error.code == "unsupported_model" and self._known_listing(commit):
+                raise ConfigError(f"{self.source}: {error}", code=error.code) from None
+            raise
+
+    def _sources(self, commit: str) -> tuple[Path, list[str]]:
+        snapshot, names = self.cache.snapshot(commit), self._source_listing(commit)
+        self._download(commit, plan.metadata_files(names))
+        plan.check_supported(snapshot)
+        self._download(commit, weights := plan.weight_files(snapshot, names))
+        return snapshot, weights
+
+    def _source_listing(self, commit: str) -> list[str]:
+        present = self.cache.snapshots(commit).get(self.cache.snapshot(commit), [])
+        if self._known_listing(commit) or not any(n.endswith(".safetensors") for n in present):
+            return self._listing(commit)
+        # Libraries fetch only what they need, and the rest may say how to pool or to chat.
+        # Only a download of the whole repository brings these files too.
+        if {".gitattributes", "README.md"}.isdisjoint(present):
+            with suppress(ModelError):
+                return self._listing(commit)
+        return present
+
+    def _known_listing(self, commit: str) -> list[str] | None:
+        return self.listings.get(commit) or self.cache.listing(commit)
+
+    def _listing(self, commit: str) -> list[str]:
+        names = self._known_listing(commit) or self._ask(commit)[1]
+        self.cache.remember(commit, self.revision, names)
+        return names
+
+    def _converts(self, names: list[str]) -> bool:
+        return self.may_convert and is_convertible(names)
+
+    def _check(self, names: list[str]) -> None:
+        if self._converts(names):
+            self.conversions.check_kind()
+        elif "adapter_config.json" in names and not any(map(is_gguf, names)):
+            raise ConfigError(
+                f"{self.source} is a PEFT adapter; convert it with llama.cpp's "
+                "convert_lora_to_gguf.py and give that file as `lora`"
+            )
+        else:
+            self._choose(names)
+
+    def _choose(self, names: list[str]) -> tuple[str, str | None]:
+        source, role = self.source, self.request.role
+        if is_gguf(source.path):
+            weights = choice.shards(source.path)[0]
+            if set(choice.shards(weights)).isdisjoint(names):
+                offered = ", ".join(choice.candidates(names, role)[:40]) or "none"
+                raise ModelError(
+                    f"{source} does not exist. The choices are: {offered}", code=choice.ABSENT
+                )
+        else:
+            inside = [n for n in names if not source.path or n.startswith(f"{source.path}/")]
+            weights = choice.choose(inside, source.tag, role, source)
+        if not self.request.with_projector:
+            return weights, None
+        return weights, choice.projector_for(weights, names, one_model=True)
+
+    def _found(self, snapshot: Path, weights: str, projector: str | None) -> Found:
+        beside = snapshot / projector if projector else None
+        found = self.request.verified(snapshot / weights, beside)
+        if not is_gguf(self.source.path):
+            self.request.report(f"{self.source}: chose {weights}")
+        return found
+
+    def _set_ref(self, commit: str) -> None:
+        if (known := self.cache.ref(self.revision)) == commit or is_commit(self.revision):
+            return
+        if self.request.refresh:
+            with disk.writing(self.cache.root, "HF_HUB_CACHE"):
+                self.cache.set_ref(self.revision, commit)
+        elif not known and commit in self.listings:
+            with suppress(OSError):
+                self.cache.set_ref(self.revision, commit)
+
+    def _download(self, commit: str, names: list[str], *, check: bool = False) -> None:
+        """With `check`, files that are here are compared with the Hub's and mended."""
+        snapshot = self.cache.snapshot(commit)
+        missing = [name for name in names if not (snapshot / name).exists()]
+        if wanted := names if check or self.request.refresh else missing:
+            what = f"{self.source.repo} ({', '.join(missing or wanted)})"
+            self._client(what).download(commit, wanted)
+
+    def _ask(self, revision: str) -> tuple[str, list[str]]:
+        at = "" if self.revision == "main" else f" at revision {self.revision}"
+        commit, names = self._client(f"{self.source}{at}").resolve(revision)
+        self.listings[commit] = names
+        return commit, names
+
+    def _client(self, what: str) -> "HubClient":
+        self.request.require_work(what)
+        require_network(f"{what} is missing from the cache at {self.cache.root}")
+        from serve_app.store.hub_client import HubClient
+
+        return HubClient(self.source.repo, self.cache, self.request)
+
+
+def _with_shards(*names: str | None) -> list[str]:
+    return [shard for name in names if name for shard in choice.shards(name)]

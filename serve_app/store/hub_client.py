@@ -1,0 +1,195 @@
+"""Calls to the Hub through huggingface_hub, with retries and errors that name the remedy."""
+
+import errno
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple, TypeVar
+
+import huggingface_hub as hf
+from huggingface_hub import errors
+
+from serve_app.errors import ModelError
+from serve_app.store import disk
+from serve_app.store.choice import ABSENT
+from serve_app.store.hub_cache import RepoCache, is_commit
+from serve_app.store.lease import lease
+from serve_app.store.request import Request, bar_class
+from serve_app.store.shelf import digest
+from serve_app.store.source import is_gguf, shown
+from serve_app.store.verify import verify_file
+
+RETRY_PAUSES_S = (0.5, 1.0, 2.0)
+_LONGEST_PAUSE_S = 10
+_TIMEOUT_S = 20
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+T = TypeVar("T")
+
+
+class _File(NamedTuple):
+    name: str
+    etag: str
+    size: int
+
+
+class HubClient:
+    def __init__(self, repo: str, cache: RepoCache, request: Request) -> None:
+        self._repo, self._cache, self._request = repo, cache, request
+        self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+
+    def resolve(self, revision: str) -> tuple[str, list[str]]:
+        """The commit that a revision means now, and its files."""
+        api = hf.HfApi(endpoint=self._endpoint)
+        info = self._call(
+            f"revision {revision}",
+            lambda: api.model_info(self._repo, revision=revision, timeout=_TIMEOUT_S),
+        )
+        if not info.sha or not is_commit(info.sha):
+            raise ModelError(f"{shown(self._endpoint)} named no commit; check HF_ENDPOINT")
+        paths = (PurePosixPath(file.rfilename) for file in info.siblings or ())
+        return info.sha, sorted(str(p) for p in paths if ".." not in p.parts and not p.root)
+
+    def download(self, commit: str, names: Sequence[str]) -> None:
+        """Bring these files into the commit's snapshot, once among all who share the cache."""
+        cache, snapshot = self._cache, self._cache.snapshot(commit)
+        files = [self._describe(commit, name) for name in names]
+        with disk.writing(cache.root, "HF_HUB_CACHE"):
+            files = [file for file in files if not _is_sound(snapshot / file.name, file)]
+            for index, file in enumerate(files):
+                waiting = self._request.waiting(f"the download of {self._repo}/{file.name}")
+                work = disk.make_folder(cache.root, cache.work)
+                with lease(work, digest(file.etag), waiting) as scratch:
+                    if _is_sound(snapshot / file.name, file):
+                        continue
+                    if not _is_sound(blob := cache.blob(file.etag), file):
+                        left = sum(f.size for f in files[index:] if not cache.blob(f.etag).exists())
+                        disk.require_space(scratch, left, self._repo)
+                        self._fetch(commit, file, scratch).replace(blob)
+                    cache.link(blob, snapshot / file.name)
+
+    def _describe(self, commit: str, name: str) -> _File:
+        url = hf.hf_hub_url(self._repo, name, revision=commit, endpoint=self._endpoint)
+        found = self._call(
+            name, lambda: hf.get_hf_file_metadata(url, timeout=_TIMEOUT_S, endpoint=self._endpoint)
+        )
+        if found.size is None or not re.fullmatch(r"[\w-]+", found.etag or ""):
+            raise ModelError(f"{shown(url)} came with no size or ETag; check HF_ENDPOINT")
+        return _File(name, str(found.etag), found.size)
+
+    def _fetch(self, commit: str, file: _File, scratch: Path) -> Path:
+        large = file.size > 2**22 or is_gguf(file.name)
+        if large:
+            self._request.report(f"downloading {self._repo}/{file.name} ({disk.human(file.size)})")
+
+        def attempt() -> Path:
+            # Into our own scratch folder: the library's locks in the shared cache have no
+            # expiry, and its leftovers could not be told from other programs'.
+            hf.hf_hub_download(
+                self._repo,
+                file.name,
+                revision=commit,
+                endpoint=self._endpoint,
+                local_dir=scratch,
+                cache_dir=scratch / ".cache",
+                tqdm_class=bar_class(self._request.progress and large),
+            )
+            path = scratch / file.name
+            if not _has_checksum(path, file):
+                path.unlink()
+                raise ValueError(f"{file.name} arrived with the wrong checksum")
+            return path
+
+        path = self._call(file.name, attempt).replace(scratch / file.etag)
+        disk.seal(path)
+        return path
+
+    def _call(self, what: str, call: Callable[[], T]) -> T:
+        pauses = iter(RETRY_PAUSES_S)
+        while True:
+            try:
+                return call()
+            # The library lets through the errors of whichever HTTP client it is built on.
+            except Exception as error:
+                problem, transient = self._explain(error, what)
+            pause = next(pauses, None)
+            if not transient or pause is None or (problem.retry_after_s or 0) > _LONGEST_PAUSE_S:
+                raise problem
+            time.sleep(max(pause, problem.retry_after_s or 0))
+
+    def _explain(self, error: BaseException, what: str) -> tuple[ModelError, bool]:
+        """The message for a failure, and whether another try may cure it."""
+        causes = list(_causes(error))
+        for cause in causes:
+            if isinstance(cause, OSError) and cause.errno in _DISK_ERRORS:
+                raise cause
+            if "No space left on device" in str(cause):  # from the Xet downloader
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        refusal = next((c for c in causes if isinstance(c, errors.HfHubHTTPError)), None)
+        if refusal is None:
+            detail = _scrub(str(causes[-1]) or type(causes[-1]).__name__)
+            text = f"cannot get {self._repo} from {shown(self._endpoint)}: {detail}"
+            return ModelError(f"{text}. Check the network, any proxy and HF_ENDPOINT"), True
+        status = refusal.response.status_code
+        if status == 429:
+            return self._rate_limited(refusal), True
+        if isinstance(refusal, errors.RevisionNotFoundError | errors.EntryNotFoundError):
+            text = f"{self._repo} has no {what} on the Hub; check the name, or run `drover pull`"
+            return ModelError(text, code=ABSENT), False
+        return ModelError(self._refused(refusal, what)), status >= 500 or status == 408
+
+    def _rate_limited(self, error: errors.HfHubHTTPError) -> ModelError:
+        headers = error.response.headers
+        said = f"t={headers.get('Retry-After')};{headers.get('RateLimit')}"
+        wait = int(match[1]) if (match := re.search(r"\bt=(\d+)", said)) else None
+        return ModelError(
+            f"the Hub's rate limit stopped the download of {self._repo}; try again "
+            f"{f'in {wait} s' if wait else 'later'}"
+            f"{'' if hf.get_token() else ', or set HF_TOKEN for a higher limit'}",
+            retry_after_s=wait,
+        )
+
+    def _refused(self, error: errors.HfHubHTTPError, what: str) -> str:
+        repo, status = self._repo, error.response.status_code
+        token = "check that HF_TOKEN may read it" if hf.get_token() else "set HF_TOKEN"
+        if isinstance(error, errors.GatedRepoError):
+            return f"{repo} is gated: accept its terms at https://huggingface.co/{repo} and {token}"
+        if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
+            return (
+                f"the repository {repo} was not found on the Hub. Check the name; if it is "
+                f"private, {token}; if a local path was meant, start it with ./ or /"
+            )
+        if status in (401, 403):
+            return f"the Hub refused access to {repo} (HTTP {status}); {token}"
+        return f"the Hub answered HTTP {status} for {what} of {repo}; try again later"
+
+
+def _is_sound(path: Path, file: _File) -> bool:
+    if not path.is_file() or path.stat().st_size != file.size:
+        return False
+    try:
+        return not is_gguf(file.name) or bool(verify_file(path))
+    except ModelError:
+        return _has_checksum(path, file)  # if the Hub's own copy is bad, another won't help
+
+
+def _has_checksum(path: Path, file: _File) -> bool:
+    if not re.fullmatch(r"[0-9a-f]{64}", file.etag):  # only large files carry a SHA-256
+        return True
+    with path.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest() == file.etag
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _scrub(text: str) -> str:
+    if token := hf.get_token():
+        text = text.replace(token, "***")
+    text = re.sub(r"Bearer .*", "Bearer ***", text, flags=re.DOTALL)
+    return " ".join(re.sub(r"\w+://\S+", lambda url: shown(url[0]), text).split())[:300]

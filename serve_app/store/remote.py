@@ -1,0 +1,76 @@
+"""Models at s3://, gs:// and https:// addresses, downloaded once into DROVER_HOME."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from serve_app.errors import ModelError
+from serve_app.store import disk
+from serve_app.store.request import Found, Request, require_network
+from serve_app.store.shelf import Entry, Shelf, digest
+from serve_app.store.source import RemoteSource, shown
+from serve_app.store.verify import verify_model
+
+if TYPE_CHECKING:
+    from serve_app.store.remote_client import RemoteFile
+
+# The parts of a signed URL that change each time it is issued: S3, Google, CloudFront, Azure.
+_SIGNATURE = re.compile(
+    r"(x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
+    r"|sig|s[eprtv]|spr|sk(oid|tid|[tesv])|(access_)?token)",
+    re.IGNORECASE,
+)
+
+
+def identity(source: RemoteSource) -> str:
+    """The same for two URLs that differ only in their credentials."""
+    query = source.url.partition("?")[2].split("&")
+    kept = [pair for pair in query if pair and not _SIGNATURE.fullmatch(pair.partition("=")[0])]
+    return digest(shown(source.url), source.tag, *sorted(kept))
+
+
+def find_remote(source: RemoteSource, request: Request) -> Found:
+    shelf, family = Shelf.at_home("downloaded"), digest(identity(source), request.role)
+    entry = None if request.refresh else shelf.take(family, request.holds)
+    entry = entry or _download(source, shelf, family, request)
+    if not source.url.partition("?")[0].lower().endswith(".gguf"):
+        request.report(f"{source}: chose {entry.files[0].name}")
+    found = request.verified(entry.files[0])
+    if request.with_projector and (url := entry.facts.get("projector")):
+        beside = replace(request, role="projector", with_projector=False)
+        return replace(found, projector=find_remote(RemoteSource(url), beside).shards)
+    return found
+
+
+def _download(source: RemoteSource, shelf: Shelf, family: str, request: Request) -> Entry:
+    request.require_work(source)
+    require_network(f"{source} is missing from {shelf.folder}")
+    from serve_app.store.remote_client import RemoteClient
+
+    client = RemoteClient(source)
+    with shelf.building(family, request.waiting(f"the download of {source}")) as scratch:
+        if not request.refresh and (entry := shelf.take(family, request.holds)):
+            return entry
+        files, projector = client.locate(request.role, request.with_projector)
+        facts = {"version": _version(files), "projector": projector}
+        # With no stamp from the server, only a download can show whether the file has changed.
+        newest = shelf.take(family, request.holds) if all(file.stamp for file in files) else None
+        if newest and newest.facts == facts:
+            return newest
+        disk.require_space(scratch, size := sum(file.size or 0 for file in files), source)
+        request.report(f"downloading {source}" + (f" ({disk.human(size)})" if size else ""))
+        paths = [client.download(file, scratch, request) for file in files]
+        _verify(paths[0], source, request)
+        return shelf.publish(paths, family, str(source), request.holds, **facts)
+
+
+def _version(files: list["RemoteFile"]) -> str:
+    return digest(*((file.name, file.size, file.stamp) for file in files))
+
+
+def _verify(path: Path, source: RemoteSource, request: Request) -> None:
+    try:
+        verify_model(path, request.role)
+    except ModelError as error:
+        raise ModelError(f"{source}: {error.message.replace(f'{path.parent}/', '')}") from None

@@ -1,0 +1,108 @@
+"""What every kind of source is asked, and what it answers."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from serve_app.config.home import offline
+from serve_app.errors import ModelError
+from serve_app.store.choice import Role
+from serve_app.store.verify import Shards, verify_model
+
+Reach = Callable[[int, int | None], None]
+"""Takes how much is done, and of how much."""
+
+
+class Pins(Protocol):
+    """The commits that all replicas of one deployed config agree on."""
+
+    def get(self, key: str) -> str | None: ...
+
+    def claim(self, key: str, commit: str) -> str:
+        """Set the key unless it is set, atomically, and return the commit that it then has."""
+        ...
+
+
+@dataclass(frozen=True)
+class Found:
+    """Verified files on this node."""
+
+    shards: Shards
+    projector: Shards = ()
+    commit: str | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [file.path for file in self.shards + self.projector]
+
+
+@dataclass(frozen=True)
+class Request:
+    role: Role
+    with_projector: bool
+    quantize: Callable[[Path, Path, str], None]
+    pins: Pins | None
+    refresh: bool
+    progress: bool
+    report: Callable[[str], None]
+    holds: ExitStack
+    """Keeps stored files from being removed."""
+    look_only: bool = False
+    """Find what is ready, but download and convert nothing."""
+
+    def verified(
+        self, weights: Path, projector: Path | None = None, commit: str | None = None
+    ) -> Found:
+        shards = verify_model(weights, self.role)
+        return Found(shards, verify_model(projector, "projector") if projector else (), commit)
+
+    def require_work(self, what: object) -> None:
+        if self.look_only:
+            raise ModelError(f"{what} is not ready on this node")
+
+    def waiting(self, what: str) -> Callable[[str], None]:
+        return lambda host: self.report(f"waiting for {what} on {host}")
+
+    @contextmanager
+    def bar(self, label: str, total: int | None, unit: str = "B") -> Iterator[Reach]:
+        """A function that moves a progress bar, if bars were asked for."""
+        if not self.progress:
+            yield lambda done, total: None
+            return
+        with bar_class(True)(desc=label, total=total, unit=unit, unit_scale=unit == "B") as bar:
+
+            def reach(done: int, total: int | None) -> None:
+                bar.total = total
+                bar.update(done - bar.n)
+
+            yield reach
+
+
+def bar_class(visible: bool) -> Any:
+    """huggingface_hub's own kind of bar, so that all look alike, but shown on our say-so."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **{**kwargs, "disable": not visible})  # type: ignore[no-untyped-call]
+
+    return Bar
+
+
+def offline_switch() -> str | None:
+    """The variable that forbids the network, if one is set."""
+    if offline():
+        return "DROVER_OFFLINE"
+    value = os.environ.get("HF_HUB_OFFLINE", "").strip().lower()
+    return "HF_HUB_OFFLINE" if value in {"1", "true", "yes", "on"} else None
+
+
+def require_network(missing: str) -> None:
+    if switch := offline_switch():
+        raise ModelError(
+            f"{missing}, and {switch} forbids a download. Run `drover pull` with a network and "
+            f"copy the cache here, or unset {switch}"
+        )

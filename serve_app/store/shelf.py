@@ -1,0 +1,179 @@
+"""A folder of whole models: each appears by one rename, and stays while a process uses it."""
+
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from serve_app.config.home import drover_home
+from serve_app.store import disk
+from serve_app.store.lease import lease
+
+MANIFEST = "drover-model.json"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256("\0".join(map(str, parts)).encode(errors="replace")).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    source: str
+    """For people: where it came from, without credentials."""
+    created: float
+    sizes: dict[str, int]
+    """By file name, the model's first shard first."""
+    facts: dict[str, Any]
+    """What its maker needs to know it again."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        record = disk.read_record(folder / MANIFEST) or {}
+        try:
+            sizes = {str(name): int(size) for name, size in record["files"].items()}
+            created, facts = float(record["created"]), dict(record["facts"])
+            return cls(folder, str(record["source"]), created, sizes, facts) if sizes else None
+        except (KeyError, TypeError, ValueError, AttributeError):
+            return None
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.folder / name for name in self.sizes]
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+    def is_whole(self) -> bool:
+        try:
+            return all(file.stat().st_size == self.sizes[file.name] for file in self.files)
+        except OSError:
+            return False
+
+    def last_used(self) -> float:
+        """As far as the file system knows: a hit on shared storage writes nothing."""
+        times = [self.created]
+        with suppress(OSError):
+            times.append((self.folder / MANIFEST).stat().st_mtime)
+            times.append(self.files[0].stat().st_atime)
+        return max(times)
+
+    def hold(self, holds: ExitStack) -> bool:
+        """Mark it as in use until `holds` closes or the process dies. False if it has gone.
+
+        The mark is a shared flock on a read-only descriptor: it writes nothing and keeps no other
+        reader waiting.
+        """
+        try:
+            descriptor = os.open(self.folder / MANIFEST, os.O_RDONLY)
+        except OSError:
+            return False
+        holds.callback(os.close, descriptor)
+        for _ in range(20):
+            if _try_lock(descriptor, fcntl.LOCK_SH):
+                break
+            time.sleep(0.05)  # someone is listing or removing it, which takes a moment
+        return self.is_whole()
+
+    def in_use(self) -> bool:
+        try:
+            with self._exclusive() as free:
+                return not free
+        except OSError:
+            return False
+
+    def remove(self) -> bool:
+        """False if it is in use, or not this user's to remove."""
+        try:
+            with self._exclusive() as free:
+                if not free:
+                    return False
+                trash = disk.set_aside(self.folder)
+        except OSError:
+            return False
+        shutil.rmtree(trash, ignore_errors=True)  # only now: NFS keeps a file while it is open
+        return True
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[bool]:
+        manifest = self.folder / MANIFEST
+        # NFS grants an exclusive lock only on a file that is open for writing.
+        with manifest.open("r+b" if os.access(manifest, os.W_OK) else "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:  # held, or a mount without locks, where nobody can tell
+                yield False
+            else:
+                yield True
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # a mount without locks must still serve
+    return True
+
+
+@dataclass(frozen=True)
+class Shelf:
+    root: Path
+    folder: Path
+    setting: str
+    """The variable or key that moves it."""
+
+    @classmethod
+    def at_home(cls, name: str) -> Self:
+        return cls(drover_home(), drover_home() / "models" / name, "DROVER_HOME")
+
+    @property
+    def work(self) -> Path:
+        return self.folder / ".work"
+
+    def entries(self, family: str = "") -> list[Entry]:
+        """Newest first. A family is all the versions of one source."""
+        folders = [f for f in disk.children(self.folder) if family in f.name and f.name[0] != "."]
+        return sorted(filter(None, map(Entry.read, folders)), key=lambda entry: -entry.created)
+
+    def take(self, family: str, holds: ExitStack, **facts: object) -> Entry | None:
+        """Hold the newest whole entry that has these facts."""
+        for entry in self.entries(family):
+            fits = all(entry.facts.get(key) == value for key, value in facts.items())
+            if fits and entry.is_whole() and entry.hold(holds):
+                return entry
+        return None
+
+    @contextmanager
+    def building(self, key: str, waiting: Callable[[str], None]) -> Iterator[Path]:
+        """A scratch folder, once nobody else is building under this key."""
+        with (
+            disk.writing(self.root, self.setting),
+            lease(disk.make_folder(self.root, self.work), key, waiting) as scratch,
+        ):
+            yield scratch
+
+    def publish(
+        self, files: Sequence[Path], family: str, source: str, holds: ExitStack, **facts: object
+    ) -> Entry:
+        """Move the scratch folder that holds these files onto the shelf, already in use."""
+        scratch, sizes = files[0].parent, {file.name: file.stat().st_size for file in files}
+        for file in files:
+            disk.seal(file)
+        record = {"source": source, "created": time.time(), "files": sizes, "facts": facts}
+        disk.write_record(scratch / MANIFEST, record)
+        Entry(scratch, source, 0, sizes, facts).hold(holds)
+        name = re.sub(r"[^\w.-]+", "-", files[0].stem, flags=re.ASCII).lstrip(".")[:60]
+        folder = scratch.rename(self.folder / f"{name}-{family}-{uuid.uuid4().hex[:6]}")
+        for other in self.entries(family):
+            if not other.is_whole():
+                other.remove()
+        return Entry(folder, source, time.time(), sizes, facts)

@@ -1,0 +1,158 @@
+"""Copies of models on node-local disk, under a size cap."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from serve_app.config.model import Staging
+from serve_app.errors import ModelError
+from serve_app.store import disk
+from serve_app.store.hub import pin_key
+from serve_app.store.local import absolute
+from serve_app.store.remote import identity
+from serve_app.store.request import Found, Request
+from serve_app.store.shelf import MANIFEST, Entry, Shelf, digest
+from serve_app.store.source import HubSource, LocalSource, RemoteSource, Source
+
+ORIGIN_TIMEOUT_S = 3.0
+_CHUNK = 8 * 2**20
+
+Find = Callable[[Request], Found]
+
+
+def staging_shelf(folder: str | Path) -> Shelf:
+    path = absolute(str(folder))
+    return Shelf(path, path, "`staging.dir`")
+
+
+class Stage:
+    def __init__(self, settings: Staging) -> None:
+        self._shelf, self._cap = staging_shelf(settings.dir), settings.max_size
+
+    def has(self, file: Path) -> bool:
+        return file.parent.parent == self._shelf.folder and file.with_name(MANIFEST).exists()
+
+    def get(self, source: Source, request: Request, find: Find) -> Found:
+        """The local copy if one exists or can be made, else the origin itself."""
+        family = digest(_name(source), request.role, request.with_projector)
+        with ExitStack() as origin_holds:
+            at_origin = replace(request, holds=origin_holds)
+            origin = None
+            if not request.refresh and self._shelf.entries(family):
+                try:
+                    origin = _look(find, at_origin)
+                except ModelError as error:
+                    if entry := self._last_copy(source, family, request):
+                        request.report(f"using the staged copy of {source}, since {error}")
+                        return _found(entry, request)
+            origin = origin or find(at_origin)
+            try:
+                return _found(self._copy_of(origin, str(source), family, request), request)
+            except (ModelError, OSError) as error:
+                request.report(f"not staging {source}: {error}")
+                request.holds.push(origin_holds.pop_all())
+                return origin
+
+    def _last_copy(self, source: Source, family: str, request: Request) -> Entry | None:
+        entry = self._shelf.take(family, request.holds)
+        if entry and request.pins and isinstance(source, HubSource):
+            commit = request.pins.claim(pin_key(source), str(entry.facts.get("commit")))
+            return self._shelf.take(family, request.holds, commit=commit)
+        return entry
+
+    def _copy_of(self, origin: Found, source: str, family: str, request: Request) -> Entry:
+        shelf, version = self._shelf, _version(origin)
+        if entry := shelf.take(family, request.holds, version=version):
+            return entry
+        size = sum(file.size for file in origin.shards + origin.projector)
+        # One copy at a time on a node, so that two of them cannot both count on the same room.
+        with shelf.building("staging", request.waiting("another model's staging")) as scratch:
+            if entry := shelf.take(family, request.holds, version=version):
+                return entry
+            self._make_room(size)
+            disk.require_space(scratch, size, "the copy")
+            request.report(f"staging {source} ({disk.human(size)}) in {shelf.folder}")
+            copies = [_copy(file, scratch, request) for file in origin.files]
+            if _version(origin) != version:
+                raise ModelError("it changed while it was being copied")
+            projector = origin.projector[0].path.name if origin.projector else None
+            facts = {"version": version, "commit": origin.commit, "projector": projector}
+            return shelf.publish(copies, family, source, request.holds, **facts)
+
+    def _make_room(self, size: int) -> None:
+        entries = sorted(self._shelf.entries(), key=Entry.last_used)
+        idle = [entry for entry in entries if not entry.in_use()]
+        excess = sum(entry.size for entry in entries) + size - self._cap
+        if excess <= sum(entry.size for entry in idle):  # else nothing is gained by evicting
+            for entry in idle:
+                if excess > 0 and entry.remove():
+                    excess -= entry.size
+        if excess > 0:
+            busy = sum(entry.size for entry in entries if entry not in idle)
+            raise ModelError(
+                f"it takes {disk.human(size)}, models in use take {disk.human(busy)}, and "
+                f"`staging.max_size` is {disk.human(self._cap)}"
+            )
+
+
+def _look(find: Find, request: Request) -> Found:
+    """What the origin has ready. A stalled mount may never answer, so a thread asks it."""
+    answers: queue.Queue[Found | Exception] = queue.Queue()
+    holds, decided, adopted = ExitStack(), threading.Event(), threading.Event()
+
+    def ask() -> None:
+        try:
+            answers.put(find(replace(request, holds=holds, look_only=True)))
+        except Exception as error:
+            answers.put(error)
+        decided.wait()
+        if not adopted.is_set():
+            holds.close()
+
+    threading.Thread(target=ask, name="look-at-origin", daemon=True).start()
+    try:
+        answer = answers.get(timeout=ORIGIN_TIMEOUT_S)
+        if isinstance(answer, Exception):
+            raise answer
+        request.holds.push(holds)
+        adopted.set()
+        return answer
+    except queue.Empty:
+        raise ModelError(f"its origin gave no answer in {ORIGIN_TIMEOUT_S:g} s") from None
+    finally:
+        decided.set()
+
+
+def _found(entry: Entry, request: Request) -> Found:
+    with suppress(OSError):
+        os.utime(entry.folder / MANIFEST)  # the order of eviction
+    projector = entry.facts.get("projector")
+    return request.verified(entry.files[0], entry.folder / projector if projector else None)
+
+
+def _name(source: Source) -> object:
+    if isinstance(source, RemoteSource):
+        return identity(source)
+    return (absolute(source.path), source.tag) if isinstance(source, LocalSource) else repr(source)
+
+
+def _version(origin: Found) -> str:
+    states = [(file.name, file.stat()) for file in origin.files]
+    return digest(origin.commit, *((name, s.st_size, s.st_mtime_ns) for name, s in states))
+
+
+def _copy(file: Path, folder: Path, request: Request) -> Path:
+    size, copy = file.stat().st_size, folder / file.name
+    with (
+        file.open("rb") as reader,
+        copy.open("wb") as writer,
+        request.bar(f"staging {file.name}", size) as reach,
+    ):
+        while chunk := reader.read(_CHUNK):
+            writer.write(chunk)
+            reach(writer.tell(), size)
+    return copy
