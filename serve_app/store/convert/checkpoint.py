@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,11 @@ from serve_app.store.convert.refusal import damaged, shown, unsupported
 
 Floats = NDArray[np.float32]
 
-FLOAT_TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+FLOAT_TYPES: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+}
 _HEADER_LIMIT = 100_000_000  # The format's own.
 _BLOCK_VALUES = 1 << 18
 
@@ -52,6 +57,10 @@ class Stored:
                     yield (values.astype(np.uint32) << 16).view(np.float32)
                 else:
                     yield values.astype(np.float32)
+
+    def equals(self, other: "Stored") -> bool:
+        alike = (self.dtype, self.shape) == (other.dtype, other.shape)
+        return alike and all(map(np.array_equal, self.blocks(), other.blocks()))
 
 
 def read_table(path: Path) -> dict[str, Stored]:

@@ -53,8 +53,8 @@ def parsed(kind: type[R], content: Any, file: str) -> R:
     where = shown(".".join(map(str, problem["loc"]))) if problem["loc"] else "the content"
     if problem["type"] == "missing":
         raise unsupported(f"{file} lacks {where}")
-    found = shown(problem["input"])
-    raise unsupported(f"{where} in {file} is {found} ({problem['msg']})")
+    found, rule = shown(problem["input"]), problem["msg"].replace("Input should", "it must")
+    raise unsupported(f"{where} in {file} is {found} ({rule})")
 
 
 def required(kind: type[R], folder: Path, file: str) -> R:

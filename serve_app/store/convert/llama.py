@@ -10,6 +10,8 @@ from serve_app.store.convert.documents import Record, parsed, required
 from serve_app.store.convert.recipe import Layers, Metadata, Recipe, Size, Tensor
 from serve_app.store.convert.refusal import shown, unsupported
 
+_EMBEDDINGS, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+
 
 class _Rope(Record):
     rope_theta: PositiveFloat | None = None
@@ -70,7 +72,8 @@ def llama_recipe(folder: Path) -> Recipe:
         architecture="llama",
         metadata=metadata | bpe_metadata(folder, config.vocab_size),
         tensors=_tensors(config),
-        unused=r".*\.rotary_emb\.inv_freq|lm_head\.weight",
+        unused=r".*\.rotary_emb\.inv_freq",
+        tied={_OUTPUT: _EMBEDDINGS} if config.tie_word_embeddings else {},
     )
 
 
@@ -100,7 +103,7 @@ def _tensors(config: _Config) -> list[Tensor]:
         ("ffn_down", "mlp.down_proj", (width, inner), 0),
     )
     table = (config.vocab_size, width)
-    tensors = [Tensor("token_embd.weight", "model.embed_tokens.weight", table)]
+    tensors = [Tensor("token_embd.weight", _EMBEDDINGS, table)]
     tensors += [
         Tensor(f"blk.{n}.{name}.weight", f"model.layers.{n}.{source}.weight", shape, rotary)
         for n in range(config.num_hidden_layers)
@@ -109,5 +112,5 @@ def _tensors(config: _Config) -> list[Tensor]:
     tensors.append(Tensor("output_norm.weight", "model.norm.weight", (width,)))
     # With no output tensor, llama.cpp uses the embedding table.
     if not config.tie_word_embeddings:
-        tensors.append(Tensor("output.weight", "lm_head.weight", table))
+        tensors.append(Tensor("output.weight", _OUTPUT, table))
     return tensors

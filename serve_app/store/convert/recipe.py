@@ -1,6 +1,6 @@
 """What a GGUF will hold, decided from a checkpoint's small files alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from pydantic import Field
@@ -34,6 +34,8 @@ class Recipe:
     tensors: list[Tensor]
     # Matches the checkpoint's tensors that play no part in the result. Any other is refused.
     unused: str
+    # Tensors that a checkpoint may hold only as copies, each with its original.
+    tied: dict[str, str] = field(default_factory=dict)
     # What some checkpoints put before their tensors' names.
     prefix: str = ""
     # Where layer 0 is the one in segments.py: the token after which the second text begins.

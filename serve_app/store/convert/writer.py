@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a GGUF, with one tensor in memory at a time."""
+"""Writes a checkpoint as a GGUF, with a few rows of one tensor in memory at a time."""
 
 import math
 import re
@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import gguf
 import numpy as np
-from numpy.typing import NDArray
 
 from serve_app.errors import ModelError
 from serve_app.store.convert.checkpoint import FLOAT_TYPES, Floats, Stored, read_tables
@@ -50,7 +49,7 @@ def convert(
         rows = SegmentLayer(recipe.tensors, rows, recipe.separator).rows
     general: Metadata = {
         "general.type": "model",
-        "general.name": name,
+        "general.name": _harmless(name),
         "general.file_type": int(_FILE_TYPES[dtype]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         "drover.converter_version": CONVERTER_VERSION,
@@ -67,8 +66,12 @@ def convert(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+        # The library's own way takes whole tensors, and hides a full disk's error number.
+        (file,) = writer.fout or []
+        writer.write_padding(file, file.tell())
         for done, (tensor, kind) in enumerate(zip(recipe.tensors, kinds, strict=True), 1):
-            writer.write_tensor_data(_encoded(tensor, rows(tensor), kind))
+            file.writelines(_encoded(tensor, block, kind) for block in rows(tensor))
+            writer.write_padding(file, file.tell())
             if on_tensor:
                 on_tensor(done, len(kinds))
         writer.close()
@@ -83,7 +86,8 @@ def _matched(recipe: Recipe, table: dict[str, Stored]) -> dict[str, Stored]:
     """The checkpoint's tensors by the recipe's names, if they are just what it expects."""
     stored = {_usual_name(name, recipe.prefix): found for name, found in table.items()}
     wanted = {tensor.source: tensor for tensor in recipe.tensors if tensor.source}
-    if unknown := [n for n in stored.keys() - wanted.keys() if not re.fullmatch(recipe.unused, n)]:
+    others = stored.keys() - wanted.keys() - recipe.tied.keys()
+    if unknown := [n for n in others if not re.fullmatch(recipe.unused, n)]:
         raise unsupported(f"it has tensors that Drover cannot place: {some(unknown)}")
     if missing := wanted.keys() - stored.keys():
         raise unsupported(f"it lacks tensors that config.json calls for: {some(missing)}")
@@ -95,6 +99,9 @@ def _matched(recipe: Recipe, table: dict[str, Stored]) -> dict[str, Stored]:
             raise unsupported(
                 f"{name} has the shape {found.shape}, but config.json calls for {tensor.shape}"
             )
+    for copy, original in recipe.tied.items():
+        if copy in stored and not stored[copy].equals(stored[original]):
+            raise unsupported(f"config.json ties {copy} to {original}, but they differ")
     return stored
 
 
@@ -115,17 +122,17 @@ def _rows(stored: dict[str, Stored], tensor: Tensor) -> Iterator[Floats]:
         yield block
 
 
-def _encoded(tensor: Tensor, blocks: Iterator[Floats], kind: str) -> NDArray[Any]:
-    result = np.empty(tensor.shape, FLOAT_TYPES[kind])
-    row = 0
-    for block in blocks:
-        if kind == "F16" and np.abs(block).max() > np.finfo(np.float16).max:
-            raise ModelError(
-                f"cannot convert this model to F16: {tensor.source} holds numbers too large for "
-                "it. End the source with :BF16, or use llama.cpp's convert_hf_to_gguf.py.",
-                code="unsupported_model",
-            )
-        bits = gguf.quantize(block, gguf.GGMLQuantizationType[kind])
-        result[row : row + len(block)] = bits.view(result.dtype)
-        row += len(block)
-    return result
+def _encoded(tensor: Tensor, block: Floats, kind: str) -> bytes:
+    if kind == "F16" and np.abs(block).max() > np.finfo(np.float16).max:
+        raise ModelError(
+            f"cannot convert this model to F16: {tensor.source} holds numbers too large for it. "
+            "End the source with :BF16, or use llama.cpp's convert_hf_to_gguf.py.",
+            code="unsupported_model",
+        )
+    return gguf.quantize(block, gguf.GGMLQuantizationType[kind]).tobytes()
+
+
+def _harmless(name: str) -> str:
+    """llama.cpp changes the tokenizer of any model with one of these inside its name."""
+    name = re.sub(r"(?i)(phi(?=-?3)|modern(?=-bert))-?", r"\1 ", name)
+    return name.encode(errors="replace").decode()
