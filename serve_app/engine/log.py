@@ -1,0 +1,80 @@
+"""An engine's output: drained always, passed on sparingly, and without prompts."""
+
+import logging
+import os
+import re
+import time
+from collections import deque
+
+logger = logging.getLogger("drover.engine")
+
+_LEVELS = {"W": logging.WARNING, "E": logging.ERROR}
+_PREFIX = re.compile(r"(?:[\d.]+ )?([DIWE]) ")
+_FATAL = re.compile(r"\S+:\d+: |GGML_|terminate called|\s+what\(\):|CUDA error|ROCm error")
+# Where the engine's messages about a request begin to quote it.
+_QUOTATION = re.compile(r"""(['"`{]|at pos \d+:|\b(?:old|new|input|output|prompt|grammar):).*""")
+# Only the replica can reach the socket, and the ingress checks keys.
+_NOT_APPLICABLE = "no API key is set"
+_READ = 65536
+_LONGEST_LINE = 500
+_BURST = 300
+_LINES_PER_S = 5
+
+
+class EngineLog:
+    def __init__(self, name: str, *, verbose: bool = False) -> None:
+        self.serving = False
+        """From here on, lines may hold what users sent."""
+        self._name = name
+        self._verbose = verbose
+        self._tail: deque[str] = deque(maxlen=30)
+        self._allowance = float(_BURST)
+        self._refilled = time.monotonic()
+        self._dropped = 0
+
+    def tail(self) -> str:
+        return "\n".join(self._tail.copy())
+
+    def drain(self, pipe: int) -> None:
+        """Read until the pipe closes. Runs on a thread, so the engine never waits for the loop."""
+        rest = b""
+        while data := os.read(pipe, _READ):
+            *lines, rest = (rest + data).split(b"\n")
+            rest = rest[:_LONGEST_LINE]
+            # A flood is not worth the interpreter's time: its end is kept, the rest counted.
+            self._dropped += max(0, len(lines) - _BURST)
+            for line in lines[-_BURST:]:
+                self._take(line)
+            if self.serving:
+                # Waking for each line would take the interpreter from the relay, mid-request.
+                time.sleep(0.05 if len(data) < _READ // 8 else 0.001)
+        self._take(rest)
+
+    def _take(self, raw: bytes) -> None:
+        line = raw[:_LONGEST_LINE].decode(errors="replace").rstrip()
+        prefix = _PREFIX.match(line)
+        level = _LEVELS.get(prefix[1], logging.INFO) if prefix else logging.INFO
+        if self.serving and not self._verbose:
+            if not prefix and _FATAL.match(line):
+                level = logging.ERROR
+            if level == logging.INFO:
+                return
+            line = _QUOTATION.sub("[...]", line)
+        if not line or _NOT_APPLICABLE in line:
+            return
+        self._tail.append(line)
+        # While it serves, the engine's warnings are about cancelled calls and cache upkeep.
+        if self._verbose or not self.serving or level == logging.ERROR:
+            self._emit(level, line)
+
+    def _emit(self, level: int, line: str) -> None:
+        now = time.monotonic()
+        self._allowance = min(_BURST, self._allowance + (now - self._refilled) * _LINES_PER_S)
+        self._refilled = now
+        if self._allowance < 1:
+            self._dropped += 1
+            return
+        self._allowance -= 1
+        skipped = f" ({self._dropped} earlier lines left out)" if self._dropped else ""
+        self._dropped = 0
+        logger.log(level, "%s: %s%s", self._name, line, skipped)

@@ -1,0 +1,190 @@
+"""One llama-server process, started once and stopped once."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from serve_app.engine import gpu
+from serve_app.engine.arguments import SOCKET, TEMPLATE, arguments, environment, value_of
+from serve_app.engine.binary import Device, devices
+from serve_app.engine.calls import Facts
+from serve_app.engine.client import Client, Exchange
+from serve_app.engine.diagnosis import exit_words, start_failure, with_log
+from serve_app.engine.log import EngineLog
+from serve_app.engine.plan import Plan
+from serve_app.engine.process import Process
+from serve_app.engine.scratch import Scratch
+from serve_app.engine.template import template_source
+from serve_app.engine.user_args import split_options
+from serve_app.errors import ConfigError, DroverError, EngineError, EngineLost
+
+_GRACE_S = 3.0
+_VERBOSE = {"-v", "--verbose", "--log-verbose", "-lv", "--verbosity", "--log-verbosity"}
+# llama-server looks for a vanished client only after a whole second without a result for anyone.
+_NOTICE_S = 1.05
+
+
+class Engine:
+    facts: Facts
+    """Known once it has started."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.failed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        """Says why, as soon as the engine is known to be of no more use."""
+        self.process: Process | None = None
+        self.exchanges: set[Exchange] = set()
+        """The calls that it is working on."""
+        self.command: list[str] = []
+        flags = {option[0] for option in split_options(plan.config.engine_args)}
+        self.log = EngineLog(plan.name, verbose=bool(flags & _VERBOSE))
+        try:
+            self._scratch = Scratch()
+        except OSError as error:
+            raise EngineError(f"cannot make a folder for the engine: {error}; set TMPDIR") from None
+        self.folder = self._scratch.path
+        self.client = Client(str(self.folder / SOCKET))
+        self._enforcer: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Spawn, wait until the model is loaded, and confirm what was asked for."""
+        plan = self.plan
+        env = environment(plan, os.environ)
+        try:
+            self.command = await asyncio.to_thread(self._prepare, env)
+            if self.failed.done():
+                raise EngineLost("the engine was stopped")
+            self.process = Process(self.command, env, plan.cores, self.folder, self.log)
+        except OSError as error:
+            raise EngineError(f"cannot start {plan.binary.path}: {error}") from None
+        self.process.exited.add_done_callback(lambda done: self.fail(exit_words(done.result())))
+        await self._loaded()
+        self.facts = await self._facts()
+
+    async def explain(self, error: Exception) -> DroverError:
+        """The error to show for a start that was lost, or ran out of time."""
+        if self.process and not isinstance(error, TimeoutError):
+            await asyncio.wait([self.process.exited], timeout=1)
+            if self.process.exited.done():
+                code = self.process.exited.result()
+                return await asyncio.to_thread(start_failure, self.plan, code, self.log.tail())
+        config = self.plan.config
+        late = f"was not ready after {config.load_timeout_s:g} s; raise `load_timeout_s`"
+        what = late if isinstance(error, TimeoutError) else f"failed while starting: {error}"
+        return EngineError(with_log(f"the engine for {self.plan.name} {what}", self.log.tail()))
+
+    def exchange(self, on_end: Callable[[Exchange], None]) -> Exchange:
+        def ended(exchange: Exchange) -> None:
+            self.exchanges.discard(exchange)
+            on_end(exchange)
+
+        exchange = Exchange(ended)
+        self.exchanges.add(exchange)
+        return exchange
+
+    def cancel(self, exchange: Exchange) -> None:
+        exchange.abandon()
+        if not exchange.ended and (not self._enforcer or self._enforcer.done()):
+            self._enforcer = asyncio.create_task(self._enforce_cancellation())
+
+    async def slot_action(self, slot: int, action: str, name: str) -> tuple[int, bytes]:
+        """Save a slot to a file in the engine's folder, or restore it from one."""
+        return await self.client.fetch(f"/slots/{slot}?action={action}", {"filename": name})
+
+    def batch_size(self) -> int:
+        size = value_of(self.command[len(self.plan.binary.command()) :], "-b", "--batch-size")
+        return int(size) if size and size.isdigit() else 2048
+
+    def fail(self, reason: str) -> None:
+        if not self.failed.done():
+            self.failed.set_result(reason)
+
+    async def stop(self, *, gently: bool = True) -> None:
+        self.fail("was stopped")
+        if self._enforcer:
+            self._enforcer.cancel()
+        for exchange in list(self.exchanges):
+            exchange.close()
+        try:
+            if self.process:
+                await self.process.stop(_GRACE_S if gently else 0)
+        finally:
+            self._scratch.remove()
+
+    def _prepare(self, env: dict[str, str]) -> list[str]:
+        plan = self.plan
+        if text := template_source(plan.binary, plan.config.chat_template):
+            (self.folder / TEMPLATE).write_text(text, encoding="utf-8")
+        gpus: list[Device] = []
+        if plan.config.gpus:
+            gpus = gpu.granted(plan, devices(plan.binary, env), env)
+        return [*plan.binary.command(), *arguments(plan, self.folder, gpus)]
+
+    async def _loaded(self) -> None:
+        began = time.monotonic()
+        while not self.failed.done():
+            with suppress(EngineLost):
+                if (await self.client.fetch("/health"))[0] == 200:
+                    return
+            # A waking call waits for this, so look often, in proportion to the time taken.
+            pause = min(0.25, max(0.005, (time.monotonic() - began) / 50))
+            await asyncio.wait([self.failed], timeout=pause)
+        raise EngineLost(f"the engine {self.failed.result()}")
+
+    async def _facts(self) -> Facts:
+        plan = self.plan
+        try:
+            props = await self._get("/props")
+            context = props["default_generation_settings"]["n_ctx"]
+            slots = props["total_slots"]
+            meta = (await self._get("/v1/models"))["data"][0]["meta"]
+            vocab_size = meta["n_vocab"]
+        except (LookupError, TypeError, ValueError):
+            raise ConfigError(
+                f"{plan.binary.path} does not describe its model as llama-server does; "
+                "point DROVER_LLAMA_SERVER at a recent build"
+            ) from None
+        if context < plan.context or slots < plan.config.slots:
+            raise ConfigError(
+                f"{plan.name} asks for {plan.config.slots} slots of {plan.context} tokens, but the "
+                f"engine gives {slots} of {context} (the model was trained for "
+                f"{meta.get('n_ctx_train')}); lower `context`"
+            )
+        generates = plan.task == "generate"
+        caps = props.get("chat_template_caps", {})
+        return Facts(
+            task=plan.task,
+            context=plan.context,
+            slots=plan.config.slots,
+            vocab_size=vocab_size,
+            build=plan.binary.build,
+            tools=generates
+            and "--no-jinja" not in self.command
+            and bool(caps.get("supports_tools") or caps.get("supports_tool_calls")),
+            # The engine checks for the model's infill tokens before it looks at the request.
+            infill=generates and (await self.client.fetch("/infill", {}))[0] != 501,
+            vision=bool(props.get("modalities", {}).get("vision")),
+        )
+
+    async def _get(self, path: str) -> Any:
+        return orjson.loads((await self.client.fetch(path))[1])
+
+    async def _enforce_cancellation(self) -> None:
+        """Beside a running stream the engine would generate an abandoned reply to its end.
+
+        Only a silent second makes it look, so when it has had its chance, it is given one.
+        """
+        while overdue := [exchange for exchange in self.exchanges if exchange.abandoned]:
+            await asyncio.sleep(2 * _NOTICE_S)
+            if all(exchange.ended for exchange in overdue) or not self.process:
+                continue
+            overdue = [exchange for exchange in self.exchanges if exchange.abandoned]
+            if not self.process.frozen():
+                await self.process.pause(_NOTICE_S)
+            for exchange in overdue:
+                exchange.close()
