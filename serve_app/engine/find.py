@@ -138,13 +138,17 @@ def _missing(what: str, folder: Path) -> EngineError:
 def _named_engine(named: str, report: Report, install: bool) -> Binary:
     sha256 = _expected_sha256()
     if re.match(r"(?i)https?://", named):
+        try:
+            urlsplit(named)
+        except ValueError as error:
+            raise EngineError(f"{_VARIABLE} is not a valid URL: {error}") from None
         if not sha256:
             raise EngineError(
                 f"{_VARIABLE} is a URL, so {_VARIABLE}_SHA256 must give the archive's checksum"
             )
         return _archive_engine(named, sha256, report, install)
     if named.startswith("file://"):
-        named = unquote(urlsplit(named).path)
+        named = unquote(named.removeprefix("file://").removeprefix("localhost"))
     elif re.match(r"\w+://", named):
         raise EngineError(f"{_VARIABLE} must be a local path, or an http or https URL")
     try:

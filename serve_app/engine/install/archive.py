@@ -1,5 +1,6 @@
 """A llama.cpp release archive as an engine, from a file or a URL."""
 
+import gzip
 import hashlib
 import http.client
 import shutil
@@ -17,6 +18,11 @@ from urllib.parse import urlsplit
 
 from serve_app.engine.install.folder import Contents, Report
 from serve_app.errors import EngineError
+
+_UNPACK_FAULTS = (
+    *(tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError),
+    *(NotImplementedError, FileExistsError, KeyError, ValueError),
+)
 
 
 @dataclass(frozen=True)
@@ -56,9 +62,10 @@ def install(
         raise mismatch(source, actual, sha256)
     try:
         extract(file, target)
-    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError) as e:
+    except _UNPACK_FAULTS as error:
         raise EngineError(
-            f"cannot unpack {shown(source)}: {e}; use a .tar.gz or .zip from llama.cpp's releases"
+            f"cannot unpack {shown(source)}: {error}; use a .tar.gz or .zip from llama.cpp's "
+            "releases"
         ) from None
     servers = [path for path in target.rglob("llama-server") if path.is_file()]
     if not servers:

@@ -36,7 +36,7 @@ def run(
         raise EngineError(f"{what} could not run: {error.strerror}") from None
     output = done.stdout.decode(errors="replace")
     if done.returncode:
-        tail = "".join(f"\n  {line[:300]}" for line in output.strip().splitlines()[-8:])
+        tail = "".join(f"\n  {line[:300]}" for line in output.strip().splitlines()[-20:])
         raise EngineError(f"{what} {_ending(done.returncode)}{tail}")
     return output
 

@@ -23,7 +23,7 @@ from serve_app.errors import EngineError
 
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _SUITE = "testing"
-# No BLAS back end: it slows prompts down and starts threads of its own.
+# No BLAS back end: it starts threads beyond --threads, and slows short prompts down.
 _PACKAGES = ("llama.cpp-tools", "llama.cpp-tools-extra", "libggml0-backend-rpc")
 _LAUNCHER = """#!/bin/sh
 self=$0
