@@ -15,6 +15,12 @@ class Limits(Settings):
     """The deepest nesting of JSON in a request."""
     max_inputs: Count = Field(default=4096, ge=1)
     """The most messages, prompts, embedding inputs or documents in a request."""
+    max_values: Count = Field(default=1_000_000, ge=1000)
+    """The most JSON values in a request. Each token of a token array is one."""
+    max_buffered: Size = 512 * 2**20
+    """The most bytes of request bodies that one ingress replica holds. More get a 429."""
+    client_timeout_s: Number = Field(default=120, gt=0)
+    """How long a client may take to send its body, or leave a reply unread."""
 
 
 class IngressConfig(Settings):
@@ -28,6 +34,8 @@ class IngressConfig(Settings):
     """Serve without keys on a host other than loopback."""
     cors_origins: Texts = ()
     """Origins that browsers may call from. CORS is off without any."""
+    allow_image_urls: bool = False
+    """Let engines fetch `http(s)` image URLs, from any address that they can reach."""
     limits: Limits = Limits()
     """Caps on one request."""
     keepalive_s: Number = Field(default=5, ge=0)

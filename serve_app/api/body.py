@@ -1,0 +1,67 @@
+"""A request's bytes turned into a JSON object, within the stated limits."""
+
+import codecs
+import re
+from itertools import accumulate
+from typing import Any
+
+import orjson
+
+from serve_app.config.ingress import Limits
+from serve_app.config.text import encoding_of
+from serve_app.errors import BadRequest, TooLarge
+
+Json = dict[str, Any]
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_STRING = re.compile(rb'"[^"]*"')
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+
+def parse_body(data: bytes | bytearray, limits: Limits) -> Json:
+    try:
+        data = _as_utf8(data)
+        _check_structure(data, limits)
+        body = orjson.loads(data)
+    except (orjson.JSONDecodeError, UnicodeError) as error:
+        raise BadRequest(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    if not isinstance(body, dict):
+        raise BadRequest("The body must be a JSON object.", code="invalid_json")
+    return body
+
+
+def too_large(limits: Limits) -> TooLarge:
+    return TooLarge(f"The body is larger than {limits.max_body} bytes (limits.max_body).")
+
+
+def _as_utf8(data: bytes | bytearray) -> bytes | bytearray:
+    # `curl -d @file` sends a file however it was saved.
+    encoding = encoding_of(bytes(data[:4]))
+    if encoding != "utf-8-sig":
+        return data.decode(encoding).encode()
+    return data[3:] if data.startswith(codecs.BOM_UTF8) else data
+
+
+def _check_structure(data: bytes | bytearray, limits: Limits) -> None:
+    """Judge the size of the parsed form before it exists: `{},` grows thirtyfold."""
+    if len(data) <= limits.max_values and data.count(b"[") + data.count(b"{") <= limits.max_depth:
+        return
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = bytes(data.translate(None, _NOT_STRUCTURE))
+    # A value and its name have at most four quotes, and two brackets and a comma.
+    if marks.count(b'"') <= 4 * limits.max_values:
+        marks = _STRING.sub(b"", marks.replace(b'""', b""))
+        brackets = marks.translate(_STEPS, b',"')
+        if max(marks.count(b","), len(brackets) // 2) <= limits.max_values:
+            _check_depth(brackets, limits)
+            return
+    raise TooLarge(f"The body has more than {limits.max_values} JSON values (limits.max_values).")
+
+
+def _check_depth(steps: bytes, limits: Limits) -> None:
+    if max(accumulate(memoryview(steps).cast("b")), default=0) > limits.max_depth:
+        raise BadRequest(
+            f"The body is nested more than {limits.max_depth} levels deep (limits.max_depth).",
+            code="too_deep",
+        )

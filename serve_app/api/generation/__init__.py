@@ -1,0 +1,1 @@
+"""Engine replies, repaired, counted, and carried on when their engine is lost."""

@@ -1,0 +1,1 @@
+"""Request bodies, checked and rewritten for the engine."""
