@@ -1,0 +1,18 @@
+"""Drover: llama.cpp as an autoscaling, OpenAI-compatible service on Ray Serve."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from serve_app.app import build_ingress, build_model
+
+__all__ = ["build_ingress", "build_model"]
+
+# Loaded on first use: a replica or a CLI command should not pay for what it never calls.
+_HOMES = {"build_ingress": "serve_app.app", "build_model": "serve_app.app"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'serve_app' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

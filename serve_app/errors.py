@@ -53,6 +53,8 @@ class EngineLost(DroverError):
 
     status = 503
     code = "engine_lost"
+    replica = ""
+    """Which one, where that is known."""
 
 
 class Unavailable(DroverError):

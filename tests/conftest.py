@@ -1,6 +1,15 @@
+import os
+
 import pytest
 
+from serve_app.cluster.local import QUIET
 from tests.support import assets
+
+# Ray reads these when it is imported, which a test module may do.
+os.environ.update(QUIET)
+# The developer's own cluster and keys are none of the tests' business.
+for name in ("RAY_ADDRESS", "DROVER_API_KEYS", "DROVER_API_KEY", "DROVER_URL"):
+    os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="session")

@@ -68,6 +68,8 @@ class ModelConfig(Settings):
     """How long running requests may take to finish when their replica stops."""
     sleep_after_s: Number | None = Field(default=None, gt=0)
     """Stop the engine after this long without a request. The replica stays and wakes quickly."""
+    switch_after_s: Number = Field(default=20, ge=0)
+    """How long this model waits for room before a busy model drains for it."""
     prompt_cache: Size = 512 * 2**20
     """The most memory that the engine's own cache of idle prompts may take. 0 turns it off."""
     kv_store: KvStore | None = None

@@ -1,0 +1,55 @@
+PYTHON ?= python3
+CONFIG ?= configs/default.yaml
+BIN := .venv/bin
+UV := $(or $(shell command -v uv),.uv/bin/uv)
+# Bytecode halves a replica's start from zero.
+INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode
+
+.PHONY: serve setup test lint soak bench lock clean
+
+# exec, so that a signal sent to make reaches Drover and not a shell.
+serve: .venv/.serve
+	@exec $(BIN)/drover serve $(CONFIG)
+
+setup: .venv/.dev
+	$(BIN)/drover pull --no-refresh configs/default.yaml
+	$(BIN)/python -m tests.support.assets
+
+test: setup lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+soak: setup
+	$(BIN)/pytest -s tests/soak/chaos.py
+
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)
+
+LOCK := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+lock: | $(UV)
+	$(LOCK) --all-extras --group dev pyproject.toml -o requirements/dev.txt
+	$(LOCK) -c requirements/dev.txt pyproject.toml -o requirements/serve.txt
+
+clean:
+	rm -rf .venv .uv
+
+.venv/.%: requirements/%.txt pyproject.toml | $(BIN)/python
+	@echo "Installing Python packages into .venv"
+	@$(INSTALL) -r $< --editable .
+	@env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m compileall -q serve_app
+	@touch $@
+
+$(BIN)/python: | $(UV)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Drover needs Python 3.11 or later; try: make PYTHON=python3.11")'
+	@$(UV) venv --quiet --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv
+
+# Some systems ship pip without venv, and some venv without pip.
+.uv/bin/uv:
+	@echo "Installing uv into .uv"
+	@$(PYTHON) -m pip install --quiet --target .uv uv 2>/dev/null \
+		|| { $(PYTHON) -m venv .uv && .uv/bin/python -m pip install --quiet uv; }

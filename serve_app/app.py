@@ -1,0 +1,102 @@
+"""The two builders that a Serve config names. All of Serve's settings are chosen here."""
+
+import os
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from serve_app.cluster.discovery import MARK
+from serve_app.cluster.scaling import ingress_scaling, max_ongoing, model_scaling
+from serve_app.config.ingress import IngressConfig
+from serve_app.config.model import ModelConfig
+from serve_app.engine.user_args import check_engine_args
+from serve_app.store.source import parse_source
+
+# Neither deployment ever blocks its loop, so Serve's extra threads would only add hand-overs.
+_ONE_LOOP = ("RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP")
+_ROUTER: dict[str, Any] = {
+    "request_router_class": "serve_app.cluster.router:CacheRouter",
+    "request_routing_stats_period_s": 0.5,
+    "initial_backoff_s": 0.01,
+    "max_backoff_s": 0.1,
+}
+
+
+def build_ingress(args: dict[str, Any]) -> serve.Application:
+    """The HTTP endpoint. It finds the model applications by itself."""
+    from serve_app.cluster.ingress import Ingress
+
+    config = IngressConfig.parse(args)
+    deployment = serve.deployment(
+        serve.ingress()(Ingress),
+        name="Ingress",
+        user_config={MARK: "ingress"},
+        # The API has its own limits per model and per key, and answers them in OpenAI's shape.
+        max_ongoing_requests=100_000,
+        ray_actor_options={"num_cpus": 0, "runtime_env": _runtime_env()},
+        **_lifecycle(config.drain_timeout_s),
+    )
+    if scaling := ingress_scaling(config.autoscaling):
+        deployment = deployment.options(autoscaling_config=scaling)
+    return deployment.bind(args)
+
+
+def build_model(args: dict[str, Any]) -> serve.Application:
+    """One model: autoscaled replicas that each own a llama-server."""
+    from serve_app.cluster.replica import Replica
+    from serve_app.cluster.root import Model
+
+    config = ModelConfig.parse(args)
+    check_model(config)
+    replica = serve.deployment(
+        Replica,
+        name="Replica",
+        autoscaling_config=model_scaling(config),
+        max_ongoing_requests=max_ongoing(config.slots),
+        request_router_config=RequestRouterConfig(**_ROUTER),
+        ray_actor_options=_placement(config) | {"runtime_env": _runtime_env()},
+        **_lifecycle(config.drain_timeout_s),
+    )
+    root = serve.deployment(
+        Model,
+        name="Model",
+        user_config={MARK: args},
+        autoscaling_config={"min_replicas": 0, "max_replicas": 1},
+        ray_actor_options={"num_cpus": 0},
+    )
+    return root.bind(replica.bind(args))
+
+
+def check_model(config: ModelConfig) -> None:
+    """Refuses what can never start, without touching the model or the engine."""
+    check_engine_args(config.engine_args)
+    parse_source(config.source, config.revision)
+    for source in (config.mmproj, config.draft, *config.lora):
+        if source:
+            parse_source(source)
+    model_scaling(config)
+
+
+def _placement(config: ModelConfig) -> dict[str, Any]:
+    options: dict[str, Any] = {"num_cpus": config.cpus, "num_gpus": config.gpus}
+    if config.node_labels:
+        options["label_selector"] = config.node_labels
+    if config.accelerator_type:
+        options["accelerator_type"] = config.accelerator_type
+    return options
+
+
+def _lifecycle(drain_timeout_s: float) -> dict[str, Any]:
+    return {
+        "graceful_shutdown_timeout_s": drain_timeout_s,
+        "graceful_shutdown_wait_loop_s": 0.1,
+        "health_check_period_s": 1,
+        "max_surge_percent": 25,
+        # Drover logs one line of its own for each request.
+        "logging_config": {"enable_access_log": False},
+    }
+
+
+def _runtime_env() -> dict[str, Any]:
+    return {"env_vars": {name: os.environ.get(name, "0") for name in _ONE_LOOP}}

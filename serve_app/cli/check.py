@@ -1,0 +1,33 @@
+"""`drover check`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from serve_app.cli.output import results, warn
+from serve_app.config.file import load
+from serve_app.errors import ConfigError
+from serve_app.store.source import shown
+
+
+def check(config: Annotated[Path, typer.Argument(help="A Serve YAML file.")]) -> None:
+    """Check a config without starting or downloading anything."""
+    from serve_app.api.keys import check_access
+    from serve_app.cli.review import review
+
+    file = load(config)
+    for warning in review(file):
+        warn(warning)
+    for name, ingress in file.ingresses.items():
+        try:
+            check_access(ingress, file.host)
+        except ConfigError as error:
+            # The keys may exist only where the config will run.
+            warn(f"{file.at(name)}: it would not start in this environment: {error}")
+    results.print(f"{config} is valid: {file.host}:{file.port}")
+    for name, model in file.models.items():
+        size = f"context {model.context or 'default'}, {model.slots} slots"
+        results.print(
+            f"  {name}: {shown(model.source)} ({size}, {model.cpus:g} CPU, {model.gpus:g} GPU)"
+        )

@@ -1,0 +1,28 @@
+"""The entry point: its commands, and how their errors end the process."""
+
+import sys
+
+import typer
+
+from serve_app.cli import check, doctor, pull, serve, store
+from serve_app.cli.output import console
+from serve_app.errors import ConfigError, DroverError
+
+app = typer.Typer(
+    help="llama.cpp as an autoscaling, OpenAI-compatible service on Ray Serve.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (serve.serve, check.check, pull.pull, doctor.doctor):
+    app.command()(command)
+app.add_typer(store.app, name="store")
+
+
+def main() -> None:
+    try:
+        app()
+    except DroverError as error:
+        console.print(f"error: {error}", style="red")
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,48 @@
+"""`drover pull`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from serve_app.cli.output import say
+from serve_app.config.file import load
+from serve_app.config.model import ModelConfig
+from serve_app.errors import ConfigError
+
+
+def pull(
+    target: Annotated[str, typer.Argument(metavar="SOURCE|CONFIG")],
+    revision: Annotated[str | None, typer.Option(help="The Hub branch, tag or commit.")] = None,
+    refresh: Annotated[
+        bool, typer.Option(help="Look for a newer version of what is cached.")
+    ] = True,
+    stage: Annotated[
+        bool, typer.Option("--stage", help="Then prepare it on every node of a running cluster.")
+    ] = False,
+    address: Annotated[str, typer.Option(help="The Ray cluster for --stage.")] = "auto",
+) -> None:
+    """Fetch a model, or all of a config's, and the engine. Prints each local path."""
+    from serve_app.cli.fetch import fetch
+
+    if target.lower().endswith((".yaml", ".yml")):
+        if revision:
+            raise ConfigError("--revision goes with a source; in a config, set `revision`")
+        models = load(Path(target)).models
+    else:
+        models = {target: ModelConfig.parse({"source": target, "revision": revision})}
+
+    paths = []
+    for model in models.values():
+        # This machine need not be a node, so staging is left to the nodes.
+        prepared = fetch(model.model_copy(update={"staging": None}), refresh=refresh)
+        paths.append(prepared.weights)
+        prepared.release()
+    if stage:
+        from serve_app.cluster import deploy
+        from serve_app.cluster.spread import prepare_on_nodes
+
+        deploy.connect(address)
+        prepare_on_nodes(models, refresh=refresh, report=say)
+    for path in paths:
+        print(path)

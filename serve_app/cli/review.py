@@ -1,0 +1,113 @@
+"""Everything that can be said of a config without starting it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from ray.serve import schema
+
+from serve_app.app import check_model
+from serve_app.cluster.scaling import ingress_scaling
+from serve_app.config.file import ServeFile
+from serve_app.config.settings import KeyPath, dotted, problems, unknown_key
+from serve_app.errors import ConfigError
+
+_DISCARDED = {
+    "autoscaling_config": (
+        "replaces Drover's autoscaling whole: `autoscaling`, the quick defaults and giving way "
+        "to other models. Put the fields under args.autoscaling instead"
+    ),
+    "ray_actor_options": (
+        "replaces the resources whole: Ray no longer reserves `cpus` or `gpus`, or follows "
+        "`node_labels` or `accelerator_type`, unless you repeat them there"
+    ),
+    "request_router_config": "replaces the router that keeps calls with their prompt caches",
+    "graceful_shutdown_timeout_s": "replaces `drain_timeout_s`",
+    "max_ongoing_requests": "replaces the limit that follows from `slots` and `max_queued`",
+}
+
+
+def review(file: ServeFile) -> list[str]:
+    """Raises a ConfigError that lists the faults. Otherwise returns the warnings."""
+    faults = [*_serve_faults(file), *_app_faults(file)]
+    if faults:
+        raise ConfigError("\n".join(faults))
+    return list(_warnings(file))
+
+
+def _serve_faults(file: ServeFile) -> Iterator[str]:
+    # Serve ignores most unknown keys, so a typo would silently do nothing.
+    found = list(_unknown(file.data, schema.ServeDeploySchema, ()))
+    found += _unknown(file.data.get("http_options"), schema.HTTPOptionsSchema, ("http_options",))
+    for position, app in enumerate(file.apps):
+        found += _unknown(app, schema.ServeApplicationSchema, ("applications", position))
+        for index, deployment in enumerate(_overrides(app)):
+            path = ("applications", position, "deployments", index)
+            found += _unknown(deployment, schema.DeploymentSchema, path)
+    try:
+        schema.ServeDeploySchema.model_validate(file.data)
+    except ValidationError as error:
+        found += problems(schema.ServeDeploySchema, error)
+    except (TypeError, ValueError, AttributeError) as error:
+        found.append(((), f"Serve refuses this config: {error}"))
+    for key, text in dict(reversed(found)).items():
+        yield f"{file.document.at(key)}: {dotted(key) + ': ' if key else ''}{text}"
+
+
+def _unknown(
+    values: object, model: type[BaseModel], path: KeyPath
+) -> Iterator[tuple[KeyPath, str]]:
+    for key in values if isinstance(values, dict) else ():
+        # Top-level `x-` keys are the usual place for YAML anchors.
+        if key not in model.model_fields and (path or not str(key).startswith("x-")):
+            yield (*path, str(key)), unknown_key(str(key), model.model_fields)
+
+
+def _overrides(app: dict[str, Any]) -> list[dict[str, Any]]:
+    given = app.get("deployments")
+    return [d for d in given if isinstance(d, dict)] if isinstance(given, list) else []
+
+
+def _app_faults(file: ServeFile) -> Iterator[str]:
+    for app in file.apps:
+        name = app["name"]
+        try:
+            if name in file.models:
+                check_model(file.models[name])
+            elif name in file.ingresses:
+                ingress_scaling(file.ingresses[name].autoscaling)
+            else:
+                continue
+        except ConfigError as error:
+            key = error.message.partition(":")[0].split(".")
+            yield f"{file.at(name, 'args', *key)}: {error}"
+        own = "Replica" if name in file.models else "Ingress"
+        for index, override in enumerate(_overrides(app)):
+            where = file.at(name, "deployments", index)
+            if override.get("name") != own:
+                yield f"{where}: deployments: the deployment to override is called {own}"
+            elif "user_config" in override:
+                yield f"{where}: deployments: Drover's settings go under `args`, not `user_config`"
+            elif _fixed_count_clashes(file, name, override):
+                yield (
+                    f"{where}: deployments: Serve ignores `num_replicas` here unless you add "
+                    "`autoscaling_config: null`; or set min_replicas and max_replicas under "
+                    "args.autoscaling"
+                )
+
+
+def _fixed_count_clashes(file: ServeFile, name: str, override: dict[str, Any]) -> bool:
+    scales = name in file.models or bool(file.ingresses[name].autoscaling)
+    fixed = isinstance(override.get("num_replicas"), int)
+    return scales and fixed and "autoscaling_config" not in override
+
+
+def _warnings(file: ServeFile) -> Iterator[str]:
+    if not file.ingresses:
+        yield f"{file.document.name}: it has no ingress, so it needs a cluster that already has one"
+    for app in file.apps:
+        if app["name"] in file.models or app["name"] in file.ingresses:
+            for index, override in enumerate(_overrides(app)):
+                for key in override.keys() & _DISCARDED.keys():
+                    where = file.at(app["name"], "deployments", index, key)
+                    yield f"{where}: this `{key}` {_DISCARDED[key]}"

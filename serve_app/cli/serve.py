@@ -1,0 +1,119 @@
+"""`drover serve`"""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import time
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any
+
+import typer
+
+from serve_app.cli.output import results, say
+from serve_app.config.file import ServeFile, from_apps, load, parse
+from serve_app.engine import hardware
+from serve_app.errors import ConfigError, DroverError
+from serve_app.store.source import LocalSource, parse_source, shown
+
+
+def serve(
+    config: Annotated[Path | None, typer.Argument(help="A Serve YAML file.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Serve this one source, with no config.")
+    ] = None,
+    gpus: Annotated[float, typer.Option(help="GPUs for --model.")] = 0,
+    host: Annotated[str | None, typer.Option(help="Listen here instead.")] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Use this port.")] = None,
+    address: Annotated[str | None, typer.Option(help="Join this Ray cluster, or `auto`.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Print Ray's logs too.")] = False,
+) -> None:
+    """Serve a config or one model until stopped."""
+    from serve_app.cli.session import serving
+
+    if config and (model or gpus):
+        raise ConfigError("give a config or --model, not both; --gpus goes with --model")
+    if config:
+        file = load(config)
+    elif model:
+        file = _one_model(model, gpus, alone=address is None)
+    else:
+        raise ConfigError("give a config, or --model SOURCE")
+    file = _listening(file, host, port)
+    with contextlib.suppress(KeyboardInterrupt), serving(file, address, logs=verbose) as url:
+        _announce(file, url)
+        _watch(file)
+
+
+def _one_model(source: str, gpus: float, *, alone: bool) -> ServeFile:
+    parsed = parse_source(source)
+    if isinstance(parsed, LocalSource) and Path(parsed.path).expanduser().exists():
+        source = str(replace(parsed, path=str(Path(parsed.path).expanduser().absolute())))
+    last = PurePosixPath(shown(source)).name.partition(":")[0].lower()
+    name = re.sub(r"[^\w.-]+", "-", re.sub(r"[.-]gguf$", "", last)).strip("-") or "model"
+    name = "model" if name == "ingress" else name
+    args: dict[str, Any] = {"source": source, "gpus": gpus, "aliases": [shown(source)]}
+    if alone:
+        # One engine on every core is faster than several on a share each.
+        cores = max(1, min(len(hardware.topology()), int(hardware.usable_cpus())))
+        args |= {"cpus": cores, "autoscaling": {"max_replicas": 1}}
+    return from_apps("--model", "127.0.0.1", 8000, {name: args}, {"default_model": name})
+
+
+def _listening(file: ServeFile, host: str | None, port: int | None) -> ServeFile:
+    changes = {key: value for key, value in (("host", host), ("port", port)) if value}
+    options = file.data.get("http_options") or {}
+    if not changes or not isinstance(options, dict):
+        return file
+    data = file.data | {"http_options": options | changes}
+    return parse(replace(file.document, data=data))
+
+
+def _announce(file: ServeFile, url: str) -> None:
+    from serve_app.cluster import discovery
+
+    results.print(f"\nDrover is serving {', '.join(file.models) or 'no model yet'} at {url}/v1\n")
+    fleet = discovery.look(30)
+    tasks = {n: m.facts.task if m.facts else m.config.task for n, m in fleet.models.items()}
+    name = min(file.models, key=lambda n: tasks.get(n) not in ("generate", None), default=None)
+    if name is None:
+        return
+    examples: dict[str | None, tuple[str, dict[str, Any]]] = {
+        "embed": ("embeddings", {"input": "Hello"}),
+        "rerank": ("rerank", {"query": "Hello", "documents": ["Hi", "Bye"]}),
+    }
+    chat = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    route, body = examples.get(tasks.get(name), ("chat/completions", chat))
+    key = ""
+    if os.environ.get("DROVER_API_KEYS"):
+        key = ' -H "Authorization: Bearer ${DROVER_API_KEYS%%,*}"'
+    elif any(ingress.api_keys_file for ingress in file.ingresses.values()):
+        key = ' -H "Authorization: Bearer $DROVER_API_KEY"'
+    data = shlex.quote(json.dumps({"model": name} | body))
+    results.print(f"  curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d {data}\n")
+
+
+def _watch(file: ServeFile) -> None:
+    """Tells of each change in a model's state, and ends if the cluster does."""
+    from serve_app.cluster import discovery
+
+    told: dict[str, str] = {}
+    last_seen = time.monotonic()
+    while True:
+        try:
+            fleet = discovery.look()
+            last_seen = time.monotonic()
+        except Exception as error:
+            if time.monotonic() - last_seen > 45:
+                raise DroverError(f"the Ray cluster no longer answers: {error}") from None
+        else:
+            for name in file.models.keys() & fleet.models.keys():
+                now = fleet.models[name].model
+                line = f"{name}: {now.state}, replicas: {now.replicas}"
+                line += f" ({now.reason})" if now.reason else ""
+                if told.setdefault(name, line) != line:
+                    told[name] = line
+                    say(line)
+        time.sleep(2)

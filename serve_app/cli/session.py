@@ -1,0 +1,105 @@
+"""A config served for as long as a command needs it."""
+
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from types import FrameType
+
+from serve_app.cli.fetch import fetch
+from serve_app.cli.output import say, warn
+from serve_app.cluster.local import QUIET, LocalNode
+from serve_app.config.file import ServeFile
+from serve_app.engine.binary import vector_warning
+from serve_app.engine.find import find_engine
+from serve_app.errors import ConfigError, DroverError
+
+
+class _Signals:
+    """The first signal unwinds the command. A second stops it waiting for running requests."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def install(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._received)
+
+    def _received(self, number: int, frame: FrameType | None) -> None:
+        self.count += 1
+        if self.count == 1:
+            raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def serving(file: ServeFile, address: str | None, *, logs: bool = False) -> Iterator[str]:
+    """Yields the endpoint's URL, on a private cluster unless `address` names one to join."""
+    if address is None:
+        os.environ.update(QUIET)  # Before Ray is imported, which is when it reads them.
+        os.environ.pop("RAY_ADDRESS", None)
+    from serve_app.cli.review import review
+    from serve_app.cluster import deploy
+    from serve_app.cluster.launch import launched
+
+    for warning in review(file):
+        warn(warning)
+    signals = _Signals()
+    signals.install()
+    with contextlib.ExitStack() as stack:
+        if address is None:
+            _refuse_early(file)
+            _fetch_all(file)
+            node = stack.enter_context(LocalNode()).wait()
+            say(f"Ray is running at {node.address}, with logs in {node.logs}")
+            address = node.address
+        deploy.connect(address, logs=logs)
+        stack.callback(deploy.disconnect)
+        signals.install()  # Ray has put in its own.
+        url = stack.enter_context(launched(file, say, hurry=lambda: signals.count > 1))
+        try:
+            yield url
+        finally:
+            signals.count = max(signals.count, 1)
+            with contextlib.suppress(OSError):  # The terminal may be gone.
+                say("Stopping once running requests have finished. Press Ctrl-C to stop now.")
+
+
+def _refuse_early(file: ServeFile) -> None:
+    from serve_app.api.keys import check_access
+
+    if not file.ingresses:
+        raise ConfigError(f"{file.document.name}: add an ingress, or join a cluster with --address")
+    for name, ingress in file.ingresses.items():
+        try:
+            check_access(ingress, file.host)
+        except ConfigError as error:
+            raise ConfigError(f"{file.at(name)}: {error}") from None
+    try:
+        family = socket.AF_INET6 if ":" in file.host else socket.AF_INET
+        socket.create_server((file.host, file.port), family=family).close()
+    except OSError as error:
+        why = str(error.strerror).partition(" (")[0]
+        raise DroverError(
+            f"{file.document.at(('http_options', 'port'))}: http_options: cannot listen on "
+            f"{file.host}:{file.port} ({why}); stop what uses that port, or choose another with "
+            "--host and --port"
+        ) from None
+
+
+def _fetch_all(file: ServeFile) -> None:
+    """Replicas would do this too, but without progress bars and only after Ray has started."""
+    from serve_app.cluster.bringup import check_fit
+
+    for name, config in file.models.items():
+        try:
+            with contextlib.ExitStack() as held:
+                model = fetch(config, refresh=False)
+                held.callback(model.release)
+                check_fit(config, model)
+        except DroverError as error:
+            raise type(error)(f"{file.at(name, 'args', 'source')}: source: {error}") from None
+    on_cpu = any(not config.gpus for config in file.models.values())
+    if on_cpu and (warning := vector_warning(find_engine())):
+        warn(warning)

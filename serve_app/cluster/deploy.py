@@ -1,0 +1,134 @@
+"""Adds a config's applications to a cluster, and takes only those away again."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import ray
+from ray.serve._private.api import serve_start
+from ray.serve.config import gRPCOptions
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ServeDeploySchema
+
+from serve_app.cluster import board, discovery
+from serve_app.cluster.fleet import Fleet
+from serve_app.config.file import ServeFile
+from serve_app.errors import ConfigError, DroverError
+
+_LOCK_S = 15
+CLUSTER_GONE = (ray.exceptions.RayError, ConnectionError, KeyError)
+
+
+def connect(address: str, *, logs: bool = False) -> None:
+    if ray.is_initialized():
+        return
+    try:
+        ray.init(address, namespace="serve", logging_level=logging.ERROR, log_to_driver=logs)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise DroverError(f"cannot reach a Ray cluster at '{address}': {error}") from None
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+
+
+def disconnect() -> None:
+    ray.shutdown()
+
+
+def add(file: ServeFile) -> list[str]:
+    """Returns the applications added. An ingress that the cluster already has is used instead."""
+    schema = ServeDeploySchema.model_validate(file.data)
+    if not discovery.serve_details(30):
+        serve_start(
+            http_options=schema.http_options.model_dump(),
+            proxy_location=schema.proxy_location,
+            grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
+            global_logging_config=schema.logging_config,
+            global_tracing_config=schema.tracing_config,
+            controller_options=schema.controller_options,
+        )
+    with _one_at_a_time():
+        details, fleet = discovery.serve_details(30), discovery.look(30)
+        live = _declared(details)
+        adopted = [app["name"] for app in file.apps if _left_behind(app, live)]
+        skipped = {*adopted, *(file.ingresses if fleet.ingresses else ())}
+        ours = [app for app in file.apps if app["name"] not in skipped]
+        _refuse_clashes(file, ours, details["applications"], fleet)
+        settings = {"target_capacity": details.get("target_capacity")} if live else file.data
+        _apply(settings | {"applications": live + ours})
+        names = adopted + [app["name"] for app in ours]
+        for name in names:
+            board.put(f"launcher/{name}", ray.get_runtime_context().get_job_id())
+    return names
+
+
+def _left_behind(app: Mapping[str, Any], live: list[dict[str, Any]]) -> bool:
+    """Whether a launcher that was killed deployed this very application."""
+    keys = ("name", "import_path", "args")
+    if not any(all((app.get(k) or None) == (other.get(k) or None) for k in keys) for other in live):
+        return False
+    launcher = board.get(f"launcher/{app['name']}")
+    return any(job["JobID"] == launcher and job["IsDead"] for job in ray._private.state.jobs())
+
+
+def _refuse_clashes(
+    file: ServeFile, ours: list[dict[str, Any]], live: Mapping[str, Any], fleet: Fleet
+) -> None:
+    taken = {alias: m.name for m in fleet.models.values() for alias in m.config.aliases}
+    taken |= {name: name for name in live}
+    routes = {app.get("route_prefix"): name for name, app in live.items()}
+    for app in ours:
+        model = file.models.get(app["name"])
+        for name in (app["name"], *(model.aliases if model else ())):
+            if name in taken:
+                raise ConfigError(
+                    f"{file.at(app['name'], 'name')}: the name '{name}' is in use on this "
+                    f"cluster, by the application {taken[name]}; choose another"
+                )
+        if (route := app.get("route_prefix", "/")) and route in routes:
+            raise ConfigError(
+                f"{file.at(app['name'], 'route_prefix')}: route_prefix: {route} is in use on "
+                f"this cluster, by the application {routes[route]}; choose another"
+            )
+
+
+def remove(names: Collection[str], hurry: Callable[[], bool]) -> None:
+    """Waits for running requests, unless `hurry` says otherwise."""
+    # The ingress goes first: requests that it has accepted still need the models.
+    first = set(names) & discovery.look(30).ingresses.keys()
+    for group in (first, set(names) - first):
+        with _one_at_a_time():
+            details = discovery.serve_details(30)
+            kept = [app for app in _declared(details) if app["name"] not in group]
+            _apply({"target_capacity": details.get("target_capacity"), "applications": kept})
+            for name in group:
+                board.remove(f"launcher/{name}")
+        while not hurry() and group & discovery.serve_details(30)["applications"].keys():
+            time.sleep(0.1)
+
+
+def _declared(details: discovery.Details) -> list[dict[str, Any]]:
+    """A declarative deploy deletes the declared applications that it leaves out."""
+    return [
+        app["deployed_app_config"]
+        for app in details["applications"].values()
+        if app.get("deployed_app_config") and app["status"] != "DELETING"
+    ]
+
+
+def _apply(config: Mapping[str, Any]) -> None:
+    client = _get_global_client()
+    assert client is not None
+    client.deploy_apps(ServeDeploySchema.model_validate(config))
+
+
+@contextlib.contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """Two launchers that both read the live config would each delete the other's additions."""
+    deadline = time.monotonic() + _LOCK_S  # After that, its holder must have died.
+    while not board.put("lock/deploy", "held", overwrite=False) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    try:
+        yield
+    finally:
+        board.remove("lock/deploy")

@@ -1,0 +1,160 @@
+"""The models, replicas and nodes of a cluster at one moment, and what state each model is in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from serve_app.api.backend import Model, State
+from serve_app.cluster.records import Cap, Card, Traffic
+from serve_app.config.model import ModelConfig
+from serve_app.engine.calls import Facts
+
+ACCELERATOR_LABEL = "ray.io/accelerator-type"
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    total: Mapping[str, float]
+    available: Mapping[str, float]
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Need:
+    """What one replica takes from its node."""
+
+    resources: Mapping[str, float]
+    labels: Mapping[str, str] = field(default_factory=dict)
+    nodes: int = 1
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "Need":
+        resources = {"CPU": config.cpus} | ({"GPU": config.gpus} if config.gpus else {})
+        accelerator = config.accelerator_type
+        return cls(
+            resources,
+            config.node_labels | ({ACCELERATOR_LABEL: accelerator} if accelerator else {}),
+        )
+
+    def suits(self, node: Node) -> bool:
+        labelled = all(_matches(node.labels.get(k), v) for k, v in self.labels.items())
+        return labelled and self.within(node.total)
+
+    def within(self, amounts: Mapping[str, float]) -> bool:
+        return all(amounts.get(name, 0) + 1e-6 >= n for name, n in self.resources.items())
+
+    def __str__(self) -> str:
+        parts = [f"{n:g} {name}" for name, n in self.resources.items()]
+        return " and ".join(parts + [f"the label {k}={v}" for k, v in self.labels.items()])
+
+
+def _matches(value: str | None, selector: str) -> bool:
+    """Ray's label selectors: `a`, `in(a,b)`, and either after `!`."""
+    plain = selector.removeprefix("!")
+    options = plain[3:-1].split(",") if plain.startswith("in(") else [plain]
+    return (value in [option.strip() for option in options]) != selector.startswith("!")
+
+
+@dataclass(frozen=True)
+class ReplicaView:
+    id: str
+    running: bool = False
+    stopping: bool = False
+    outdated: bool = False
+    node: str | None = None
+    """None until Ray has found it room and started its process."""
+    actor: str | None = None
+    card: Card | None = None
+
+
+@dataclass(frozen=True)
+class ModelView:
+    name: str
+    config: ModelConfig
+    digest: str
+    need: Need
+    replicas: tuple[ReplicaView, ...] = ()
+    facts: Facts | None = None
+    floor: int = 0
+    """The fewest replicas that it may be asked to keep."""
+    yields: bool = True
+    """Whether it runs Drover's policy, which obeys caps."""
+    failure: str = ""
+    """Why Serve itself gave up on it."""
+    unplaceable: str = ""
+    cap: Cap | None = None
+    created: int = 0
+
+    @cached_property
+    def running(self) -> list[ReplicaView]:
+        return [r for r in self.replicas if r.running]
+
+    @cached_property
+    def placed(self) -> list[ReplicaView]:
+        return [r for r in self.replicas if r.node and not r.stopping]
+
+    @cached_property
+    def pending(self) -> list[ReplicaView]:
+        return [r for r in self.replicas if not r.node and not r.stopping]
+
+    @property
+    def held(self) -> bool:
+        """Its calls wait in the ingress, where they can't win back the place it is giving up."""
+        return self.cap is not None and self.cap.replicas == 0
+
+    @cached_property
+    def model(self) -> Model:
+        state, reason = self._state()
+        return Model(
+            self.name, self.config, state, reason, len(self.running), self.facts, self.created
+        )
+
+    def _state(self) -> tuple[State, str]:
+        failed = [r.card.reason for r in self.placed if r.card and r.card.state == "failed"]
+        trouble = failed[0] if failed else self.failure
+        serving = {r.card.state if r.card else "ready" for r in self.running} - {"failed"}
+        if serving:
+            if "ready" in serving or "asleep" not in serving:
+                return "ready", trouble or self.unplaceable
+            return "asleep", trouble or "the next request wakes it"
+        if loading := [r for r in self.placed if not r.card or r.card.state != "failed"]:
+            return "starting", loading[0].card.reason if loading[0].card else ""
+        if trouble:
+            return "failed", trouble
+        if self.unplaceable or self.pending:
+            return "waiting", self.unplaceable or f"waiting for a node with {self.need} free"
+        if self.cap:
+            return "idle", f"it gave its place to {self.cap.claimant}"
+        return ("starting", "") if self.floor else ("idle", "the next request starts it")
+
+
+@dataclass(frozen=True)
+class Fleet:
+    models: Mapping[str, ModelView] = field(default_factory=dict)
+    nodes: tuple[Node, ...] = ()
+    host: str = ""
+    port: int = 0
+    ingresses: Mapping[str, tuple[ReplicaView, ...]] = field(default_factory=dict)
+    """By application."""
+    traffic: Mapping[str, Traffic] = field(default_factory=dict)
+    litter: tuple[str, ...] = ()
+    """Board keys that belong to nothing alive."""
+    actors: frozenset[str] = frozenset()
+    """The actor of every model replica, those of deleted models that still drain included."""
+
+
+def unplaceable(need: Need, nodes: tuple[Node, ...]) -> str:
+    if not any(need.suits(node) for node in nodes):
+        most = {r: max((n.total.get(r, 0) for n in nodes), default=0) for r in need.resources}
+        return (
+            f"no node has {need}; the most on any node is {Need(most)}. "
+            "Lower `cpus` or `gpus`, check `node_labels` and `accelerator_type`, or add such a node"
+        )
+    large = sum(need.within(node.total) for node in nodes)
+    if large < need.nodes:
+        return (
+            f"`nodes: {need.nodes}` needs that many nodes with {Need(need.resources)} each, "
+            f"and the cluster has {large}. Add nodes or lower `nodes`"
+        )
+    return ""

@@ -1,0 +1,54 @@
+"""The `Ingress` deployment: the HTTP API, over the models of this cluster."""
+
+import asyncio
+import logging
+from typing import Any
+
+import orjson
+from ray import serve
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from serve_app.api.app import create_app
+from serve_app.api.record import Record
+from serve_app.cluster import discovery, worker
+from serve_app.cluster.backend import ServeBackend
+from serve_app.cluster.metrics import RequestMetrics
+from serve_app.config.ingress import IngressConfig
+
+logger = logging.getLogger("drover.requests")
+
+
+class Ingress:
+    async def __init__(self, args: dict[str, Any]) -> None:  # type: ignore[misc]
+        worker.attach_logging()
+        context = serve.get_replica_context()
+        fleet = await asyncio.to_thread(discovery.look, 30)
+        self._backend = ServeBackend(context.app_name, context.replica_tag, fleet)
+        self._metrics = RequestMetrics()
+        self._app = create_app(
+            IngressConfig.parse(args), self._backend, host=fleet.host, observe=self._observe
+        )
+        self._follower = asyncio.create_task(self._backend.follow())
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._serve
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_one_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                # Serve's own server adds this header, and clients would join the two.
+                message["headers"] = [h for h in message["headers"] if h[0] != b"x-request-id"]
+            await send(message)
+
+        await self._app(scope, receive, send_one_id)
+
+    def reconfigure(self, config: object) -> None:
+        """Serve requires this of a deployment with a `user_config`, which marks it as ours."""
+
+    def _observe(self, record: Record) -> None:
+        self._backend.count(record.model, record.generated_tokens)
+        self._metrics.observe(record)
+        logger.info(orjson.dumps(record).decode())
+
+    async def __del__(self) -> None:
+        self._follower.cancel()

@@ -1,0 +1,85 @@
+"""The autoscaling policy of a model: Serve's own rule, plus giving up a place at once.
+
+Serve applies its delays to every policy, so they are set to zero there and kept here. Serve
+sends this module to its controller by value, so it imports nothing from Drover.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+from ray.serve.config import AutoscalingContext
+
+
+@dataclass
+class Pace:
+    """Turns what is wanted at each moment into a target that waits out the delays."""
+
+    upscale_delay_s: float
+    downscale_delay_s: float
+    downscale_to_zero_delay_s: float
+    direction: int = 0
+    since: float = 0.0
+    peak: int = 0
+
+    def step(self, now: float, target: int, wanted: int, idle_s: float) -> int:
+        direction = (wanted > target) - (wanted < target)
+        if direction != self.direction:
+            self.direction, self.since, self.peak = direction, now, 0
+        self.peak = max(self.peak, wanted)
+        waited = now - self.since
+        if direction > 0 and waited >= self.upscale_delay_s:
+            decided = wanted
+        elif direction < 0 and target > 1 and waited >= self.downscale_delay_s:
+            decided = max(1, self.peak)
+        elif direction < 0 and target == 1:
+            # Load is sampled and misses short requests; the replica's idle time does not.
+            decided = 0 if min(waited, idle_s) >= self.downscale_to_zero_delay_s else 1
+        else:
+            decided = target
+        if decided != target:
+            self.direction = 0
+        return decided
+
+
+def capped(decided: int, cap: int | None, load: float) -> int:
+    if cap is None:
+        return decided
+    # Serve restarts a model at zero that shows any load, and the restart would take the place.
+    return min(decided, max(cap, 1 if load > 0 else 0))
+
+
+class Policy:
+    def __init__(
+        self, namespace: str, target: float, gains: list[float], delays: dict[str, Any]
+    ) -> None:
+        self._namespace = namespace.encode()
+        self._target = target
+        self._up_gain, self._down_gain = gains
+        self._pace = Pace(**delays)
+
+    def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        target, load = context.target_num_replicas, context.total_num_requests
+        change = load / self._target - target
+        wanted = math.ceil(target + change * (self._up_gain if change > 0 else self._down_gain))
+        if math.ceil(load / self._target) < target:
+            wanted = min(wanted, target - 1)
+        wanted = max(wanted, context.capacity_adjusted_min_replicas)
+        wanted = min(wanted, context.capacity_adjusted_max_replicas)
+
+        idle = (context.raw_metrics or {}).get("idle_s", {}).values()
+        idle_s = min((series[-1].value for series in idle if series), default=math.inf)
+        decided = self._pace.step(context.current_time or 0.0, target, wanted, idle_s)
+        if decided <= context.capacity_adjusted_min_replicas:
+            return decided, {}
+        return capped(decided, self._cap(context.app_name), load), {}
+
+    def _cap(self, model: str | None) -> int | None:
+        try:
+            store = internal_kv_get_gcs_client()
+            order = store.internal_kv_get(f"cap/{model}".encode(), self._namespace, 0.2)
+        except Exception:  # The controller's loop must go on while Ray's store is away.
+            return None
+        return int(json.loads(order)["replicas"]) if order else None

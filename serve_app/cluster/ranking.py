@@ -1,0 +1,72 @@
+"""Which replica should take a call."""
+
+import hashlib
+import math
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    id: str
+    load: int
+    state: str = "ready"
+
+
+@dataclass(frozen=True, slots=True)
+class Preference:
+    order: list[str]
+    """Replica ids, the likeliest holder of the call's cache first."""
+    own: bool
+    """The cache is this conversation's own, not an opening that many share."""
+
+
+class Holders:
+    """The replica that last got each prompt prefix, for the most recent prefixes."""
+
+    def __init__(self, size: int = 20_000) -> None:
+        self._size = size
+        self._replicas: OrderedDict[str, str] = OrderedDict()
+
+    def note(self, prefixes: Sequence[str], replica: str) -> None:
+        for prefix in (*prefixes[:1], *prefixes[-8:]):
+            self._replicas[prefix] = replica
+            self._replicas.move_to_end(prefix)
+        while len(self._replicas) > self._size:
+            self._replicas.popitem(last=False)
+
+    def prefer(
+        self, replicas: Collection[str], prefixes: Sequence[str], affinity: str
+    ) -> Preference:
+        # Every ingress computes the same order, and a new replica changes it only for its share.
+        order = sorted(
+            replicas,
+            key=lambda r: hashlib.md5(f"{affinity}/{r}".encode(), usedforsecurity=False).digest(),
+        )
+        has_history = len(prefixes) > 2
+        for depth in range(len(prefixes), 0, -1):
+            holder = self._replicas.get(prefixes[depth - 1], "")
+            if holder not in replicas:
+                continue
+            if depth == 1 and has_history:
+                break  # Another ingress routed the earlier turns, by the order above.
+            order.remove(holder)
+            order.insert(0, holder)
+            break
+        return Preference(order, own=has_history)
+
+
+def choose(ranked: Sequence[Candidate], own: bool, slots: int, avoid: Collection[str]) -> Candidate:
+    """The first of `ranked` that can start the call now, or else the one with the least queue."""
+    usable = (
+        [c for c in ranked if c.id not in avoid and c.state != "restarting"]
+        or [c for c in ranked if c.state != "restarting"]
+        or list(ranked)
+    )
+    free = [c for c in usable if c.load < slots]
+    if awake := [c for c in free if c.state != "asleep"]:
+        # A conversation is worth any free slot. A shared opening is worth only a fair share.
+        share = math.ceil((sum(c.load for c in awake) + 1) / len(awake))
+        return next(c for c in awake if c.load < share or (own and c is ranked[0]))
+    return free[0] if free else min(usable, key=lambda c: c.load)

@@ -1,0 +1,80 @@
+"""What replicas and ingresses tell each other through the board."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from serve_app.engine.calls import Facts
+
+ReplicaState = Literal["starting", "failed", "ready", "asleep", "restarting", "stopped"]
+
+
+def digest(args: Mapping[str, Any]) -> str:
+    """Names one version of a model's config."""
+    text = json.dumps(args, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+class Record(BaseModel):
+    # Unknown fields are ignored, so that two releases can share a cluster during an upgrade.
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+class Member(Record):
+    """One engine process, and what it was granted."""
+
+    node: str
+    pid: int | None = None
+    build: str = ""
+    threads: int = 0
+    cores: tuple[int, ...] | None = None
+    gpus: tuple[str, ...] = ()
+
+
+class Card(Record):
+    """A replica's account of itself."""
+
+    digest: str
+    state: ReplicaState
+    reason: str = ""
+    members: tuple[Member, ...] = ()
+    busy: int = 0
+    queued: int = 0
+    ready_at: float = 0.0
+    last_used: float = 0.0
+    starts: int = 0
+    wakes: int = 0
+    restarts: int = 0
+
+
+class Proven(Record):
+    """The last config of a model that started. It outlives the replicas."""
+
+    args: dict[str, Any]
+    facts: Facts
+
+
+class Cap(Record):
+    """An order to a model to keep no more replicas than this, so that another gets room."""
+
+    replicas: int
+    claimant: str
+    had: int
+    """The claimant's replicas at the time. The order is lifted once it has more."""
+    owner: str
+    """The ingress replica that gave the order, and that lifts it."""
+
+
+class Usage(Record):
+    """One model's traffic through one ingress replica."""
+
+    in_flight: int = 0
+    requests: int = 0
+    generated_tokens: int = 0
+
+
+class Traffic(Record):
+    models: dict[str, Usage]

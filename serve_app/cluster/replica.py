@@ -1,0 +1,167 @@
+"""The `Replica` deployment: one supervised llama-server."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+from ray import serve
+
+from serve_app.cluster import board, worker
+from serve_app.cluster.bringup import plan_engine
+from serve_app.cluster.metrics import EngineMetrics
+from serve_app.cluster.records import Card, Member, Proven, digest
+from serve_app.cluster.relay import Envelope, Message, Relay
+from serve_app.config.model import ModelConfig
+from serve_app.engine.calls import Facts
+from serve_app.engine.supervisor import Supervisor
+from serve_app.errors import ConfigError, DroverError
+
+logger = logging.getLogger("drover.replica")
+_MAX_BACKOFF_S = 30
+_FAILURES_TO_REPORT = 3
+_FAILURES_TO_GIVE_UP = 6
+
+
+class Replica:
+    async def __init__(self, args: dict[str, Any]) -> None:  # type: ignore[misc]
+        worker.attach_logging()
+        context = serve.get_replica_context()
+        self._id, self._name = context.replica_tag, context.app_name
+        self._config = ModelConfig.parse(args)
+        self._card = Card(digest=digest(args), state="starting")
+        self._engine: Supervisor | None = None
+        self._held = contextlib.ExitStack()
+        self._retired = ""
+        self._changed = asyncio.Event()
+        self._publisher = asyncio.create_task(self._publish())
+
+        engine = await self._start_until_it_works()
+        proven = Proven(args=args, facts=engine.facts)
+        await asyncio.to_thread(board.put, f"proven/{self._name}", proven)
+        self._engine = engine
+        self._note(reason="", ready_at=time.time())
+
+    async def _start_until_it_works(self) -> Supervisor:
+        # After three failed constructors Serve would give up for good, so this one never fails.
+        failures = 0
+        while True:
+            try:
+                return await self._start()
+            except Exception as error:
+                await asyncio.to_thread(self._held.close)
+                explained = isinstance(error, DroverError)
+                reason = str(error) if explained else f"{type(error).__name__}: {error}"
+                logger.error("Could not start: %s", reason, exc_info=not explained)
+                failures += 1
+                # One failure may be chance, and must not turn waiting requests away.
+                final = failures > 1 or isinstance(error, ConfigError)
+                self._note(state="failed" if final else "starting", reason=reason)
+                await asyncio.sleep(min(_MAX_BACKOFF_S, 0.25 * 2 ** min(failures, 10)))
+
+    async def _start(self) -> Supervisor:
+        loop = asyncio.get_running_loop()
+
+        def report(text: str) -> None:
+            logger.info(text)
+            if self._card.state != "failed":
+                loop.call_soon_threadsafe(lambda: self._note(reason=text))
+
+        plan = await asyncio.to_thread(
+            lambda: plan_engine(
+                self._name,
+                self._config,
+                node_cpus=worker.node_cpus(),
+                pins=board.Pins(self._name, self._card.digest),
+                report=report,
+                held=self._held,
+            )
+        )
+        member = Member(
+            node=worker.node_address(),
+            build=plan.binary.build,
+            threads=plan.threads,
+            cores=plan.cores,
+            gpus=worker.granted_gpus(),
+        )
+        self._note(members=(member,))
+        report(f"loading {plan.weights.name}")
+        engine = Supervisor(plan, on_change=self._changed.set)
+        await engine.start()
+        return engine
+
+    async def call(self, envelope: Envelope) -> AsyncIterator[Message]:
+        assert self._engine is not None
+        call = envelope.call
+        if call.timeout_s is not None and envelope.waited_s > 0.1:
+            call = replace(call, timeout_s=max(0.1, call.timeout_s - envelope.waited_s))
+        relay = Relay(self._id, envelope.window_s)
+        async with contextlib.aclosing(relay.messages(self._engine.call(call))) as messages:
+            async for message in messages:
+                yield message
+
+    async def facts(self, _: None) -> AsyncIterator[Facts]:
+        assert self._engine is not None
+        yield self._engine.facts
+
+    async def check_health(self) -> None:
+        """Reads only memory, so that a stalled mount can't fail it."""
+        if self._retired:
+            raise DroverError(f"This replica stops first, because {self._retired}.")
+        if self._engine and (now := self._engine.snapshot()).failures >= _FAILURES_TO_GIVE_UP:
+            raise DroverError(f"The engine keeps failing here: {now.reason}")
+
+    async def record_routing_stats(self) -> dict[str, str]:
+        return {"state": self._engine.snapshot().state if self._engine else "starting"}
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        card = self._current_card()
+        idle_s = time.time() - max(card.last_used, card.ready_at)
+        return {"idle_s": 0 if card.busy or card.queued else idle_s}
+
+    async def __del__(self) -> None:
+        self._publisher.cancel()
+        if self._engine:
+            await self._engine.stop()
+        self._held.close()
+
+    def _note(self, **changes: Any) -> None:
+        self._card = self._card.model_copy(update=changes)
+        self._changed.set()
+
+    def _current_card(self) -> Card:
+        if self._engine is None:
+            return self._card
+        now = self._engine.snapshot()
+        first, *others = self._card.members
+        failing = now.state == "restarting" and now.failures >= _FAILURES_TO_REPORT
+        live = {
+            "state": "failed" if failing else now.state,
+            "reason": now.reason,
+            "members": (first.model_copy(update={"pid": now.pid}), *others),
+        }
+        counts = ("busy", "queued", "last_used", "starts", "wakes", "restarts")
+        return self._card.model_copy(update=live | {name: getattr(now, name) for name in counts})
+
+    async def _publish(self) -> None:
+        metrics, published = EngineMetrics(self._name, self._id, self._config.slots), None
+        while True:
+            self._changed.clear()
+            card = self._current_card()
+            metrics.observe(card)
+            try:
+                await asyncio.to_thread(self._exchange, card if card != published else None)
+                published = card
+            except Exception as error:
+                logger.debug("Ray's store did not answer: %r", error)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(0.25 if card.busy else 1):
+                    await self._changed.wait()
+
+    def _exchange(self, card: Card | None) -> None:
+        if card:
+            board.put(f"card/{self._id}", card)
+        self._retired = self._retired or board.get(f"retire/{self._id}") or ""

@@ -1,0 +1,146 @@
+"""Which models give up replicas when another waits and no node has room."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from serve_app.cluster.fleet import Fleet, ModelView, Node, ReplicaView
+
+IDLE_AFTER_S = 0.3
+"""Longer than the gap between the requests of one busy client."""
+STARTUP_S = 10.0
+"""A replica still without a process after this long has no room, whatever the sums say."""
+RETIRE_AFTER_S = 5.0
+
+
+@dataclass(frozen=True)
+class Demand:
+    in_flight: int = 0
+    last_used: float = 0.0
+    pending_s: float = 0.0
+    """How long the model has had a replica without a place."""
+
+
+def wants_room(model: ModelView, demand: Demand) -> bool:
+    if not model.pending or model.unplaceable or model.cap:
+        return False
+    updating = any(r.outdated for r in model.placed)
+    waiting = demand.in_flight > len(model.placed) * model.config.slots
+    return waiting or updating or len(model.placed) < model.floor
+
+
+def make_room(
+    claimant: ModelView, fleet: Fleet, demands: Mapping[str, Demand], now: float
+) -> dict[str, int]:
+    """How many replicas each model that gives way may keep. Empty if none should, or can."""
+    nodes = [node for node in fleet.nodes if claimant.need.suits(node)]
+    overdue = demands[claimant.name].pending_s > STARTUP_S
+    if any(claimant.need.within(_free(node, fleet, overdue)) for node in nodes) and (
+        not overdue or _leaving(fleet, nodes)
+    ):
+        return {}
+    plans = [plan for n in nodes if (plan := _clear(n, claimant, fleet, demands, now, overdue))]
+    if not plans:
+        return {}
+    best = min(plans, key=lambda plan: (max(cost for cost, _ in plan), len(plan)))
+    taken = Counter(model.name for _, model in best)
+    caps = {name: len(fleet.models[name].placed) - n for name, n in taken.items()}
+    # A model that only wants one replica more would snatch the place as it comes free.
+    for other in fleet.models.values():
+        growing = other.pending and len(other.placed) >= max(1, other.floor)
+        if growing and other.yields and other is not claimant and not claimant.placed:
+            caps.setdefault(other.name, len(other.placed))
+    return caps
+
+
+def to_retire(model: ModelView, demand: Demand, fleet: Fleet) -> ReplicaView | None:
+    """The old replica that must stop first, because its replacement has no room beside it."""
+    old = [r for r in model.running if r.outdated]
+    moving = any(r.stopping or (r.node and not r.running) for r in model.replicas)
+    if not old or moving or not model.pending or model.unplaceable:
+        return None
+    overdue = demand.pending_s > STARTUP_S
+    nodes = [node for node in fleet.nodes if model.need.suits(node)]
+    roomy = any(model.need.within(_free(node, fleet, False)) for node in nodes)
+    if _leaving(fleet, nodes) or demand.pending_s < RETIRE_AFTER_S or (roomy and not overdue):
+        return None
+    suitable = {node.id for node in nodes}
+    return min(old, key=lambda r: (r.node not in suitable, r.card.busy if r.card else 0, r.id))
+
+
+def _leaving(fleet: Fleet, nodes: list[Node]) -> bool:
+    ids = {node.id for node in nodes}
+    return any(r.stopping and r.node in ids for m in fleet.models.values() for r in m.replicas)
+
+
+def _free(node: Node, fleet: Fleet, overdue: bool) -> dict[str, float]:
+    """What the node will have once its stopping replicas are gone.
+
+    Ray's own figure also counts a replica whose process is still starting, which may be the
+    claimant's. So it is believed only once that start must be over.
+    """
+    free = dict(node.available if overdue else node.total)
+    for model in fleet.models.values():
+        here = [r for r in model.replicas if r.node == node.id]
+        count = sum(r.stopping for r in here) if overdue else -sum(not r.stopping for r in here)
+        for name, amount in model.need.resources.items():
+            free[name] = free.get(name, 0) + count * amount
+    return free
+
+
+Cost = tuple[bool, float]
+"""Whether a model is busy, and when it was last used."""
+
+
+def _clear(
+    node: Node,
+    claimant: ModelView,
+    fleet: Fleet,
+    demands: Mapping[str, Demand],
+    now: float,
+    overdue: bool,
+) -> list[tuple[Cost, ModelView]]:
+    """The cheapest replicas whose going makes room on this node."""
+    offers = []
+    for model in fleet.models.values():
+        if model is claimant or not model.yields:
+            continue
+        cost = _cost(model, demands.get(model.name, Demand()), claimant, demands, now)
+        here = sum(r.node == node.id for r in model.placed)
+        if cost is not None:
+            offers += [(cost, model)] * min(here, len(model.placed) - model.floor)
+
+    free, plan = _free(node, fleet, overdue), []
+    needed = claimant.need.resources
+    for cost, model in sorted(offers, key=lambda offer: offer[0]):
+        # With enough in the sums and still no place, the shortage is within single GPUs.
+        short = [r for r, n in needed.items() if free.get(r, 0) + 1e-6 < n]
+        short = short or ["GPU" if "GPU" in needed else "CPU"]
+        if not any(model.need.resources.get(name) for name in short):
+            continue
+        plan.append((cost, model))
+        for name, amount in model.need.resources.items():
+            free[name] = free.get(name, 0) + amount
+        if claimant.need.within(free):
+            return plan
+    return []
+
+
+def _cost(
+    model: ModelView, demand: Demand, claimant: ModelView, demands: Mapping[str, Demand], now: float
+) -> Cost | None:
+    """None if the model need not give way yet."""
+    cards = [r.card for r in model.placed if r.card]
+    last_used = max([demand.last_used, *(card.last_used for card in cards)])
+    working = demand.in_flight or any(card.busy or card.queued for card in cards)
+    if model.model.state == "failed" or (not working and now - last_used >= IDLE_AFTER_S):
+        return False, last_used
+    if claimant.placed:
+        return None  # It is being served, only more slowly.
+    # A busy model keeps its place for a turn, or two models would do nothing but load.
+    turn_s = claimant.config.switch_after_s
+    served_s = now - min((card.ready_at for card in cards if card.ready_at), default=now)
+    spare = len(model.placed) > 1
+    if demands[claimant.name].pending_s >= turn_s and (spare or served_s >= turn_s):
+        return True, last_used
+    return None

@@ -1,0 +1,148 @@
+"""A Serve config, and the Drover applications in it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import ValidationError
+
+from serve_app.config.document import Document, read_document
+from serve_app.config.ingress import IngressConfig
+from serve_app.config.model import ModelConfig
+from serve_app.config.settings import KeyPath, Settings, dotted, problems, unknown_key
+from serve_app.errors import ConfigError
+
+INGRESS_PATH = "serve_app:build_ingress"
+MODEL_PATH = "serve_app:build_model"
+S = TypeVar("S", bound=Settings)
+
+
+def kind_of(import_path: object) -> Literal["ingress", "model"] | None:
+    plain = str(import_path).replace(":", ".").replace("serve_app.app.", "serve_app.")
+    if plain == "serve_app.build_ingress":
+        return "ingress"
+    return "model" if plain == "serve_app.build_model" else None
+
+
+@dataclass(frozen=True)
+class ServeFile:
+    document: Document
+    ingresses: dict[str, IngressConfig] = field(default_factory=dict)
+    models: dict[str, ModelConfig] = field(default_factory=dict)
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return dict(self.document.data)
+
+    @property
+    def apps(self) -> list[dict[str, Any]]:
+        return list(self.document.data["applications"])
+
+    @property
+    def host(self) -> str:
+        # Serve's default for a config file.
+        return str((self.data.get("http_options") or {}).get("host", "0.0.0.0"))
+
+    @property
+    def port(self) -> int:
+        return int((self.data.get("http_options") or {}).get("port", 8000))
+
+    def at(self, app: str, *path: str | int) -> str:
+        """Where a key of an application is, to begin a message with."""
+        position = next(i for i, entry in enumerate(self.apps) if entry["name"] == app)
+        return f"{self.document.at(('applications', position, *path))}: {app}"
+
+
+def load(path: Path) -> ServeFile:
+    return parse(read_document(path))
+
+
+def from_apps(
+    name: str,
+    host: str,
+    port: int,
+    apps: Mapping[str, Mapping[str, Any]],
+    ingress: Mapping[str, Any],
+) -> ServeFile:
+    """The config of one ingress and these models, for launches that have no file."""
+    entries: list[dict[str, Any]] = [
+        {"name": "ingress", "route_prefix": "/", "import_path": INGRESS_PATH, "args": dict(ingress)}
+    ]
+    for app, args in apps.items():
+        entries.append(
+            {"name": app, "route_prefix": None, "import_path": MODEL_PATH, "args": dict(args)}
+        )
+    data = {"http_options": {"host": host, "port": port}, "applications": entries}
+    return parse(Document(name, data, {}))
+
+
+def parse(document: Document) -> ServeFile:
+    """Raises one ConfigError that lists every fault found."""
+    apps = document.data.get("applications") if isinstance(document.data, dict) else None
+    if not isinstance(apps, list) or not apps:
+        raise ConfigError(
+            f"{document.at(('applications',))}: a Serve config needs a list under "
+            "`applications`; configs/default.yaml is an example"
+        )
+    file, faults = ServeFile(document), list[str]()
+    for position, app in enumerate(apps):
+        for path, text in _read_app(file, app):
+            name = app.get("name") if isinstance(app, dict) else None
+            where = document.at(("applications", position, *path))
+            key = dotted(path[1:] if path[:1] == ("args",) else path) if path else "application"
+            faults.append(f"{where}: {name or f'application {position + 1}'}: {key}: {text}")
+    faults = faults or list(_clashes(file))
+    if faults:
+        raise ConfigError("\n".join(faults))
+    return file
+
+
+def _read_app(file: ServeFile, app: object) -> Iterator[tuple[KeyPath, str]]:
+    if not isinstance(app, dict):
+        yield (), "expected keys such as `name` and `import_path`"
+        return
+    name, import_path = app.get("name"), app.get("import_path")
+    kind = kind_of(import_path)
+    if not isinstance(name, str) or not name:
+        yield ("name",), "every application needs a name, in quotes if it looks like a number"
+    elif name in file.models or name in file.ingresses:
+        yield ("name",), "another application has this name"
+    elif kind and not set(name).isdisjoint("/#"):
+        yield ("name",), "Serve allows no / or # here; put such a name under `aliases`"
+    elif kind == "ingress":
+        yield from _read_args(file.ingresses, name, IngressConfig, app)
+    elif kind == "model":
+        if app.get("route_prefix", "/") is not None:
+            yield ("route_prefix",), "set this to null; a model is reached through the ingress"
+        yield from _read_args(file.models, name, ModelConfig, app)
+    elif str(import_path).startswith("serve_app"):
+        advice = unknown_key(str(import_path), (INGRESS_PATH, MODEL_PATH))
+        yield ("import_path",), advice.replace("unknown key", "no such builder")
+
+
+def _read_args(
+    into: dict[str, S], name: str, model: type[S], app: Mapping[str, Any]
+) -> Iterator[tuple[KeyPath, str]]:
+    for key in app.keys() & model.model_fields.keys():
+        yield (key,), "indent this key under `args`"
+    try:
+        into[name] = model.model_validate(app.get("args") or {})
+    except ValidationError as error:
+        for path, text in problems(model, error):
+            yield ("args", *path), text
+
+
+def _clashes(file: ServeFile) -> Iterator[str]:
+    owners = {name: name for name in file.models}
+    for name, model in file.models.items():
+        for alias in model.aliases:
+            if owners.setdefault(alias, name) != name:
+                where = file.at(name, "args", "aliases")
+                yield f"{where}: aliases: '{alias}' already names the model {owners[alias]}"
+    for name, ingress in file.ingresses.items():
+        if file.models and ingress.default_model and ingress.default_model not in owners:
+            yield (
+                f"{file.at(name, 'args', 'default_model')}: default_model: no model is called "
+                f"'{ingress.default_model}'; this file has {', '.join(owners)}"
+            )
