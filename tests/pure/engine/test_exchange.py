@@ -1,0 +1,82 @@
+import logging
+import os
+import threading
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from serve_app.engine.client import Exchange
+from serve_app.engine.log import EngineLog
+from serve_app.errors import EngineLost
+
+PIECES = st.lists(
+    st.lists(st.sampled_from([b"\r\n", b"0", b"data", b"\r"]), min_size=1).map(b"".join)
+)
+
+
+def read_all(exchange):
+    """Whatever has arrived is read without waiting, so this needs no event loop."""
+    body = b""
+    while True:
+        try:
+            exchange.__anext__().send(None)
+        except StopIteration as piece:
+            body += piece.value
+        except StopAsyncIteration:
+            return body
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(PIECES, st.booleans(), st.lists(st.integers(1, 12), min_size=1))
+def test_the_body_is_the_same_wherever_the_bytes_are_cut(pieces, chunked, steps):
+    body = b"".join(pieces)
+    wire = b"HTTP/1.1 201 X\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    if chunked:
+        wire = b"HTTP/1.1 201 X\r\nTransfer-Encoding: chunked\r\n\r\n"
+        wire += b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in [*pieces, b""])
+    ends = []
+    exchange = Exchange(ends.append)
+    while wire and not exchange.ended:
+        steps.append(step := steps.pop(0))
+        exchange.data_received(wire[:step])
+        wire = wire[step:]
+    assert (exchange.status, read_all(exchange), ends) == (201, body, [exchange])
+
+
+async def test_a_cut_reply_gives_what_arrived_and_then_fails():
+    exchange = Exchange()
+    exchange.data_received(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n")
+    exchange.connection_lost(None)
+    assert await anext(exchange) == b"hi"
+    with pytest.raises(EngineLost):
+        await anext(exchange)
+
+
+def drained(text, **options):
+    log = EngineLog("m", **options)
+    log.serving = True
+    source, sink = os.pipe()
+    reader = threading.Thread(target=log.drain, args=(source,))
+    reader.start()
+    with os.fdopen(sink, "w") as pipe:
+        pipe.write(text)
+    reader.join()
+    os.close(source)
+    return log
+
+
+def test_the_log_keeps_errors_and_leaves_out_what_users_sent(caplog):
+    text = (
+        '0.09.431.306 W srv operator(): got exception: {"message":"secret"}\n'
+        "0.09.431.307 E srv send_error: Failed to parse input at pos 4: secret\n"
+        "secret ::= (((\n"
+        "0.09.431.308 D slot prompt token: secret\n"
+        "ggml.c:12: GGML_ASSERT(n > 0) failed\n"
+    )
+    with caplog.at_level(logging.INFO, "drover.engine"):
+        log = drained(text)
+        assert "secret" not in caplog.text + log.tail()
+        assert "Failed to parse input" in caplog.text
+        assert "GGML_ASSERT(n > 0)" in caplog.text
+        assert "prompt token: secret" in drained(text, verbose=True).tail()

@@ -1,0 +1,253 @@
+"""The fake engine's model: a word is a token, and it counts: "t0 t1 t2 ".
+
+A prompt or assistant prefill that ends in such a token is continued from the next number. With
+no token limit it stops after t15.
+"""
+
+import json
+import math
+import os
+import re
+import sys
+import time
+import zlib
+
+NATURAL_END = 16
+VOCAB = 32000
+BATCH = 512
+
+
+def token_id(word):
+    return zlib.crc32(word.encode()) % VOCAB
+
+
+def embedding(text):
+    vector = [token_id(f"{n} {text}") - VOCAB / 2 for n in range(16)]
+    return [value / math.hypot(*vector) for value in vector]
+
+
+def shared_start(one, other):
+    differences = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
+
+
+def text_of(content):
+    if isinstance(content, list):
+        return " ".join(p.get("text", "") if isinstance(p, dict) else str(p) for p in content)
+    return content or ""
+
+
+class Job:
+    """One generation. `step` does the work that is due."""
+
+    def __init__(self, model, connection, path, request):
+        self.model, self.connection, self.request = model, connection, request
+        self.chat = path.endswith("/chat/completions")
+        self.prefill = ""
+        if self.chat:
+            *earlier, last = request["messages"]
+            if last["role"] == "assistant":
+                self.prefill = text_of(last.get("content"))
+            turns = earlier if last["role"] == "assistant" else [*earlier, last]
+            self.prompt = "".join(f"<{m['role']}> {text_of(m.get('content'))} " for m in turns)
+            self.prompt += f"<assistant> {self.prefill}"
+        else:
+            self.prompt = text_of(request["prompt"])
+        self.words = self.prompt.split()
+        ending = re.search(r"t(\d+) $", self.prompt[-20:])
+        self.first = int(ending[1]) + 1 if ending else 0
+        limits = (request.get(key) for key in ("n_predict", "max_completion_tokens", "max_tokens"))
+        limit = next((n for n in limits if n is not None and n >= 0), None)
+        wanted = max(0, NATURAL_END - self.first) if limit is None else limit
+        self.count = min(wanted, model.context - len(self.words))
+        self.finish = "stop" if limit is None and self.count == wanted else "length"
+        self.stream = bool(request.get("stream"))
+        self.fault = dict(re.findall(r"FAKE:(\w+)(?:=([\d.]+))?", self.prompt))
+        self.slot, self.done, self.cached, self.batches = None, 0, 0, 0
+        self.id = f"chatcmpl-{os.urandom(8).hex()}"
+
+    def begin(self, slot):
+        self.slot, self.began = slot, time.monotonic()
+        shared = shared_start(slot.words, self.words)
+        self.cached = max(0, min(shared, len(self.words) - 1))
+        self.prompt_s = (len(self.words) - self.cached) / self.model.prompt_tps
+        slot.words = self.words
+        self.event = self._event(self._choice("@@")).replace(b"%", b"%%").replace(b"@@", b"t%d ")
+        if "stall" in self.fault:
+            self.model.stalled = True
+        if "flood" in self.fault:
+            sys.stderr.write(("E " + "flood " * 20 + "\n") * 170_000)
+        while time.monotonic() - self.began < float(self.fault.get("burn", 0)):
+            pass
+
+    def step(self, now):
+        model, elapsed = self.model, now - self.began - self.prompt_s
+        if elapsed < 0:
+            batches = int((now - self.began) * model.prompt_tps / model.batch)
+            model.decodes += batches - self.batches
+            self.batches = batches
+            return
+        if self.connection.paused:
+            return
+        due = min(self.count, self.done + 256)
+        if model.tps:
+            due = min(due, int(elapsed * model.tps) + 1)
+        breaks = bool(self.fault) and bool(self.fault.keys() & {"crash", "error"})
+        if breaks:
+            due = min(due, 3)
+        if due == self.done < self.count:
+            return
+        model.decodes += due - self.done
+        if self.stream:
+            numbers = range(self.first + self.done, self.first + due)
+            events = b"".join([self.event % n for n in numbers])
+            self.connection.send_events(events if self.done else self._opening() + events)
+        self.done = due
+        if breaks and due == min(3, self.count):
+            self._break()
+        elif due == self.count:
+            self._end()
+
+    def text(self):
+        return "".join(f"t{n} " for n in range(self.first, self.first + self.done))
+
+    def _opening(self):
+        if not self.chat:
+            return b""
+        role = {"index": 0, "finish_reason": None, "delta": {"role": "assistant", "content": None}}
+        # The real engine repeats a prefill before it continues.
+        again = self._event(self._choice(self.prefill)) if self.prefill else b""
+        return self._event(role) + again
+
+    def _break(self):
+        if "crash" in self.fault:
+            os.write(2, b"fake.cpp:1: GGML_ASSERT(!crash) failed\n")
+            os._exit(134)
+        error = {"error": {"code": 500, "message": "Compute error.", "type": "server_error"}}
+        self.model.drop(self)
+        if self.stream:
+            self.connection.send_events(b"data: %s\n\n" % json.dumps(error).encode(), last=True)
+        else:
+            self.connection.send_json(500, error)
+
+    def _end(self):
+        total, computed = len(self.words), len(self.words) - self.cached
+        usage = {
+            "prompt_tokens": total,
+            "completion_tokens": self.done,
+            "total_tokens": total + self.done,
+            "prompt_tokens_details": {"cached_tokens": self.cached},
+        }
+        timings = {
+            "cache_n": self.cached,
+            "prompt_n": computed,
+            "prompt_ms": 1000 * self.prompt_s,
+            "prompt_per_second": min(self.model.prompt_tps, 1e4),
+            "predicted_n": self.done,
+            "predicted_ms": 1000 * (time.monotonic() - self.began - self.prompt_s),
+        }
+        last = self._choice("", self.finish)
+        self.model.drop(self)
+        if not self.stream:
+            message = {"role": "assistant", "content": self.prefill + self.text()}
+            last.pop("delta", None)
+            last |= {"message": message} if self.chat else {"text": self.text()}
+            return self.connection.send_json(200, self._body(last, usage=usage, timings=timings))
+        if not self.chat:
+            events = self._event(last, usage=usage, timings=timings)
+        elif (self.request.get("stream_options") or {}).get("include_usage"):
+            events = self._event(last) + self._event(None, usage=usage, timings=timings)
+        else:
+            events = self._event(last, timings=timings)
+        return self.connection.send_events(events + b"data: [DONE]\n\n", last=True)
+
+    def _choice(self, text, finish=None):
+        content = {"delta": {"content": text} if text else {}}
+        plain = {"text": text, "logprobs": None}
+        return {"index": 0, "finish_reason": finish} | (content if self.chat else plain)
+
+    def _body(self, choice, **more):
+        kind = "chat.completion" + (".chunk" if self.stream else "")
+        return {
+            "choices": [choice] if choice else [],
+            "created": int(time.time()),
+            "id": self.id,
+            "model": self.model.name,
+            "system_fingerprint": "fake" + "-" * self.model.pad,
+            "object": kind if self.chat else "text_completion",
+            **more,
+        }
+
+    def _event(self, choice, **more):
+        body = json.dumps(self._body(choice, **more), separators=(",", ":"))
+        return b"data: %s\n\n" % body.encode()
+
+
+class Slot:
+    def __init__(self, number):
+        self.id, self.words, self.job, self.used = number, [], None, 0.0
+
+
+class Model:
+    def __init__(self, options, loop):
+        self.loop = loop
+        self.name = options.get("alias", "fake")
+        self.slots = [Slot(n) for n in range(int(options.get("parallel", 4)))]
+        share = int(options.get("ctx-size", 4096 * len(self.slots))) // len(self.slots)
+        self.context = min(share, int(options.get("fake-trained", share)))
+        self.batch = int(options.get("batch-size", BATCH))
+        self.tps = float(options.get("fake-tps", 0))
+        self.prompt_tps = float(options.get("fake-prompt-tps", math.inf))
+        self.pad = int(options.get("fake-pad", 0))
+        self.waiting, self.running, self.prompts = [], {}, []
+        self.decodes, self.stalled, self.ticking = 0, False, False
+
+    def submit(self, job):
+        self.waiting.append(job)
+        self._launch()
+
+    def drop(self, job):
+        if job in self.waiting:
+            self.waiting.remove(job)
+        elif self.running.pop(job, None):
+            job.slot.words = job.words + job.text().split()
+            job.slot.job, job.slot.used = None, time.monotonic()
+            self.loop.call_soon(self._launch)
+
+    def _launch(self):
+        for job in list(self.waiting):
+            if len(self.running) == len(self.slots):
+                break
+            if slot := self._slot_for(job):
+                self.waiting.remove(job)
+                self.prompts = [*self.prompts[-199:], job.prompt[:200]]
+                slot.job, self.running[job] = job, True
+                job.begin(slot)
+                if not self.stalled:
+                    job.step(time.monotonic())
+        self._keep_ticking()
+
+    def _slot_for(self, job):
+        wanted = job.request.get("id_slot", -1)
+        free = [slot for slot in self.slots if not slot.job and wanted in (-1, slot.id)]
+
+        def rank(slot):
+            if slot.words[:2] != job.words[:2]:
+                return 0, slot.used
+            shared = shared_start(slot.words, job.words)
+            return (-shared if shared > len(job.words) / 10 else 0), slot.used
+
+        return min(free, key=rank, default=None)
+
+    def _keep_ticking(self, spent=0.0):
+        # One timer for all streams; when it runs late, each gets its tokens in one write.
+        if self.running and not self.ticking and not self.stalled:
+            self.ticking = True
+            pause = min(0.01, 1 / self.tps) if self.tps else 0.001
+            self.loop.call_later(max(0.001, pause - spent), self._tick)
+
+    def _tick(self):
+        self.ticking, now = False, time.monotonic()
+        for job in [] if self.stalled else list(self.running):
+            job.step(now)
+        self._keep_ticking(time.monotonic() - now)
