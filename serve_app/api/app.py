@@ -14,15 +14,25 @@ from serve_app.api import catalog, faults
 from serve_app.api.backend import Backend
 from serve_app.api.endpoint import Endpoint, secrets_in
 from serve_app.api.keys import Key, check_access
+from serve_app.api.request.responses import STATELESS
 from serve_app.api.route import Route
-from serve_app.api.routes import chat, completions
+from serve_app.api.routes import chat, completions, messages, native, responses, vectors
 from serve_app.api.service import Observer, Service
 from serve_app.config.ingress import IngressConfig
-from serve_app.errors import DroverError, NotFound
+from serve_app.errors import BadRequest, DroverError, NotFound
 
 ROUTES = (
     Route("/v1/chat/completions", chat.handle),
     Route("/v1/completions", completions.handle),
+    Route("/v1/embeddings", vectors.embed),
+    Route("/v1/rerank", vectors.rerank),
+    Route("/v1/responses", responses.handle),
+    Route("/v1/messages", messages.handle, faults.anthropic_error),
+    Route("/v1/messages/count_tokens", messages.count_tokens, faults.anthropic_error),
+    Route("/completion", native.completion),
+    Route("/infill", native.infill),
+    Route("/tokenize", native.tokenize),
+    Route("/detokenize", native.detokenize),
 )
 _CAN_SERVE = ("ready", "asleep", "idle")
 
@@ -40,6 +50,7 @@ def create_app(
     app = Starlette(
         routes=[
             *(routing.Route(r.path, Endpoint(service, r), methods=["POST"]) for r in routes),
+            routing.Route("/v1/responses/{rest:path}", _stored, methods=["GET", "POST", "DELETE"]),
             routing.Route("/v1/models", _models),
             routing.Route("/v1/models/{name:path}", _model),
             routing.Route("/health", _health),
@@ -88,6 +99,11 @@ async def _model(request: Request) -> Response:
     model = catalog.choose(service.backend.models(), name, key, service.config)
     catalog.check_allowed(model, key)
     return JSONResponse(catalog.describe(model, name))
+
+
+async def _stored(request: Request) -> Response:
+    caller(request)
+    raise BadRequest(f"Only POST /v1/responses is served: {STATELESS}.", code="not_stored")
 
 
 async def _health(request: Request) -> Response:

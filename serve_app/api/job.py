@@ -127,7 +127,7 @@ class Job:
 
     async def recover(self, error: EngineLost, *, progressed: bool = False) -> None:
         """Get ready for another attempt, or raise if there should be none."""
-        if replica := self._replica or getattr(error, "replica", ""):
+        if replica := self._replica or error.replica:
             self._avoid |= {replica}
         timeout_s = self.model.config.queue_timeout_s
         if error.code == "engine_restarting" and not progressed:

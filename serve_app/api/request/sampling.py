@@ -1,5 +1,6 @@
 """The settings that all generating routes share. Only those listed here reach an engine."""
 
+import re
 from typing import Any
 
 from serve_app.api.body import Json
@@ -162,6 +163,8 @@ def _constraint(fields: Fields) -> Json:
         if kind != "text":
             schema = holder.child("schema").values or schema or {}
     grammar = fields.text("grammar")
+    if grammar and not re.search(r"\broot\s*::=", grammar):
+        raise fields.bad("grammar", "must be GBNF with a rule named root")
     if schema is None:
         return {"grammar": grammar} if grammar else {}
     if grammar:
