@@ -1,0 +1,182 @@
+"""`drover batch`"""
+
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from serve_app.cli.output import console, results, say
+from serve_app.config.file import ServeFile, load
+from serve_app.errors import ConfigError, DroverError
+from serve_app.jobs.endpoint import Endpoint, find_key, locate
+
+if TYPE_CHECKING:
+    from serve_app.jobs.batch import Batch
+    from serve_app.jobs.sender import Policy
+    from serve_app.jobs.tally import Tally
+
+_RESUME = "Run the same command again to resume."
+_LOG_EVERY_S = 10
+
+
+def batch(
+    source: Annotated[Path, typer.Argument(metavar="IN", help="JSON Lines or a JSON array.")],
+    out: Annotated[Path, typer.Option(help="Where results go. An earlier run's is resumed.")],
+    model: Annotated[str | None, typer.Option(help="For lines that name no model.")] = None,
+    url: Annotated[str | None, typer.Option(help="The endpoint. Default: DROVER_URL.")] = None,
+    address: Annotated[
+        str | None, typer.Option(help="The Ray cluster, or `auto`. Default: RAY_ADDRESS.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="Bring up this config's models for the run.")
+    ] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Drop the error lines and do them again.")
+    ] = False,
+    concurrency: Annotated[
+        int, typer.Option(min=1, help="The most requests open at once, however many slots.")
+    ] = 4096,
+    patience: Annotated[
+        float, typer.Option(min=0.01, help="Seconds to wait for an endpoint that goes down.")
+    ] = 600,
+    timeout: Annotated[float, typer.Option(min=0.01, help="Seconds for one attempt.")] = 3600,
+) -> None:
+    """Run a file of requests as background work. Run it again to resume."""
+    from serve_app.jobs.batch import open_batch
+    from serve_app.jobs.sender import Policy
+
+    if url and (config or address):
+        raise ConfigError(
+            "--url names a running endpoint, so it goes without --config or --address"
+        )
+    file, key = load(config) if config else None, find_key()
+    if file:
+        address = address or os.environ.get("RAY_ADDRESS") or None
+    _allow_more_sockets()
+    try:
+        with (
+            _on_signals(signal.default_int_handler),
+            open_batch(source, out, model, retry_failed=retry_failed) as job,
+        ):
+            # Even with nothing to do, a killed run's models may be left on a shared cluster.
+            if job.tally.done < job.tally.total or (file and address):
+                with _endpoint(file, url, address) as found:
+                    _run(job, Endpoint(found, key), Policy(concurrency, patience, timeout), out)
+            else:
+                _summarise(job.tally, out)
+    except KeyboardInterrupt:
+        raise DroverError(f"interrupted. {_RESUME}") from None
+    if job.tally.failed:
+        raise DroverError(
+            f"{job.tally.failed:,} of {job.tally.total:,} failed; see `error` in {out}. "
+            "Add --retry-failed to do those again."
+        )
+
+
+def _endpoint(
+    file: ServeFile | None, url: str | None, address: str | None
+) -> contextlib.AbstractContextManager[str]:
+    if file is None:
+        return contextlib.nullcontext(locate(url, address))
+    from serve_app.cli.session import serving
+
+    return serving(file, address, adopt=True)
+
+
+def _run(job: "Batch", endpoint: Endpoint, policy: "Policy", out: Path) -> None:
+    tally = job.tally
+    earlier = f" ({tally.done:,} are already done)" if tally.done else ""
+    _log(f"Sending {tally.total - tally.done:,} requests to {endpoint.url}{earlier}")
+    try:
+        asyncio.run(_watched(job.run(endpoint, policy, _Notes().say), tally))
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+    except DroverError as error:
+        raise DroverError(f"{error}\n{_RESUME}") from None
+    finally:
+        _summarise(tally, out)
+
+
+async def _watched(run: Coroutine[Any, Any, None], tally: "Tally") -> None:
+    loop, task = asyncio.get_running_loop(), asyncio.create_task(run)
+    # A signal cancels between two results, and never interrupts the writing of one.
+    with _on_signals(lambda *_: loop.call_soon_threadsafe(task.cancel)), _display(tally) as show:
+        while not task.done():
+            await asyncio.wait([task], timeout=0.25)
+            show()
+    task.result()
+
+
+@contextlib.contextmanager
+def _display(tally: "Tally") -> Iterator[Callable[[], None]]:
+    """A bar on a terminal. Elsewhere, such as in a job's log, a plain line now and then."""
+    if not console.is_interactive:
+        due = time.monotonic() + _LOG_EVERY_S / 5
+
+        def log() -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = time.monotonic() + _LOG_EVERY_S
+                _log(tally.progress())
+
+        yield log
+        return
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
+        row = bar.add_task("", total=tally.total)
+        yield lambda: bar.update(
+            row, completed=tally.done, description=tally.progress(), refresh=True
+        )
+
+
+class _Notes:
+    """Why nothing is moving: said once, and again each minute that it lasts."""
+
+    def __init__(self) -> None:
+        self._last, self._at = "", -60.0
+
+    def say(self, text: str) -> None:
+        if time.monotonic() - self._at >= (60 if text == self._last else 1):
+            self._last, self._at = text, time.monotonic()
+            _log(text)
+
+
+def _log(text: str) -> None:
+    with contextlib.suppress(OSError):  # An overnight run outlives its terminal.
+        say(text)
+
+
+def _summarise(tally: "Tally", out: Path) -> None:
+    counts, *rest = tally.summary()
+    with contextlib.suppress(OSError):
+        results.print("\n".join([f"{out}: {counts}", *rest]))
+
+
+@contextlib.contextmanager
+def _on_signals(handler: Callable[[int, Any], Any]) -> Iterator[None]:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous or signal.SIG_DFL)
+
+
+def _allow_more_sockets() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,73 @@
+"""Where the service is, and the key to it."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from serve_app.errors import ConfigError
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+BACKGROUND = {"x-drover-priority": "batch"}
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    """Without /v1."""
+    key: str | None = field(default=None, repr=False)
+
+
+def locate(url: str | None = None, address: str | None = None) -> str:
+    """What was asked for, else what the environment says, else this machine's default."""
+    if url and address:
+        raise ConfigError("give the endpoint's URL or a Ray address, not both")
+    if not address and (url := url or os.environ.get("DROVER_URL")):
+        return _base_url(url)
+    address = address or os.environ.get("RAY_ADDRESS")
+    if address or _in_ray():
+        return _ask_cluster(address or "auto")
+    return DEFAULT_URL
+
+
+def find_key() -> str | None:
+    own = os.environ.get("DROVER_API_KEY", "").strip()
+    listed = (key.strip() for key in os.environ.get("DROVER_API_KEYS", "").split(","))
+    key = own or next(filter(None, listed), None)
+    if key and not key.isprintable():
+        name = "DROVER_API_KEY" if own else "DROVER_API_KEYS"
+        raise ConfigError(f"{name} holds a line break or another control character")
+    return key
+
+
+def _base_url(url: str) -> str:
+    url = url.strip()
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    # The URL is not quoted, since what is wrong with it may be that it holds a secret.
+    if not usable or "@" in parts.netloc or parts.query:
+        raise ConfigError(
+            f"the endpoint's URL must look like {DEFAULT_URL}; a key goes in DROVER_API_KEY"
+        )
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+def _in_ray() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def _ask_cluster(address: str) -> str:
+    from serve_app.cluster import deploy
+    from serve_app.cluster.launch import find_endpoint
+
+    if _in_ray():
+        return find_endpoint()
+    deploy.connect(address)
+    try:
+        return find_endpoint()
+    finally:
+        # The caller may yet call ray.init with settings of its own.
+        deploy.disconnect()

@@ -1,0 +1,132 @@
+"""Which items of the input still need a line in the output.
+
+Ids and digests go in a temporary database on disk, so memory does not grow with the input.
+"""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+
+from serve_app.errors import ConfigError, DroverError
+from serve_app.jobs.entries import Input
+from serve_app.jobs.exchange import Request, Target
+from serve_app.jobs.items import Item, as_duplicate, digest, parse_item
+from serve_app.jobs.journal import Journal
+
+MANY = 100
+"""A fault that this many lines share is taken for a mistake in the command, not in the lines."""
+
+_SCHEMA = """
+PRAGMA journal_mode = OFF;
+CREATE TABLE items (
+    number INTEGER PRIMARY KEY, line INTEGER, id BLOB UNIQUE, key BLOB UNIQUE,
+    first_use INTEGER, done INTEGER DEFAULT 0
+);
+CREATE TABLE targets (route TEXT, model TEXT, uses INTEGER, PRIMARY KEY (route, model));
+"""
+_ADD = "INSERT OR IGNORE INTO items (number, line, id, key, first_use) VALUES (?, ?, ?, ?, ?)"
+_COUNT = "INSERT INTO targets VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET uses = uses + 1"
+
+
+class Plan:
+    def __init__(self, source: Input, model: str | None) -> None:
+        self._source = source
+        self._model = model
+        self._requests = 0
+        self.total = self.succeeded = self.failed = 0
+        self._db = sqlite3.connect("")  # Unlinked at once, so a kill leaves nothing.
+
+    def close(self) -> None:
+        self._db.close()
+
+    def index(self) -> None:
+        """Reads the whole input once, so that a file that can't be used is refused early."""
+        fault = ""
+        with _scratch():
+            self._db.executescript(_SCHEMA)
+            for entry in self._source:
+                self.total += 1
+                item = self._add(parse_item(entry, self.total, self._model), self.total)
+                if isinstance(item.work, Request):
+                    self._requests += 1
+                    self._db.execute(_COUNT, item.work.target)
+                elif not fault:
+                    fault = f"line {item.line}: {item.work.message}"
+        if not self.total:
+            raise ConfigError(f"{self._source.path} holds no requests")
+        if not self._requests and self.total >= MANY:
+            raise ConfigError(f"no line of {self._source.path} is a request; {fault}")
+
+    def _add(self, item: Item, number: int) -> Item:
+        name = None if item.custom_id is None else digest(item.custom_id.encode())
+        if self._db.execute(_ADD, (number, item.line, name, item.key, None)).rowcount:
+            return item
+        (first,) = self._db.execute("SELECT line FROM items WHERE id = ?", (name,)).fetchone()
+        item = as_duplicate(item, number, first)
+        self._db.execute(_ADD, (number, item.line, None, item.key, first))
+        return item
+
+    def resume(self, journal: Journal, *, retry_failed: bool) -> None:
+        """Ticks off what the output holds. It is changed only once all of it proves to be ours."""
+        dropped = False
+        with _scratch():
+            for line, result, _ in journal.read():
+                if result.failed and retry_failed:
+                    dropped = True
+                    continue
+                tick = "UPDATE items SET done = 1 WHERE key = ? AND NOT done"
+                if not self._db.execute(tick, (result.key,)).rowcount:
+                    why = self._mismatch(result.key, result.custom_id, result.failed)
+                    raise ConfigError(f"{journal.path}:{line}: {why}")
+                self.failed += result.failed
+                self.succeeded += not result.failed
+        if dropped:
+            journal.drop_failures()
+        journal.mend()
+
+    def _mismatch(self, key: bytes, custom_id: str | None, failed: bool) -> str:
+        if self._db.execute("SELECT 1 FROM items WHERE key = ?", (key,)).fetchone():
+            return f"this is a second result for {custom_id!r:.200}; delete the line and run again"
+        if failed:
+            return (
+                f"this error is for a line that {self._source.path} does not have. If you have "
+                "repaired that line, add --retry-failed; otherwise choose another --out"
+            )
+        return (
+            f"this result, for {custom_id!r:.200}, answers no request in {self._source.path}: it "
+            "comes from another input or --model, or its request has been edited. Choose another "
+            "--out, or delete the line to have it done again"
+        )
+
+    def pending(self) -> Iterator[Item | None]:
+        """Reads the input again. A None for each entry that is done lets the caller breathe."""
+        entries = iter(self._source)
+        with _scratch():
+            rows = self._db.execute("SELECT number, key, first_use, done FROM items ORDER BY 1")
+            for number, key, first_use, done in rows:
+                entry = next(entries, None)
+                if done:
+                    yield None
+                    continue
+                item = parse_item(entry, number, self._model) if entry else None
+                if item and first_use:
+                    item = as_duplicate(item, number, first_use)
+                if not item or item.key != key:
+                    raise DroverError(f"{self._source.path} changed during the run")
+                yield item
+
+    def is_stray(self, target: Target) -> bool:
+        query = "SELECT uses FROM targets WHERE route = ? AND model = ?"
+        (uses,) = self._db.execute(query, target).fetchone()
+        return bool(uses < min(MANY, self._requests))
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise DroverError(
+            f"cannot keep the input's index in the temporary folder: {error}; "
+            "free some space there, or set TMPDIR"
+        ) from None

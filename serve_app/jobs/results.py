@@ -1,0 +1,76 @@
+"""The lines of a batch's output, in OpenAI's format."""
+
+import re
+from typing import Any, NamedTuple
+
+import orjson
+
+from serve_app.errors import BadRequest
+from serve_app.jobs.exchange import Outcome, Reply
+from serve_app.jobs.items import Item
+
+VERSION = 1
+# Each line's `id` holds the format's version and its request's digest, so the output is the
+# only state there is: nothing beside it can fall out of step or be left behind in a move.
+_ID = re.compile(r"batch_req_drover(\d{1,9})_(.*)")
+_KEY = re.compile(r"[0-9a-f]{32}")
+_START = b'{"id":"batch_req_drover%d_' % VERSION
+
+
+class Result(NamedTuple):
+    version: int
+    key: bytes
+    custom_id: str | None
+    failed: bool
+
+
+def result_line(item: Item, outcome: Reply | BadRequest) -> bytes:
+    response: dict[str, Any] | None = None
+    error = None
+    if isinstance(outcome, Reply) and outcome.status:
+        response = {
+            "status_code": outcome.status,
+            "request_id": outcome.request_id,
+            "body": outcome.body,
+        }
+    if is_failure(outcome):
+        message = f"line {item.line}: {outcome.message}"
+        error = {"code": outcome.code, "message": message, "line": item.line}
+    line = {
+        "id": f"batch_req_drover{VERSION}_{item.key.hex()}",
+        "custom_id": item.custom_id,
+        "response": response,
+        "error": error,
+    }
+    # Some readers, Python's splitlines among them, end a line at these characters too.
+    data = orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
+    if not data.isascii():
+        for character in "\x85\u2028\u2029":
+            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return data
+
+
+def is_failure(outcome: Reply | BadRequest) -> bool:
+    return isinstance(outcome, BadRequest) or outcome.outcome is not Outcome.DONE
+
+
+def read_result(line: bytes) -> Result | None:
+    """None unless `drover batch` wrote this line, whole."""
+    try:
+        fields = orjson.loads(line.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError:
+        return None
+    match = _ID.fullmatch(str(fields.get("id"))) if isinstance(fields, dict) else None
+    if not match:
+        return None
+    key = bytes.fromhex(match[2]) if _KEY.fullmatch(match[2]) else b""
+    return Result(int(match[1]), key, fields.get("custom_id"), fields.get("error") is not None)
+
+
+def is_torn(tail: bytes, *, first: bool) -> bool:
+    """Whether the end of a file could be one of these lines, cut short."""
+    # After a power cut, blocks that were never written read as zeros.
+    written = tail.partition(b"\0")[0]
+    if tail.endswith(b"\n") or (first and not written):
+        return False
+    return _START.startswith(written[: len(_START)])

@@ -1,0 +1,107 @@
+"""Sends a stream of requests, with enough of them open to keep every slot busy."""
+
+import asyncio
+import resource
+from collections import Counter
+from collections.abc import AsyncIterable, Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+
+from serve_app.jobs.endpoint import Endpoint
+from serve_app.jobs.exchange import Reply, Request, Target
+from serve_app.jobs.link import Link
+from serve_app.jobs.retries import Retries
+from serve_app.jobs.window import demand
+
+T = TypeVar("T")
+MAX_BYTES = 64 * 2**20
+"""Of open requests' bodies. The ingress holds them too, in room that it shares with live calls."""
+_LOOK_S = 1
+
+
+@dataclass(frozen=True)
+class Policy:
+    concurrency: int = 4096
+    """The most requests open at once. The models' size usually sets a lower number."""
+    patience_s: float = 600
+    """How long an endpoint that worked may be down before the run stops."""
+    timeout_s: float = 3600
+    """How long one attempt may take."""
+
+
+class Sender(Generic[T]):
+    """Each request travels with a tag, which comes back with its reply."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        policy: Policy,
+        note: Callable[[str], None] = lambda text: None,
+        is_stray: Callable[[Target], bool] = lambda target: False,
+    ) -> None:
+        self._link = Link(endpoint, policy.timeout_s)
+        self._retries = Retries(self._link, policy.patience_s, note, is_stray)
+        self._most = min(policy.concurrency, _spare_descriptors())
+        self._models: dict[str, dict[str, Any]] = {}
+        self._open: Counter[str] = Counter()
+        self._bytes = 0
+        self._ceiling = 1
+        self._changed = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._link.close()
+
+    async def send(
+        self, requests: AsyncIterable[tuple[T, Request]], done: Callable[[T, Reply], None]
+    ) -> None:
+        """Calls `done` once for each request, as it ends. The first error stops them all."""
+        self._models = await self._link.models() or {}
+        try:
+            async with asyncio.TaskGroup() as group:
+                watcher = group.create_task(self._watch_replicas())
+                async for tag, request in requests:
+                    await self._make_room(request)
+                    group.create_task(self._see_through(tag, request, done))
+                watcher.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _make_room(self, request: Request) -> None:
+        self._open[request.model] += 1
+        self._bytes += len(request.body)
+        if self._open[request.model] == 1:
+            self._resize()
+        while (n := self._open.total()) > 1 and (n > self._ceiling or self._bytes > MAX_BYTES):
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def _see_through(
+        self, tag: T, request: Request, done: Callable[[T, Reply], None]
+    ) -> None:
+        done(tag, await self._retries.settle(request))
+        self._bytes -= len(request.body)
+        self._open[request.model] -= 1
+        if not self._open[request.model]:
+            del self._open[request.model]
+            self._resize()
+        self._changed.set()
+
+    async def _watch_replicas(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_S)
+            # More replicas are no news while something else sets the pace.
+            if self._ceiling < self._most and self._retries.window.limit >= self._ceiling:
+                self._models = await self._link.models() or self._models
+                self._resize()
+                self._changed.set()
+
+    def _resize(self) -> None:
+        self._ceiling = min(self._most, demand(self._open, self._models))
+
+
+def _spare_descriptors() -> int:
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 2**20 if soft == resource.RLIM_INFINITY else max(soft // 2, soft - 256)
