@@ -157,7 +157,7 @@ def _devices(plan: Plan, gpus: Sequence[Device], taken: set[str]) -> Flags:
         # Naming local devices would leave the remote ones out.
         return {}
     if not plan.config.gpus:
-        flags: Flags = {"--device": "none", "--n-gpu-layers": "0", "--fit": "off"}
+        flags: Flags = {"--device": "none", "--fit": "off"}
         if plan.draft:
             flags["--device-draft"] = "none"
         if plan.mmproj:

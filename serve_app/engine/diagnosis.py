@@ -14,7 +14,7 @@ _SMALLER = "lower `context` or `slots`, or choose a smaller quantisation"
 _CAUSES = (
     (r"error while handling argument|error: invalid argument", "check `engine_args`", True),
     (r"unknown model architecture|unknown pre-tokenizer", "the model needs a newer engine", True),
-    (r"chat template parsing error", "the template is not valid; set `chat_template`", True),
+    (r"chat template (parsing error|is not supported)", "set a valid `chat_template`", True),
     (r"failed to (load|apply) lora", "an adapter in `lora` does not fit this model", True),
     (r"failed to load multimodal", "`mmproj` does not fit this model or engine", False),
     (r"failed to load draft model", "the model in `draft` could not be loaded", False),

@@ -63,6 +63,7 @@ class KvStore:
     async def close(self) -> None:
         if self._pruner:
             self._pruner.cancel()
+            self._pruner = None
         if self._writes:
             await asyncio.wait(list(self._writes), timeout=_FLUSH_S)
 

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -33,8 +33,10 @@ class Engine:
     facts: Facts
     """Known once it has started."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, gpus: Sequence[Device] = ()) -> None:
+        """Without `gpus`, a GPU engine looks for them first, which takes a driver's start-up."""
         self.plan = plan
+        self.gpus = gpus
         self.failed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Says why, as soon as the engine is known to be of no more use."""
         self.process: Process | None = None
@@ -120,10 +122,9 @@ class Engine:
         plan = self.plan
         if text := template_source(plan.binary, plan.config.chat_template):
             (self.folder / TEMPLATE).write_text(text, encoding="utf-8")
-        gpus: list[Device] = []
-        if plan.config.gpus:
-            gpus = gpu.granted(plan, devices(plan.binary, env), env)
-        return [*plan.binary.command(), *arguments(plan, self.folder, gpus)]
+        if plan.config.gpus and not self.gpus:
+            self.gpus = gpu.granted(plan, devices(plan.binary, env), env)
+        return [*plan.binary.command(), *arguments(plan, self.folder, self.gpus)]
 
     async def _loaded(self) -> None:
         began = time.monotonic()

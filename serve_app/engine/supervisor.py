@@ -88,8 +88,10 @@ class Supervisor:
         """One attempt. Raises EngineError, or ConfigError where another would fail too."""
         try:
             serving = await self._launch(warm=True)
-        except DroverError as error:
-            if not self._stopping:
+        except BaseException as error:
+            if self._store:
+                await self._store.close()
+            if isinstance(error, DroverError) and not self._stopping:
                 self._failures += 1
                 self._enter("starting", error.message)
             raise
@@ -202,7 +204,8 @@ class Supervisor:
     async def _launch(self, *, warm: bool) -> _Serving:
         if self._stopping:
             raise EngineError(f"{self._plan.name} has been stopped")
-        engine = self._engine = Engine(self._plan)
+        gpus = self._engine.gpus if self._engine and not warm else ()
+        engine = self._engine = Engine(self._plan, gpus)
         self._starts += 1
         conversations = Conversations(engine, self._store) if self._store else None
         try:

@@ -1,7 +1,8 @@
 """The fake engine's model: a word is a token, and it counts: "t0 t1 t2 ".
 
 A prompt or assistant prefill that ends in such a token is continued from the next number. With
-no token limit it stops after t15.
+no token limit it stops after t15. As with the real engine, a whole reply repeats the prefill
+and a stream does not.
 """
 
 import json
@@ -115,9 +116,7 @@ class Job:
         if not self.chat:
             return b""
         role = {"index": 0, "finish_reason": None, "delta": {"role": "assistant", "content": None}}
-        # The real engine repeats a prefill before it continues.
-        again = self._event(self._choice(self.prefill)) if self.prefill else b""
-        return self._event(role) + again
+        return self._event(role)
 
     def _break(self):
         if "crash" in self.fault:

@@ -26,6 +26,7 @@ from tests.support.engines import (
     metric,
     option,
     post,
+    raw,
     running,
     until,
     until_state,
@@ -268,6 +269,13 @@ async def test_slow_work_is_progress(fake, args, call):
         began = time.monotonic()
         await ask(supervisor, call)
         assert time.monotonic() - began > 1
+
+
+async def test_a_stream_continues_from_a_prefill_and_an_error_event_passes_through(fake):
+    async with running(make_plan(fake)) as supervisor:
+        assert content(await ask(supervisor, chat("hi", "t0 t1 ", stream=True))) == "t2 t3 "
+        _, body = await raw(supervisor, chat("FAKE:error", stream=True, **LONG))
+        assert body.split(b"data: ")[-1].startswith(b'{"error"')
 
 
 async def test_a_log_flood_neither_blocks_nor_passes_on(fake, caplog):

@@ -118,7 +118,7 @@ def test_the_users_flags_replace_the_defaults():
         (OLD, "--load-mode none", "--no-mmap"),
         (OLD, "-lm mmap+mlock", "--mlock"),
         (OLD, "-fa on", "-fa"),
-        (OLD, "-fa off -kvu", "0 -kvu"),
+        (OLD, "-fa off -kvu", "none -kvu"),
     ],
 )
 def test_spellings_are_translated_both_ways(binary, given, passed):
