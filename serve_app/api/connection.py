@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 import orjson
+from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Send
 
 from serve_app.api.body import Json
@@ -64,10 +65,13 @@ class Connection:
         if self._comment:
             await self._comment
         self._writing, self._written_at = True, self._loop.time()
-        if not self.streaming:
-            self.streaming = True
-            await self._send(self._start(200, _STREAM_HEADERS))
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        try:
+            if not self.streaming:
+                self.streaming = True
+                await self._send(self._start(200, _STREAM_HEADERS))
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        except OSError:
+            raise ClientDisconnect from None
         self._writing = False
 
     async def end(self, data: bytes = b"") -> None:

@@ -44,7 +44,7 @@ class Endpoint:
             try:
                 await self._answer(job, headers, receive, client)
                 return
-            except (ClientDisconnect, ConnectionError):
+            except (ClientDisconnect, OSError):
                 pass
             except asyncio.CancelledError:
                 task = asyncio.current_task()

@@ -25,6 +25,8 @@ MAX_LOSSES_IN_A_ROW = 3
 """Engines lost under one request with no token gained."""
 MAX_LOSSES = 5
 PAUSES_S = (0.01, 0.025, 0.05, 0.1, 0.2)
+DYING_S = 0.1
+"""How long a killed engine's socket may still accept connections."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +67,8 @@ class Job:
         self._task: Task | None = None
         self._deadline: float | None = None
         self._avoid: frozenset[str] = frozenset()
-        self._replica = ""
+        self._replica = self._lost = ""
+        self._lost_at = 0.0
         self._fruitless = self._pauses = 0
 
     def elapsed(self) -> float:
@@ -127,11 +130,13 @@ class Job:
 
     async def recover(self, error: EngineLost, *, progressed: bool = False) -> None:
         """Get ready for another attempt, or raise if there should be none."""
-        if replica := self._replica or error.replica:
+        now, replica = time.monotonic(), self._replica or error.replica
+        if replica:
             self._avoid |= {replica}
         timeout_s = self.model.config.queue_timeout_s
-        if error.code == "engine_restarting" and not progressed:
-            # It reached no engine, so it can't have harmed one.
+        same_death = replica == self._lost and now - self._lost_at < DYING_S
+        if not progressed and (error.code == "engine_restarting" or (replica and same_death)):
+            # It reached no live engine, so it can't have harmed one.
             pause = PAUSES_S[min(self._pauses, len(PAUSES_S) - 1)]
             if self._time_left() <= pause:
                 raise queue_timeout(self.model.name, timeout_s, error.message)
@@ -148,7 +153,8 @@ class Job:
                 code=faults.GAVE_UP,
             )
         self.record.failovers = losses
-        self._deadline, self._pauses = time.monotonic() + timeout_s, 0
+        self._lost, self._lost_at = replica, now
+        self._deadline, self._pauses = now + timeout_s, 0
 
     async def fetch(self, order: Order) -> Any:
         """The engine's whole JSON reply, from whichever replica lives to give it."""

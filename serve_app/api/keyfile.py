@@ -30,6 +30,8 @@ class KeyEntry(Settings):
         value = value.strip()
         if not (value and value.isascii() and value.isprintable()):
             raise ValueError("use printable ASCII only; look for curly quotes or invisible spaces")
+        if value.lower() in ("null", "none", "~"):
+            raise ValueError("this looks like a missing value; write the key itself")
         return value
 
 
@@ -78,7 +80,7 @@ def _document(path: Path) -> Any:
         advice = (
             "this field is given twice; remove one"
             if error.problem == "repeated"
-            else "this is not valid YAML; check the quotes, and indent with spaces, not tabs"
+            else "this is not valid YAML; look for unpaired quotes, tabs, no-break spaces or ```"
         )
         raise ConfigError(f"{path}:{line}: {advice}") from None
     except yaml.YAMLError:

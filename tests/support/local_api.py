@@ -16,6 +16,7 @@ from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
 from serve_app.engine.plan import Plan
 from serve_app.engine.supervisor import Supervisor
+from serve_app.errors import EngineLost
 from tests.support.api_clients import Clients, wait_until
 
 
@@ -34,7 +35,8 @@ def run(coroutine):
 class LocalApi(Clients):
     def __init__(self, url, app, backend, records, key, model):
         super().__init__(url, key, model)
-        self.service, self.backend, self.records = app.state.service, backend, records
+        self.app, self.service = app, app.state.service
+        self.backend, self.records = backend, records
 
     def record(self, response):
         wanted = response.headers["x-request-id"]
@@ -44,6 +46,7 @@ class LocalApi(Clients):
     def wait_until_idle(self):
         wait_until(lambda: not any(self.service.open_requests().values()))
         wait_until(lambda: self.service.buffered == 0)
+        run(asyncio.sleep(0))
 
 
 @contextmanager
@@ -120,5 +123,10 @@ class EngineBackend:
     @asynccontextmanager
     async def call(self, model, call, avoid=frozenset()):
         supervisor = self._engines[model][1]
-        async with supervisor.call(call) as (head, body):
-            yield Reply(head, f"{model}-{supervisor.snapshot().pid}", body)
+        replica = f"{model}-{supervisor.snapshot().restarts}"
+        try:
+            async with supervisor.call(call) as (head, body):
+                yield Reply(head, replica, body)
+        except EngineLost as error:
+            error.replica = replica
+            raise

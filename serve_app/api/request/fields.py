@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from serve_app.api.body import Json
@@ -97,7 +98,7 @@ class Fields:
         for index, item in enumerate(self.array(name, most)):
             yield Fields(item, f"{self.where(name)}[{index}]")
 
-    def screen(self, known: Collection[str], refused: Mapping[str, str]) -> None:
+    def screen(self, known: frozenset[str], refused: Mapping[str, str]) -> None:
         """Refuse what would change the answer and can't be honoured, and likely misspellings.
 
         Other unknown fields are left alone, because clients add their own.
@@ -110,5 +111,10 @@ class Fields:
             if name in refused:
                 if value:
                     raise self.unsupported(name, refused[name])
-            elif len(name) < 40 and (close := difflib.get_close_matches(name, known, 1, 0.88)):
-                raise self.bad(name, f"is unknown; did you mean '{close[0]}'", "unknown_parameter")
+            elif len(name) < 40 and (meant := _meant(name, known)):
+                raise self.bad(name, f"is unknown; did you mean '{meant}'", "unknown_parameter")
+
+
+@lru_cache(maxsize=1024)
+def _meant(name: str, known: frozenset[str]) -> str:
+    return "".join(difflib.get_close_matches(name, known, 1, 0.88))

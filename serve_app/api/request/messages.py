@@ -4,8 +4,7 @@ from serve_app.api.body import Json
 from serve_app.api.request.fields import INT_MAX, Fields
 
 _SAME = ("model", "max_tokens", "temperature", "top_p", "top_k")
-_KNOWN = {
-    *_SAME,
+_KNOWN = frozenset(_SAME) | {
     *("messages", "system", "stream", "stop_sequences", "tools", "tool_choice", "thinking"),
     *("output_config", "output_format"),
 }

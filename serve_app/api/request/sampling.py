@@ -44,8 +44,14 @@ _INTEGERS = {
 }
 _FLAGS = ("ignore_eos", "cache_prompt")
 _LISTS = ("samplers", "dry_sequence_breakers")
-_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict", "max_new_tokens")
-_SYNONYMS = {"repetition_penalty": "repeat_penalty", "n_cmpl": "n"}
+_LIMITS = (
+    "max_completion_tokens",
+    "max_tokens",
+    "n_predict",
+    "max_new_tokens",
+    "max_output_tokens",
+)
+_SYNONYMS = {"repetition_penalty": "repeat_penalty", "mirostat_mode": "mirostat", "n_cmpl": "n"}
 
 KNOWN = frozenset(
     {*_NUMBERS, *_INTEGERS, *_FLAGS, *_LISTS, *_LIMITS, *_SYNONYMS}

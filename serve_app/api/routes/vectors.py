@@ -12,8 +12,8 @@ _TRUNCATION = dict.fromkeys(
     ("truncate", "truncate_prompt_tokens", "max_tokens_per_doc", "max_chunks_per_doc"),
     "shorten or split the texts yourself",
 )
-_EMBED = ("model", "input", "dimensions", "encoding_format", "embd_normalize")
-_RERANK = ("model", "query", "documents", "top_n", "top_k", "return_documents")
+_EMBED = frozenset({"model", "input", "dimensions", "encoding_format", "embd_normalize"})
+_RERANK = frozenset({"model", "query", "documents", "top_n", "top_k", "return_documents"})
 
 
 async def embed(job: Job, body: Json) -> Json:

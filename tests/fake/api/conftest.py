@@ -1,0 +1,20 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.local_api import serving
+from tests.support.scripted_backend import ScriptedBackend, model
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    monkeypatch.delenv("DROVER_API_KEYS", raising=False)
+    with ExitStack() as stack:
+        yield lambda *models, **settings: stack.enter_context(
+            serving(ScriptedBackend(*models), **{"model": "m"} | settings)
+        )
+
+
+@pytest.fixture
+def api(serve):
+    return serve(model(facts={"tools": True, "infill": True, "vision": True}))

@@ -1,0 +1,219 @@
+"""Queues, hang-ups, silence and slow readers."""
+
+import asyncio
+import json
+import select
+import socket
+from dataclasses import replace
+
+import pytest
+
+from serve_app.errors import Unavailable
+from tests.support.api_clients import CHAT, Streamed, error_of, events_in, user, wait_until
+from tests.support.scripted_backend import TEXT as SCRIPT
+from tests.support.scripted_backend import Raw, model
+
+BATCH = {"x-drover-priority": "batch"}
+KEYS = "keys: [{name: a, key: a}, {name: b, key: b}, {name: c, key: c, max_concurrent: 2}]"
+
+
+def as_key(name):
+    return {"authorization": f"Bearer {name}"}
+
+
+@pytest.fixture
+def begin():
+    """Send a request, and return its socket once it is open in the ingress or answered."""
+    connections = []
+
+    def send(api, headers=None, text="go", **settings):
+        before = sum(api.service.open_requests().values())
+        body = json.dumps({"model": "m", "messages": user(text)} | settings)
+        lines = "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
+        connection = socket.create_connection(("127.0.0.1", api.http.base_url.port), 10)
+        connections.append(connection)
+        head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\n{lines}content-length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        wait_until(
+            lambda: sum(api.service.open_requests().values()) > before or answered(connection)
+        )
+        return connection
+
+    yield send
+    for connection in connections:
+        connection.close()
+
+
+def answered(connection):
+    return bool(select.select([connection], [], [], 0)[0])
+
+
+def status(connection):
+    return int(connection.recv(12)[9:])
+
+
+def holding(serve, *models, **settings):
+    api = serve(*models, **settings)
+    api.backend.hold = True
+    return api
+
+
+@pytest.mark.parametrize(
+    ("replicas", "ingresses", "max_queued", "room"),
+    [(1, 1, 3, 5), (2, 1, 3, 7), (2, 2, 4, 4), (0, 1, 0, 2)],
+)
+def test_a_full_queue_is_a_429(serve, begin, replicas, ingresses, max_queued, room):
+    api = holding(serve, model(slots=2, max_queued=max_queued, replicas=replicas), model("other"))
+    api.backend.ingresses = ingresses
+    waiting = [begin(api) for _ in range(room)]
+    assert len(api.backend.calls) == room
+    refused = api.post(CHAT, messages=user("go"), stream=True)
+    assert error_of(refused, 429)["code"] == "queue_full"
+    assert refused.headers["retry-after"] == "1"
+    waiting.append(begin(api, model="other"))
+    api.backend.hold = False
+    assert [status(each) for each in waiting] == [200] * (room + 1)
+    api.wait_until_idle()
+
+
+def test_one_key_cannot_fill_the_queue_or_pass_its_concurrency(serve, begin, tmp_path):
+    (tmp_path / "keys").write_text(KEYS)
+    api = holding(serve, model(slots=2, max_queued=20), api_keys_file=str(tmp_path / "keys"))
+    for _ in range(25):
+        begin(api, as_key("a"))
+    assert len(api.backend.calls) == 2 + 15
+    first, _, third = (begin(api, as_key("c")) for _ in range(3))
+    assert status(third) == 429
+    assert not answered(begin(api, as_key("b")))
+    first.close()
+    wait_until(lambda: api.backend.running == 19)
+    assert not answered(begin(api, as_key("c")))
+    assert {r.code for r in api.records} == {
+        "queue_full",
+        "concurrency_limit_exceeded",
+        "client_left",
+    }
+
+
+def test_batch_work_is_held_in_order_apart_from_interactive_work(serve, begin):
+    api = holding(serve, model(slots=2, max_queued=5))
+    backend = api.backend
+
+    def batch_order():
+        bodies = zip(backend.calls, backend.bodies(), strict=True)
+        return "".join(body["messages"][0]["content"] for call, body in bodies if call.background)
+
+    batch = [begin(api, BATCH, str(n)) for n in range(9)]
+    assert (batch_order(), status(batch[8])) == ("012", 429)
+    live = [begin(api) for _ in range(7)]
+    assert not any(map(answered, live))
+    backend.released.add(1)
+    assert status(batch[1]) == 200
+    wait_until(lambda: batch_order() == "0123")
+    batch[4].close()
+    wait_until(lambda: any(record.status == 499 for record in api.records))
+    backend.resize(2)
+    wait_until(lambda: batch_order() == "0123567")
+    backend.hold = False
+    api.wait_until_idle()
+    assert sum(record.background for record in api.records) == 9
+
+
+def test_held_batch_work_times_out(serve, begin):
+    api = holding(serve, model(slots=1, queue_timeout_s=0.05))
+    api.backend.ingresses = 9
+    begin(api, BATCH)
+    assert error_of(api.post(CHAT, BATCH, messages=user("go")), 503)["code"] == "queue_timeout"
+    assert api.service.open_requests() == {"m": 1}
+
+
+def test_a_model_that_cannot_start_is_a_503_that_says_why(serve):
+    api = serve(replace(model(queue_timeout_s=7), facts=None, state="failed"))
+    api.backend.plan = [Unavailable("the file is cut off")]
+    error = error_of(api.post(CHAT, messages=user("go"), stream=True), 503)
+    assert error["message"] == "the file is cut off"
+    assert api.backend.woken == [("m", pytest.approx(7, abs=1))]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("queued", [False, True])
+def test_a_client_that_leaves_cancels_its_call(api, begin, stream, queued):
+    async def stalling():
+        yield b"".join(api.backend.recite(CHAT, {"messages": user("go"), "stream": True})[:4])
+        await asyncio.Event().wait()
+
+    api.backend.hold, api.backend.plan = queued, [Raw(200, stalling())]
+    connection = begin(api, stream=stream)
+    wait_until(lambda: api.backend.running == 1)
+    flowing = stream and not queued
+    if flowing:
+        assert status(connection) == 200
+    connection.close()
+    (record,) = wait_until(lambda: api.records)
+    assert (record.status, record.code, record.model) == (499, "client_left", "m")
+    assert record.generated_tokens == (2 if flowing else 0)
+    assert (api.backend.running, api.service.buffered) == (0, 0)
+    assert api.service.open_requests() == {"m": 0}
+
+
+def test_a_reader_that_stalls_holds_the_engine_back_and_is_dropped(serve, begin):
+    api, produced = serve(limits={"client_timeout_s": 0.2}), []
+    event = {"choices": [{"index": 0, "delta": {"content": "x" * 100_000}, "finish_reason": None}]}
+
+    def flood():
+        for _ in range(2000):
+            produced.append(1)
+            yield f"data: {json.dumps(event)}\n\n".encode()
+
+    api.backend.plan = [Raw(200, flood())]
+    begin(api, stream=True)
+    assert wait_until(lambda: api.records)[0].status == 499
+    assert len(produced) < 300
+    assert api.backend.running == 0
+
+
+def test_silence_is_filled_with_comments(serve):
+    api = holding(serve, keepalive_s=0.02)
+    with api.open(CHAT, messages=user("go")) as response:
+        lines = filter(None, response.iter_lines())
+        assert [next(lines), next(lines)] == [": keep-alive"] * 2
+        api.backend.hold = False
+        assert Streamed.of(list(events_in(lines))).text() == SCRIPT
+    assert response.headers["x-accel-buffering"] == "no"
+    assert "x-drover-replica" not in response.headers
+
+
+def test_a_failure_after_comments_is_an_error_event(serve):
+    api = holding(serve, keepalive_s=0.02)
+    api.backend.plan = [Unavailable("no room")]
+    with api.open(CHAT, messages=user("go")) as response:
+        api.backend.hold = False
+        (event,) = events_in(response.iter_lines())
+    assert (event["error"]["message"], api.record(response).status) == ("no room", 503)
+
+
+def test_comments_can_be_turned_off(serve):
+    async def late():
+        await asyncio.sleep(0.15)
+        for piece in api.backend.recite(CHAT, {"messages": user("go"), "stream": True}):
+            yield piece
+
+    api = serve(keepalive_s=0, limits={"client_timeout_s": 0.05})
+    api.backend.plan = [Raw(200, late())]
+    text = api.post(CHAT, messages=user("go"), stream=True).text
+    assert text.startswith("data: ")
+    assert text.endswith("[DONE]\n\n")
+
+
+async def test_each_chunk_from_the_engine_is_one_send(api):
+    pieces = api.backend.recite(CHAT, {"messages": user("go"), "stream": True})
+    api.backend.plan = [Raw(200, [b"".join(pieces[:3]), b"".join(pieces[3:])])]
+    inbox, sent = asyncio.Queue(), []
+    body = json.dumps({"messages": user("go"), "stream": True}).encode()
+    inbox.put_nowait({"type": "http.request", "body": body})
+
+    async def send(message):
+        sent.append(message.get("body", b"").count(b"data: "))
+
+    await api.app({"type": "http", "method": "POST", "path": CHAT, "headers": []}, inbox.get, send)
+    assert sent == [0, 2, 9, 1, 0]

@@ -1,0 +1,1 @@
+"""A package, so that its engines stop when its last test has run."""

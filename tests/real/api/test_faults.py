@@ -1,0 +1,39 @@
+import pytest
+
+from tests.support.api_clients import CHAT, TEXT, Streamed, events_in, user, wait_until
+
+COUNTED = "".join(f", {n}" for n in range(6, 40))
+PREFILL = {"role": "assistant", "content": "1, 2, 3, 4, 5"}
+ASK = {
+    CHAT: {"messages": [*user("Count from 1 to 99."), PREFILL]},
+    TEXT: {"prompt": "1, 2, 3, 4, 5"},
+}
+
+
+@pytest.mark.parametrize(("path", "model"), [(CHAT, "tools"), (TEXT, "chat")])
+def test_a_stream_outlives_its_engine(api, path, model):
+    ask = ASK[path] | {"model": model, "temperature": 0}
+    prompt_tokens = api.whole(path, **ask, max_tokens=1).usage.prompt_tokens
+    events = []
+    with api.open(path, **ask, max_tokens=28, stream_options={"include_usage": True}) as response:
+        for event in events_in(response.iter_lines()):
+            events.append(event)
+            if len(events) == 5:
+                api.backend.kill(model)
+    stream = Streamed.of(events)
+    # Each character of the count is one token.
+    assert (stream.text(), stream.finish()) == (COUNTED[:28], "length")
+    assert (stream.usage["prompt_tokens"], stream.usage["completion_tokens"]) == (prompt_tokens, 28)
+    record = api.record(response)
+    assert record.failovers == 1
+    assert record.replica != response.headers["x-drover-replica"]
+
+
+def test_a_long_request_holds_up_no_other_and_stops_when_its_client_leaves(api):
+    with api.open(TEXT, **ASK[TEXT], max_tokens=480, ignore_eos=True) as background:
+        assert api.whole(TEXT, **ASK[TEXT], max_tokens=1).choices
+        assert api.service.open_requests()["chat"] == 1
+    wait_until(lambda: api.backend.snapshot("chat").busy == 0, timeout_s=3)
+    record = api.record(background)
+    assert record.status == 499
+    assert 0 < record.generated_tokens < 480

@@ -1,0 +1,131 @@
+"""The Responses and Messages routes, through their SDKs."""
+
+import json
+
+import anthropic
+import pytest
+from anthropic.types import Message, RawMessageStreamEvent
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
+
+from tests.support.api_clients import CHAT, error_of, user
+from tests.support.api_samples import SAMPLES, SCHEMA
+
+QUESTION = "Count from 1 to 30: 1, 2, 3,"
+RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
+MESSAGE_EVENT = TypeAdapter(RawMessageStreamEvent)
+THOUGHT = {"type": "thinking", "thinking": "Let me", "signature": ""}
+
+
+def response_events(api, **body):
+    events = api.events("/v1/responses", temperature=0, **body)
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    return [RESPONSE_EVENT.validate_python(event, strict=True) for event in events]
+
+
+def message_events(api, **body):
+    events = api.events("/v1/messages", temperature=0, **body)
+    return [MESSAGE_EVENT.validate_python(event, strict=True) for event in events]
+
+
+def test_responses(api):
+    ask = {"model": "chat", "input": QUESTION, "max_output_tokens": 3}
+    events = response_events(api, **ask, top_logprobs=1)
+    with api.openai.responses.stream(**ask, temperature=0) as stream:
+        assembled = stream.get_final_response()
+    whole = Response.model_validate(
+        api.post("/v1/responses", **ask, temperature=0).json(), strict=True
+    )
+    deltas = [event for event in events if event.type == "response.output_text.delta"]
+    assert "".join(event.delta for event in deltas) == events[-1].response.output_text
+    assert all(event.logprobs for event in deltas)
+    assert whole.output_text == assembled.output_text != ""
+    assert (whole.status, whole.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert whole.usage.output_tokens == 3
+    assert "stores nothing" in error_of(api.http.get(f"/v1/responses/{whole.id}"), 400)["message"]
+
+
+def test_responses_with_tools_and_reasoning(api, no_thinking):
+    tools = [{"type": "function", "name": "weather", "parameters": SCHEMA}]
+    ask = {"model": "tools", "tools": tools, "max_output_tokens": 60}
+    choice = {"type": "function", "name": "weather"}
+    events = response_events(api, **ask, input="Rome?", tool_choice=choice, logit_bias=no_thinking)
+    (call,) = events[-1].response.output
+    assert (call.name, events[-1].response.status) == ("weather", "completed")
+    assert "".join(getattr(event, "delta", "") for event in events) == call.arguments
+    assert json.loads(call.arguments)["city"] in ("Paris", "Rome")
+    history = [
+        *user("Rome?"),
+        call.model_dump(exclude_none=True),
+        {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Let me"}]},
+    ]
+    final = response_events(api, **ask | {"max_output_tokens": 2}, input=history)[-1].response
+    assert [item.type for item in final.output] == ["reasoning"]
+    assert final.usage.input_tokens > events[-1].response.usage.input_tokens + 20
+
+
+def test_messages(api):
+    ask = {"model": "chat", "messages": user(QUESTION), "system": "Be brief."}
+    events = message_events(api, **ask, max_tokens=3)
+    assert [event.type for event in events] == [
+        *("message_start", "content_block_start", *["content_block_delta"] * 3),
+        *("content_block_stop", "message_delta", "message_stop"),
+    ]
+    raw = api.post("/v1/messages", **ask, max_tokens=3, temperature=0).json()
+    whole = Message.model_validate(raw, strict=True)
+    assert (whole.stop_reason, whole.usage.output_tokens, whole.model) == ("max_tokens", 3, "chat")
+    counted = api.anthropic.messages.count_tokens(**ask).input_tokens
+    for usage in (whole.usage, events[0].message.usage):
+        assert usage.input_tokens + usage.cache_read_input_tokens == counted
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        api.anthropic.messages.create(model="chat", messages=user("a " * 600), max_tokens=1)
+    with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+        api.anthropic.messages.create(model="nope", messages=user("a"), max_tokens=1)
+
+
+def test_messages_say_which_sequence_stopped_them(api):
+    messages = [*user(QUESTION), {"role": "assistant", "content": "1, 2, 3, 4, 5"}]
+    ask = {"model": "chat", "messages": messages, "max_tokens": 99, "stop_sequences": ["x", ", 7"]}
+    ask["extra_body"] = {"temperature": 0}
+    with api.anthropic.messages.stream(**ask) as stream:
+        streamed = stream.get_final_message()
+    for message in (streamed, api.anthropic.messages.create(**ask)):
+        assert (message.content[0].text, message.usage.output_tokens) == (", 6", 6)
+        assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", ", 7")
+
+
+def test_messages_with_tools_and_thinking(api):
+    ask = SAMPLES["/v1/messages"] | {"model": "tools", "max_tokens": 60}
+    ask["extra_body"] = {"temperature": 0}
+    with api.anthropic.messages.stream(**ask) as stream:
+        message = stream.get_final_message()
+    assert (message.stop_reason, message.content[-1].name) == ("tool_use", "weather")
+    assert message.content[-1].input["city"] in ("Paris", "Rome")
+    messages = [*user("Hi"), {"role": "assistant", "content": [THOUGHT]}]
+    events = message_events(api, model="tools", messages=messages, max_tokens=2)
+    assert (events[1].content_block.type, events[2].delta.type) == ("thinking", "thinking_delta")
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/nowhere"},
+        {"type": "string", "pattern": "^(a$"},
+        {"type": "object", "properties": 3},
+        {"type": "array", "items": {}, "minItems": "x"},
+        {"enum": 5},
+    ],
+)
+def test_a_broken_schema_is_never_a_5xx(api, schema):
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"a": schema}}}}]
+    for path, body in (
+        (
+            CHAT,
+            {"messages": user("a"), "response_format": {"type": "json_object", "schema": schema}},
+        ),
+        (CHAT, {"messages": user("a"), "tools": tools}),
+        ("/completion", {"prompt": "a", "json_schema": schema}),
+    ):
+        response = api.post(path, model="tools", max_tokens=1, **body)
+        assert response.status_code in (200, 400), response.text
