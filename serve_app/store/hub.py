@@ -12,7 +12,7 @@ from serve_app.store import choice, disk
 from serve_app.store.conversion import Conversions, is_convertible
 from serve_app.store.convert import plan
 from serve_app.store.hub_cache import RepoCache, is_commit
-from serve_app.store.request import Found, Request, require_network
+from serve_app.store.request import Found, Request, offline_switch, require_network
 from serve_app.store.source import HubSource, is_gguf
 
 if TYPE_CHECKING:
@@ -48,13 +48,18 @@ class _Repo:
 
     def _find(self) -> Found:
         pins, key = self.request.pins, pin_key(self.source)
-        fixed = self.revision if is_commit(self.revision) else pins.get(key) if pins else None
+        fixed = self.revision if is_commit(self.revision) else None
+        if pins is not None and not fixed:
+            fixed = pins.get(key)
         commit, found = (fixed, None) if fixed else self._best_commit()
-        if pins and not fixed and (winner := pins.claim(key, commit)) != commit:
+        if pins is not None and not fixed and (winner := pins.claim(key, commit)) != commit:
             commit, found = winner, None
         if not found and not self.request.refresh:
             found = self._stored(commit)
-        return replace(found or self._build(commit), commit=commit)
+        found = found or self._build(commit)
+        if commit in self.listings or self.request.refresh:
+            self._record(commit)
+        return replace(found, commit=commit)
 
     def _best_commit(self) -> tuple[str, Found | None]:
         if not self.request.refresh:
@@ -70,7 +75,8 @@ class _Repo:
     def _still_serves(self, commit: str) -> bool:
         """Only `pull` moves a branch. But main's old commit may be gone, or predate the file."""
         try:
-            self._check(self.cache.listing(commit) or self._ask(commit)[1])
+            remembered = self.cache.listing(commit) if offline_switch() else None
+            self._check(remembered or self._ask(commit)[1])
         except ModelError as error:
             if error.code != choice.ABSENT or self.revision != "main":
                 raise
@@ -104,7 +110,7 @@ class _Repo:
     def _stored(self, commit: str) -> Found | None:
         if self.may_convert and (found := self.conversions.current(commit)):
             return found
-        listing = self.cache.listing(commit)
+        listing = self._known_listing(commit)
         for snapshot, present in self.cache.snapshots(commit).items():
             try:
                 weights, projector = self._choose(listing or present)
@@ -138,14 +144,11 @@ class _Repo:
     def _build(self, commit: str) -> Found:
         self.request.require_work(self.source)
         if self._can_convert(commit) or self._converts(names := self._listing(commit)):
-            found = self._convert(commit)
-        else:
-            weights, projector = self._choose(names)
-            self._download(commit, _with_shards(weights, projector), check=True)
-            self.flaw = None
-            found = self._found(self.cache.snapshot(commit), weights, projector)
-        self._set_ref(commit)
-        return found
+            return self._convert(commit)
+        weights, projector = self._choose(names)
+        self._download(commit, _with_shards(weights, projector), check=True)
+        self.flaw = None
+        return self._found(self.cache.snapshot(commit), weights, projector)
 
     def _convert(self, commit: str) -> Found:
         sources = partial(self._sources, commit)
@@ -220,13 +223,16 @@ class _Repo:
             self.request.report(f"{self.source}: chose {weights}")
         return found
 
-    def _set_ref(self, commit: str) -> None:
+    def _record(self, commit: str) -> None:
+        """Keep what the Hub said, so that the next start need not ask."""
+        if names := self.listings.get(commit):
+            self.cache.remember(commit, self.revision, names)
         if (known := self.cache.ref(self.revision)) == commit or is_commit(self.revision):
             return
         if self.request.refresh:
             with disk.writing(self.cache.root, "HF_HUB_CACHE"):
                 self.cache.set_ref(self.revision, commit)
-        elif not known and commit in self.listings:
+        elif not known:
             with suppress(OSError):
                 self.cache.set_ref(self.revision, commit)
 

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import errors
@@ -25,7 +25,6 @@ from serve_app.store.verify import verify_file
 RETRY_PAUSES_S = (0.5, 1.0, 2.0)
 _LONGEST_PAUSE_S = 10
 _TIMEOUT_S = 20
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 T = TypeVar("T")
 
 
@@ -39,10 +38,11 @@ class HubClient:
     def __init__(self, repo: str, cache: RepoCache, request: Request) -> None:
         self._repo, self._cache, self._request = repo, cache, request
         self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+        self._token = _token()
 
     def resolve(self, revision: str) -> tuple[str, list[str]]:
         """The commit that a revision means now, and its files."""
-        api = hf.HfApi(endpoint=self._endpoint)
+        api = hf.HfApi(endpoint=self._endpoint, token=self._token)
         info = self._call(
             f"revision {revision}",
             lambda: api.model_info(self._repo, revision=revision, timeout=_TIMEOUT_S),
@@ -73,7 +73,10 @@ class HubClient:
     def _describe(self, commit: str, name: str) -> _File:
         url = hf.hf_hub_url(self._repo, name, revision=commit, endpoint=self._endpoint)
         found = self._call(
-            name, lambda: hf.get_hf_file_metadata(url, timeout=_TIMEOUT_S, endpoint=self._endpoint)
+            name,
+            lambda: hf.get_hf_file_metadata(
+                url, token=self._token, timeout=_TIMEOUT_S, endpoint=self._endpoint
+            ),
         )
         if found.size is None or not re.fullmatch(r"[\w-]+", found.etag or ""):
             raise ModelError(f"{shown(url)} came with no size or ETag; check HF_ENDPOINT")
@@ -92,6 +95,7 @@ class HubClient:
                 file.name,
                 revision=commit,
                 endpoint=self._endpoint,
+                token=self._token,
                 local_dir=scratch,
                 cache_dir=scratch / ".cache",
                 tqdm_class=bar_class(self._request.progress and large),
@@ -123,7 +127,7 @@ class HubClient:
         """The message for a failure, and whether another try may cure it."""
         causes = list(_causes(error))
         for cause in causes:
-            if isinstance(cause, OSError) and cause.errno in _DISK_ERRORS:
+            if isinstance(cause, OSError) and _is_disk_error(cause):
                 raise cause
             if "No space left on device" in str(cause):  # from the Xet downloader
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -147,13 +151,13 @@ class HubClient:
         return ModelError(
             f"the Hub's rate limit stopped the download of {self._repo}; try again "
             f"{f'in {wait} s' if wait else 'later'}"
-            f"{'' if hf.get_token() else ', or set HF_TOKEN for a higher limit'}",
+            f"{'' if self._token else ', or set HF_TOKEN for a higher limit'}",
             retry_after_s=wait,
         )
 
     def _refused(self, error: errors.HfHubHTTPError, what: str) -> str:
         repo, status = self._repo, error.response.status_code
-        token = "check that HF_TOKEN may read it" if hf.get_token() else "set HF_TOKEN"
+        token = "check that HF_TOKEN may read it" if self._token else "set HF_TOKEN"
         if isinstance(error, errors.GatedRepoError):
             return f"{repo} is gated: accept its terms at https://huggingface.co/{repo} and {token}"
         if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
@@ -164,6 +168,17 @@ class HubClient:
         if status in (401, 403):
             return f"the Hub refused access to {repo} (HTTP {status}); {token}"
         return f"the Hub answered HTTP {status} for {what} of {repo}; try again later"
+
+
+def _token() -> str | Literal[False]:
+    try:
+        token = hf.get_token()
+    except OSError:  # another user's token file, in a shared HF_HOME
+        return False
+    # An HTTP client would refuse such a header, and quote it in its error.
+    if token and not re.fullmatch(r"[!-~]+", token):
+        raise ModelError("HF_TOKEN holds a space or a character that no token has; copy it again")
+    return token or False
 
 
 def _is_sound(path: Path, file: _File) -> bool:
@@ -182,6 +197,12 @@ def _has_checksum(path: Path, file: _File) -> bool:
         return hashlib.file_digest(handle, "sha256").hexdigest() == file.etag
 
 
+def _is_disk_error(error: OSError) -> bool:
+    # A firewall can refuse a socket with EACCES too, but then no file is named.
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return full or (error.errno in (errno.EROFS, errno.EACCES) and error.filename is not None)
+
+
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
@@ -189,7 +210,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _scrub(text: str) -> str:
-    if token := hf.get_token():
+    if token := _token():
         text = text.replace(token, "***")
     text = re.sub(r"Bearer .*", "Bearer ***", text, flags=re.DOTALL)
     return " ".join(re.sub(r"\w+://\S+", lambda url: shown(url[0]), text).split())[:300]

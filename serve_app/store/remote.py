@@ -4,12 +4,13 @@ import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
-from serve_app.errors import ModelError
+from serve_app.errors import DroverError
 from serve_app.store import disk
 from serve_app.store.request import Found, Request, require_network
 from serve_app.store.shelf import Entry, Shelf, digest
-from serve_app.store.source import RemoteSource, shown
+from serve_app.store.source import RemoteSource
 from serve_app.store.verify import verify_model
 
 if TYPE_CHECKING:
@@ -25,9 +26,12 @@ _SIGNATURE = re.compile(
 
 def identity(source: RemoteSource) -> str:
     """The same for two URLs that differ only in their credentials."""
-    query = source.url.partition("?")[2].split("&")
+    url = urlsplit(source.url)
+    if not url.scheme.startswith("http"):
+        return digest(source.url, source.tag)
+    query = url.query.split("&")
     kept = [pair for pair in query if pair and not _SIGNATURE.fullmatch(pair.partition("=")[0])]
-    return digest(shown(source.url), source.tag, *sorted(kept))
+    return digest(url.scheme, url.hostname, url.port, url.path, *sorted(kept))
 
 
 def find_remote(source: RemoteSource, request: Request) -> Found:
@@ -72,5 +76,5 @@ def _version(files: list["RemoteFile"]) -> str:
 def _verify(path: Path, source: RemoteSource, request: Request) -> None:
     try:
         verify_model(path, request.role)
-    except ModelError as error:
-        raise ModelError(f"{source}: {error.message.replace(f'{path.parent}/', '')}") from None
+    except DroverError as error:
+        raise type(error)(f"{source}: {error.message.replace(f'{path.parent}/', '')}") from None

@@ -59,7 +59,7 @@ class Stage:
 
     def _last_copy(self, source: Source, family: str, request: Request) -> Entry | None:
         entry = self._shelf.take(family, request.holds)
-        if entry and request.pins and isinstance(source, HubSource):
+        if entry and request.pins is not None and isinstance(source, HubSource):
             commit = request.pins.claim(pin_key(source), str(entry.facts.get("commit")))
             return self._shelf.take(family, request.holds, commit=commit)
         return entry

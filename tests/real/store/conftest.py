@@ -1,0 +1,3 @@
+from tests.support.store import hub, world
+
+__all__ = ["hub", "world"]
