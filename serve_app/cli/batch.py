@@ -87,7 +87,7 @@ def _endpoint(
         return contextlib.nullcontext(locate(url, address))
     from serve_app.cli.session import serving
 
-    return serving(file, address, adopt=True)
+    return serving(file, address)
 
 
 def _run(job: "Batch", endpoint: Endpoint, policy: "Policy", out: Path) -> None:

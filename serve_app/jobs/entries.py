@@ -25,6 +25,7 @@ _CHUNK = 2**16
 _PADDING = " \t\n\f\v,\ufeff\x1a\xa0\u200b"
 _TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|[][{},"]')
 _DOCUMENT = re.compile(r'\[[ \t]*\n|\[\s*[]{]|\{[ \t]*\n\s*"|\{[^\n]*[,{[][ \t]*\n[ \t]+["{](?!")')
+_PREAMBLE = re.compile(r"\A(?:(?://|#|```).*\n\s*)+")
 _NOT_TEXT = {
     b"PAR1": "a Parquet file; read it with Ray Data and use serve_app.add_completions",
     b"\x1f\x8b": "compressed; unpack it first",
@@ -80,7 +81,7 @@ def open_input(path: Path) -> Iterator[Input]:
 
 def _is_document(head: str) -> bool:
     """Whether this begins an array or indented objects, and not one value on each line."""
-    head = head.lstrip(_PADDING)
+    head = _PREAMBLE.sub("", head.lstrip(_PADDING))
     first, _, rest = head.partition("\n")
     if not rest.strip(_PADDING):
         return head.startswith("[")

@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-_ASSUMED_SLOTS = 16
+_ASSUMED_SLOTS = 64
+"""For a list that does not say. Too many cost a 429, and too few would leave slots idle."""
 
 
 def demand(names: Iterable[str], models: Mapping[str, Mapping[str, Any]]) -> int:
