@@ -43,6 +43,7 @@ class Exchange(asyncio.Protocol):
         self._chunked = False
         self._left = 0
         self._paused = False
+        self._never_read = False
 
     @property
     def waiting(self) -> bool:
@@ -97,6 +98,8 @@ class Exchange(asyncio.Protocol):
             self._transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        # A Unix socket is reset, not just closed, when its peer goes without reading the request.
+        self._never_read = isinstance(exc, ConnectionError) and not self.status
         self.close()
 
     def data_received(self, data: bytes) -> None:
@@ -155,6 +158,9 @@ class Exchange(asyncio.Protocol):
         return b"".join(parts)
 
     async def _more(self) -> None:
+        if self._never_read:
+            message = "the engine stopped before it took the request"
+            raise EngineLost(message, code="engine_restarting", retry_after_s=1)
         if self.ended:
             raise EngineLost("the engine stopped before it finished the reply")
         self._waiter = asyncio.get_running_loop().create_future()

@@ -200,7 +200,7 @@ async def test_a_crash_loses_running_and_queued_calls_and_heals(fake, weights, t
         calls = [spawn(supervisor, chat(text, stream=True, **LONG)) for text in ("FAKE:crash", "x")]
         errors = await asyncio.gather(*calls, return_exceptions=True)
         assert [error.code for error in errors] == ["engine_lost", "engine_restarting"]
-        assert "code 134" in supervisor.snapshot().reason
+        await until(lambda: "code 134" in supervisor.snapshot().reason)
         assert "GGML_ASSERT" in supervisor.snapshot().reason
         await until(lambda: supervisor.snapshot().failures == 2)
         with pytest.raises(EngineLost, match="code 1 while starting") as refused:
@@ -213,6 +213,19 @@ async def test_a_crash_loses_running_and_queued_calls_and_heals(fake, weights, t
         assert (states[0], set(states[1:-1]), states[-1]) == ("ready", {"restarting"}, "ready")
     finally:
         await supervisor.stop()
+
+
+async def test_a_call_that_a_dying_engine_never_read_is_not_blamed(fake):
+    async with running(make_plan(fake)) as supervisor:
+        child = psutil.Process(supervisor.snapshot().pid)
+        child.suspend()
+        await until(lambda: child.status() == psutil.STATUS_STOPPED)
+        call = spawn(supervisor, chat("hi"))
+        await until(lambda: counts(supervisor) == (1, 0))
+        child.kill()
+        with pytest.raises(EngineLost) as caught:
+            await call
+        assert caught.value.code == "engine_restarting"
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze", "unlink"])
