@@ -65,7 +65,7 @@ def plan_engine(
         mmproj=model.mmproj,
         draft=model.draft,
         loras=model.loras,
-        content_id=model.content_id,
+        content_id=model.content_id if config.kv_store else "",  # It costs a read of every tensor.
         weights_bytes=model.size_bytes,
         kv_bytes=header.kv_bytes(context * config.slots),
         layers=header.layers,

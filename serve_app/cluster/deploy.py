@@ -55,7 +55,7 @@ def add(file: ServeFile) -> list[str]:
         ours = [app for app in file.apps if app["name"] not in skipped]
         _refuse_clashes(file, ours, details["applications"], fleet)
         settings = {"target_capacity": details.get("target_capacity")} if live else file.data
-        _apply(settings | {"applications": live + ours})
+        apply(settings | {"applications": live + ours})
         names = adopted + [app["name"] for app in ours]
         for name in names:
             board.put(f"launcher/{name}", ray.get_runtime_context().get_job_id())
@@ -100,7 +100,7 @@ def remove(names: Collection[str], hurry: Callable[[], bool]) -> None:
         with _one_at_a_time():
             details = discovery.serve_details(30)
             kept = [app for app in _declared(details) if app["name"] not in group]
-            _apply({"target_capacity": details.get("target_capacity"), "applications": kept})
+            apply({"target_capacity": details.get("target_capacity"), "applications": kept})
             for name in group:
                 board.remove(f"launcher/{name}")
         while not hurry() and group & discovery.serve_details(30)["applications"].keys():
@@ -116,7 +116,7 @@ def _declared(details: discovery.Details) -> list[dict[str, Any]]:
     ]
 
 
-def _apply(config: Mapping[str, Any]) -> None:
+def apply(config: Mapping[str, Any]) -> None:
     client = _get_global_client()
     assert client is not None
     client.deploy_apps(ServeDeploySchema.model_validate(config))

@@ -1,5 +1,6 @@
 """Finds Drover's applications in Serve's own account of the cluster."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -164,6 +165,7 @@ def _replicas(deployment: Details, notices: board.Notices, wanted: str) -> tuple
                 node=replica.get("node_id"),
                 actor=replica.get("actor_id"),
                 card=card,
+                age_s=time.time() - replica["start_time_s"],
             )
         )
     return tuple(views)

@@ -10,6 +10,7 @@ from serve_app.config.model import ModelConfig
 from serve_app.engine.calls import Facts
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
+_PROCESS_START_S = 8
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class ReplicaView:
     """None until Ray has found it room and started its process."""
     actor: str | None = None
     card: Card | None = None
+    age_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -111,8 +113,8 @@ class ModelView:
         )
 
     def _state(self) -> tuple[State, str]:
-        failed = [r.card.reason for r in self.placed if r.card and r.card.state == "failed"]
-        trouble = failed[0] if failed else self.failure
+        failed = [r.card for r in self.placed if r.card and r.card.state == "failed"]
+        trouble = (failed[0].reason or "no reason was given") if failed else self.failure
         serving = {r.card.state if r.card else "ready" for r in self.running} - {"failed"}
         if serving:
             if "ready" in serving or "asleep" not in serving:
@@ -122,11 +124,15 @@ class ModelView:
             return "starting", loading[0].card.reason if loading[0].card else ""
         if trouble:
             return "failed", trouble
-        if self.unplaceable or self.pending:
+        if self.unplaceable or any(r.age_s > _PROCESS_START_S for r in self.pending):
             return "waiting", self.unplaceable or f"waiting for a node with {self.need} free"
         if self.cap:
             return "idle", f"it gave its place to {self.cap.claimant}"
-        return ("starting", "") if self.floor else ("idle", "the next request starts it")
+        return (
+            ("starting", "")
+            if self.floor or self.pending
+            else ("idle", "the next request starts it")
+        )
 
 
 @dataclass(frozen=True)

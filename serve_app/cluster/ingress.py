@@ -31,16 +31,7 @@ class Ingress:
         self._follower = asyncio.create_task(self._backend.follow())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return self._serve
-
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_one_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                # Serve's own server adds this header, and clients would join the two.
-                message["headers"] = [h for h in message["headers"] if h[0] != b"x-request-id"]
-            await send(message)
-
-        await self._app(scope, receive, send_one_id)
+        return _one_request_id(self._app)
 
     def reconfigure(self, config: object) -> None:
         """Serve requires this of a deployment with a `user_config`, which marks it as ours."""
@@ -52,3 +43,17 @@ class Ingress:
 
     async def __del__(self) -> None:
         self._follower.cancel()
+
+
+def _one_request_id(app: ASGIApp) -> ASGIApp:
+    """Serve's own server adds this header to each reply, and clients would join the two."""
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_without_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [h for h in message["headers"] if h[0] != b"x-request-id"]
+            await send(message)
+
+        await app(scope, receive, send_without_id)
+
+    return wrapped

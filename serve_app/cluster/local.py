@@ -22,6 +22,8 @@ QUIET = {
     "RAY_AUTH_MODE": "token",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+# Ray's workers, and so the engines, would otherwise give way to every other process here.
+_FULL_SPEED = {"RAY_worker_niceness": "0"}
 
 
 def free_port() -> int:
@@ -66,10 +68,11 @@ class LocalNode:
         self._folder = tempfile.TemporaryDirectory(prefix="drover-", dir="/tmp")
         self._log = Path(self._folder.name) / "node.log"
         inherited = {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"}
+        defaults = _FULL_SPEED | fast_serve(Path(self._folder.name))
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "serve_app.cluster.node", json.dumps(settings)],
-                env=fast_serve(Path(self._folder.name)) | inherited | QUIET | dict(env or {}),
+                env=defaults | inherited | QUIET | dict(env or {}),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -88,7 +91,10 @@ class LocalNode:
 
     def stop(self) -> None:
         self.process.terminate()
-        self.process.communicate()
+        self.process.wait()
+        for pipe in (self.process.stdin, self.process.stdout):
+            if pipe:
+                pipe.close()
         self._folder.cleanup()
 
     def __enter__(self) -> Self:

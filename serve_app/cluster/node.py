@@ -67,7 +67,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         node = QuietNode(
-            params, head=head, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True
+            params, head=head, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=head
         )
         found = {"address": node.gcs_address, "dashboard": node.webui_url, "id": node.node_id}
         print(json.dumps(found | {"logs": node.get_logs_dir_path()}), file=answer, flush=True)

@@ -60,7 +60,10 @@ class Replica:
                 # One failure may be chance, and must not turn waiting requests away.
                 final = failures > 1 or isinstance(error, ConfigError)
                 self._note(state="failed" if final else "starting", reason=reason)
-                await asyncio.sleep(min(_MAX_BACKOFF_S, 0.25 * 2 ** min(failures, 10)))
+                asked_s = getattr(error, "retry_after_s", None) or 0
+                await asyncio.sleep(
+                    max(asked_s, min(_MAX_BACKOFF_S, 0.25 * 2 ** min(failures, 10)))
+                )
 
     async def _start(self) -> Supervisor:
         loop = asyncio.get_running_loop()
@@ -126,7 +129,7 @@ class Replica:
         self._publisher.cancel()
         if self._engine:
             await self._engine.stop()
-        self._held.close()
+        await asyncio.to_thread(self._held.close)
 
     def _note(self, **changes: Any) -> None:
         self._card = self._card.model_copy(update=changes)

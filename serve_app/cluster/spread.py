@@ -16,12 +16,19 @@ from serve_app.store.prepare import prepare
 
 
 def _prepare_here(config: ModelConfig, refresh: bool) -> str | DroverError:
+    notes: list[str] = []
     try:
         engine = find_engine(gpu=config.gpus > 0)
-        model = prepare(config, quantize=partial(quantize, engine), refresh=refresh)
+        model = prepare(
+            config, quantize=partial(quantize, engine), refresh=refresh, report=notes.append
+        )
     except DroverError as error:
         return error
     model.release()
+    if config.staging and not model.staged:
+        return ModelError(
+            f"it could not be staged in {config.staging.dir}: {'; '.join(notes[-1:])}"
+        )
     return str(model.weights)
 
 

@@ -1,0 +1,140 @@
+"""Configs as people write and save them, through the real command."""
+
+import pickle
+import socket
+import sys
+
+import pytest
+
+from serve_app.cli.main import main
+from serve_app.config.file import load
+from serve_app.errors import TooManyRequests
+from tests.support.cluster import ROOT
+
+CLEAN = (ROOT / "configs/default.yaml").read_text()
+
+
+@pytest.fixture
+def drover(tmp_path, monkeypatch, capsys):
+    """Runs a command on a config's text. Returns its exit status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(text, *words):
+        (tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        monkeypatch.setattr(sys, "argv", ["drover", *(words or ("check", "c.yaml"))])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def changed(old, new):
+    assert old in CLEAN
+    return CLEAN.replace(old, new)
+
+
+def added(line):
+    return f"{CLEAN}      {line}\n"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        f"---\n{CLEAN}\n\n".encode(),
+        changed("4096", '"4096"').encode(),
+        changed("4096", "4k").encode(),
+        changed("[gpt-4o-mini]", "gpt-4o-mini").encode(),
+    ],
+    ids=range(9),
+)
+def test_every_way_of_saving_reads_the_same(saved, tmp_path):
+    (tmp_path / "c.yaml").write_bytes(saved)
+    assert load(tmp_path / "c.yaml").models == load(ROOT / "configs/default.yaml").models
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            changed("slots:", "slot:"),
+            "c.yaml:15: smollm2: slot: unknown key; did you mean 'slots'?",
+        ),
+        (changed("      cpus", "\tcpus"), "c.yaml:16: YAML does not allow a tab"),
+        (added("slots: 8"), "c.yaml:18: slots is already set on line 15"),
+        (changed("cpus: 1", "cpus: yes"), "c.yaml:16: smollm2: cpus: expected a number"),
+        (added("gpus: 1.5"), "c.yaml:18: smollm2: gpus: Ray grants a fraction of one GPU"),
+        (changed("max_replicas", "max_replica"), "c.yaml:17: smollm2: autoscaling.max_replica"),
+        (added("engine_args: --port 9"), "c.yaml:18: smollm2: engine_args"),
+        (added("engine_args: [--tools, all]"), "--tools"),
+        (added('engine_args: "--seed \'1"'), "engine_args: No closing quotation"),
+        (added("kv_store: {dri: /x}"), "kv_store.dri: unknown key; did you mean 'dir'?"),
+        (changed("name: smollm2", "name: org/model"), "put such a name under `aliases`"),
+        (changed("name: smollm2", "name: ingress"), "another application has this name"),
+        (changed("    route_prefix: null\n", ""), "route_prefix: set this to null"),
+        (changed("build_model", "build_modle"), "did you mean 'serve_app:build_model'?"),
+        (changed("      cpus", "    cpus").replace("      autos", "    autos"), "under `args`"),
+        (changed("args: {}", "args: {default_model: x}"), "no model is called 'x'"),
+        (changed("http_options", "http_option"), "c.yaml:2: http_option: unknown key; did you"),
+        (changed("8000", "eighty"), "c.yaml:2: http_options.port"),
+        (f"{CLEAN}    deployments: [{{name: replica}}]\n", "is called Replica"),
+        ("", "needs a list under `applications`"),
+        ("applications: [3]", "application 1: application: expected keys"),
+        ("a: [", "c.yaml:1:"),
+        ("# é\n".encode("latin-1"), "c.yaml:1: this is not UTF-8"),
+    ],
+    ids=range(23),
+)
+def test_a_fault_is_named_with_its_line(drover, text, message):
+    status, printed = drover(text)
+    assert status == 2 and message in printed
+
+
+def test_a_misplaced_secret_is_not_repeated(drover):
+    status, printed = drover(changed("args: {}", "args: {api_keys: hunter2}"))
+    assert status == 2 and "DROVER_API_KEYS" in printed and "hunter2" not in printed
+
+
+def test_an_override_warns_of_what_it_discards(drover):
+    override = "    deployments: [{name: Replica, autoscaling_config: {max_replicas: 3}}]\n"
+    status, printed = drover(CLEAN + override)
+    assert status == 0 and "c.yaml:18: smollm2: this `autoscaling_config` replaces" in printed
+
+
+def test_a_missing_file_and_bad_usage_are_status_2(drover):
+    assert drover("", "check", "nope.yaml") == (
+        2,
+        "error: cannot read nope.yaml: No such file or directory\n",
+    )
+    assert drover(CLEAN, "serve", "c.yaml", "--model", "a/b")[0] == 2
+
+
+def test_serve_refuses_an_open_port_without_keys(drover):
+    status, printed = drover(CLEAN, "serve", "c.yaml", "--host", "0.0.0.0")
+    assert status == 2 and "DROVER_API_KEYS" in printed
+
+
+def test_serve_names_a_port_in_use_and_a_missing_model_before_starting_ray(drover):
+    missing = changed("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0", "/no/such.gguf")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        status, printed = drover(missing, "serve", "c.yaml", "--port", port)
+        assert status == 1 and f"cannot listen on 127.0.0.1:{port}" in printed
+    status, printed = drover(missing, "serve", "c.yaml", "--port", port)
+    assert status == 1 and "c.yaml:12: smollm2: source:" in printed and "/no/such.gguf" in printed
+
+
+def test_errors_keep_their_fields_between_processes():
+    error = pickle.loads(pickle.dumps(TooManyRequests("full", code="queue_full", retry_after_s=2)))
+    assert (str(error), error.status, error.code, error.retry_after_s) == (
+        "full",
+        429,
+        "queue_full",
+        2,
+    )

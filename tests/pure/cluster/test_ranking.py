@@ -1,0 +1,85 @@
+from collections import Counter
+
+from serve_app.cluster.ranking import Candidate, Holders, choose
+
+REPLICAS = ["a", "b", "c", "d"]
+
+
+def pick(loads, own=False, avoid=(), states=None):
+    ranked = [Candidate(r, load, (states or {}).get(r, "ready")) for r, load in loads.items()]
+    return choose(ranked, own, 4, avoid).id
+
+
+def test_a_conversation_stays_while_its_replica_has_a_free_slot():
+    assert pick({"a": 3, "b": 0}, own=True) == "a"
+    assert pick({"a": 4, "b": 0}, own=True) == "b"
+
+
+def test_a_popular_system_prompt_spreads_evenly():
+    holders, loads = Holders(), Counter()
+    for number in range(12):
+        prefixes = ("system", f"question {number}")
+        liked = holders.prefer(REPLICAS, prefixes, prefixes[-1])
+        chosen = pick({r: loads[r] for r in liked.order}, liked.own)
+        holders.note(prefixes, chosen)
+        loads[chosen] += 1
+    assert set(loads.values()) == {3}
+
+
+def test_a_shared_prefix_is_followed_when_that_costs_nothing():
+    holders = Holders()
+    holders.note(("system", "one"), "c")
+    assert holders.prefer(REPLICAS, ("system", "two"), "two").order[0] == "c"
+
+
+def test_a_sleeping_replica_is_woken_only_when_no_other_can_start():
+    assert pick({"a": 0, "b": 3}, own=True, states={"a": "asleep"}) == "b"
+    assert pick({"a": 0, "b": 4}, own=True, states={"a": "asleep"}) == "a"
+
+
+def test_when_all_are_full_the_shortest_queue_wins():
+    assert pick({"a": 7, "b": 5, "c": 6}, own=True) == "b"
+
+
+def test_failed_replicas_are_a_last_resort():
+    assert pick({"a": 0, "b": 9}, avoid={"a"}) == "b"
+    assert pick({"a": 0, "b": 9}, states={"a": "restarting"}) == "b"
+    assert pick({"a": 0, "b": 9}, avoid={"b"}, states={"a": "restarting"}) == "b"
+    assert pick({"a": 0}, avoid={"a"}) == "a"
+
+
+def test_a_follow_up_goes_where_its_last_turn_went():
+    holders = Holders()
+    elsewhere = holders.prefer(REPLICAS, (), "opening").order[-1]
+    holders.note(("s", "q1"), elsewhere)
+    liked = holders.prefer(REPLICAS, ("s", "q1", "a1", "q2"), "opening")
+    assert liked.own and liked.order[0] == elsewhere
+
+
+def test_another_ingress_finds_the_conversation_without_being_told():
+    first, second = Holders(), Holders()
+    first.note(("s", "someone else"), "a")
+    second.note(("s", "someone else"), "b")
+    for number in range(50):
+        opening = (f"s{number}", f"q{number}")
+        began_on = first.prefer(REPLICAS, opening, opening[-1]).order[0]
+        assert second.prefer(REPLICAS, (*opening, "a", "q"), opening[-1]).order[0] == began_on
+
+
+def test_a_new_replica_takes_only_its_share():
+    def home(replicas):
+        return [Holders().prefer(replicas, (), f"key {n}").order[0] for n in range(1000)]
+
+    moved = [
+        new for old, new in zip(home(REPLICAS), home([*REPLICAS, "e"]), strict=True) if old != new
+    ]
+    assert set(moved) == {"e"} and 150 < len(moved) < 250
+
+
+def test_old_prefixes_are_forgotten():
+    holders = Holders(size=2)
+    unlikely = holders.prefer(REPLICAS, (), "x").order[-1]
+    for prefix in ("one", "two", "three"):
+        holders.note((prefix,), unlikely)
+    assert holders.prefer(REPLICAS, ("three",), "x").order[0] == unlikely
+    assert holders.prefer(REPLICAS, ("one",), "x").order[0] != unlikely

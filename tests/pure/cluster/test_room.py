@@ -1,0 +1,124 @@
+from dataclasses import replace
+
+import pytest
+
+from serve_app.cluster.fleet import Fleet, ModelView, Need, Node, ReplicaView, unplaceable
+from serve_app.cluster.records import Card
+from serve_app.cluster.room import Demand, make_room, to_retire, wants_room
+from serve_app.config.model import ModelConfig
+
+NOW = 1000.0
+PENDING = ReplicaView("pending")
+WAITING = Demand(in_flight=1, pending_s=0.1)
+
+
+def running(node="n", used=0.0, ready=1.0, state="ready", **more):
+    card = Card(digest="d", state=state, last_used=used, ready_at=ready)
+    return ReplicaView(f"r{used}", running=state != "failed", node=node, card=card, **more)
+
+
+def model(name, *replicas, need=None, **more):
+    return ModelView(
+        name, ModelConfig(source="a/b"), "d", Need(need or {"CPU": 2}), replicas, **more
+    )
+
+
+def fleet(*models, total=None, available=None):
+    node = Node("n", total or {"CPU": 4}, available or {})
+    return Fleet({m.name: m for m in models}, (node,))
+
+
+def room(*others, want=None, demand=WAITING, demands=None, **node):
+    claimant = want or model("new", PENDING)
+    demands = {claimant.name: demand} | (demands or {})
+    return make_room(claimant, fleet(claimant, *others, **node), demands, NOW)
+
+
+def test_the_least_recently_used_idle_model_gives_way_at_once():
+    assert room(model("a", running(used=900)), model("b", running(used=800))) == {"b": 0}
+
+
+def test_as_many_give_way_as_it_takes():
+    want = model("new", PENDING, need={"CPU": 4})
+    assert room(model("a", running()), model("b", running()), want=want) == {"a": 0, "b": 0}
+
+
+def test_nobody_gives_way_when_that_would_not_be_enough():
+    want = model("new", PENDING, need={"CPU": 4})
+    assert room(model("a", running(), floor=1), model("b", running()), want=want) == {}
+
+
+def test_nobody_gives_way_for_a_replica_whose_process_is_merely_starting():
+    assert room(model("a", running()), available={"CPU": 0}) == {}
+
+
+def test_work_outside_drover_is_counted_once_the_start_is_overdue():
+    overdue = replace(WAITING, pending_s=11)
+    assert room(model("a", running()), demand=overdue, available={"CPU": 0}) == {"a": 0}
+
+
+def test_room_that_is_on_its_way_is_not_taken_twice():
+    leaving = ReplicaView("old", stopping=True, node="n")
+    assert room(model("a", leaving), model("b", running())) == {}
+
+
+def test_min_replicas_and_foreign_policies_are_respected():
+    assert room(model("a", running(), floor=1), model("b", running(), yields=False)) == {}
+    assert room(model("a", running(), running(), floor=1)) == {"a": 1}
+
+
+@pytest.mark.parametrize(
+    ("waited", "served", "expected"), [(19, 100, {}), (21, 19, {}), (21, 21, {"a": 0})]
+)
+def test_a_busy_model_drains_after_the_wait_and_a_full_turn(waited, served, expected):
+    busy = model("a", running(used=NOW, ready=NOW - served))
+    demand = replace(WAITING, pending_s=waited)
+    assert room(busy, demand=demand, demands={"a": Demand(3)}, total={"CPU": 2}) == expected
+
+
+def test_a_model_that_is_served_never_takes_from_a_busy_one():
+    want, demand = model("new", running(), PENDING), Demand(in_flight=9, pending_s=99)
+    assert room(model("a", running(used=NOW)), want=want, demand=demand) == {}
+
+
+def test_a_broken_model_gives_way_even_with_requests():
+    broken = model("a", running(used=NOW, state="failed"))
+    assert room(broken, demands={"a": Demand(1)}, total={"CPU": 2}) == {"a": 0}
+
+
+def test_a_growing_model_is_kept_from_snatching_the_place():
+    growing = model("b", running(used=NOW), PENDING)
+    assert room(model("a", running()), growing) == {"a": 0, "b": 1}
+
+
+def test_only_holders_of_what_is_short_give_way():
+    want = model("new", PENDING, need={"CPU": 1, "GPU": 1})
+    cpu, gpu = model("cpu", running(used=1)), model("gpu", running(used=2), need={"GPU": 1})
+    assert room(cpu, gpu, want=want, total={"CPU": 8, "GPU": 1}) == {"gpu": 0}
+
+
+def test_who_wants_room():
+    assert wants_room(model("a", PENDING), WAITING)
+    assert wants_room(model("a", PENDING, floor=1), Demand())
+    assert not wants_room(model("a", PENDING), Demand())
+    assert not wants_room(model("a", running(), PENDING), Demand(in_flight=4))
+    assert not wants_room(model("a", PENDING, unplaceable="no node"), WAITING)
+
+
+def test_an_old_replica_retires_only_when_its_replacement_has_no_room():
+    updating = model("a", running(outdated=True), PENDING)
+    tight, roomy = fleet(updating, total={"CPU": 2}), fleet(updating)
+    assert to_retire(updating, Demand(pending_s=6), tight) == updating.replicas[0]
+    assert to_retire(updating, Demand(pending_s=1), tight) is None
+    assert to_retire(updating, Demand(pending_s=6), roomy) is None
+    assert to_retire(replace(updating, unplaceable="no node"), Demand(pending_s=99), tight) is None
+
+
+@pytest.mark.parametrize(
+    ("selector", "fits"),
+    [("a", True), ("b", False), ("!b", True), ("in(b, a)", True), ("!in(a,b)", False)],
+)
+def test_label_selectors(selector, fits):
+    nodes = (Node("n", {"CPU": 1}, {}, {"zone": "a"}),)
+    reason = unplaceable(Need({"CPU": 1}, {"zone": selector}), nodes)
+    assert (reason == "") if fits else f"no node has 1 CPU and the label zone={selector}" in reason

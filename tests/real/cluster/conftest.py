@@ -1,0 +1,49 @@
+"""One cluster of two nodes for all these tests, since starting one is slow."""
+
+import pytest
+
+from tests.support import assets, fake_engine
+from tests.support.cluster import Cluster, ingress_app, model_app, until
+
+STANDING = ("ingress", "smollm2", "minilm")
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory, chat_gguf, embed_gguf):
+    """Serve's defaults, started by a plain `serve run`. The head's two CPUs are left free."""
+    folder = tmp_path_factory.mktemp("cluster")
+    with Cluster(folder, num_cpus=2, labels={"role": "small"}, include_dashboard=True) as cluster:
+        cluster.add_node(
+            "large",
+            num_cpus=64,
+            num_gpus=4,
+            resources={"accelerator_type:L4": 1},
+            labels={"ray.io/accelerator-type": "L4"},
+        ).wait()
+        apps = (
+            ingress_app(),
+            model_app("smollm2", on="large", aliases=["team/chat"], context=2048),
+            model_app("minilm", on="large", source=assets.EMBED, context=512),
+        )
+        cluster.apps = {app["name"]: app for app in apps}
+        file = cluster.write("standing.yaml")
+        cluster.run("serve", "run", "--non-blocking", "--address", cluster.address, file)
+        cluster.ready("smollm2")
+        cluster.ready("minilm")
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared):
+    """The shared cluster. What a test adds to it is removed afterwards."""
+    yield shared
+    added = shared.apps.keys() - set(STANDING)
+    if added:
+        shared.drop(*added)
+        until(lambda: not added & shared.details()["applications"].keys())
+
+
+@pytest.fixture(scope="session")
+def fake(tmp_path_factory):
+    """The environment that gives a model application the fake engine."""
+    return {"DROVER_LLAMA_SERVER": str(fake_engine.launcher(tmp_path_factory.mktemp("fake")))}

@@ -1,0 +1,131 @@
+"""What a new user does. `test_launcher.py` runs this inside a network namespace of its own."""
+
+import os
+import random
+import signal
+import statistics
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.api_clients import CHAT, TEXT, Clients, Streamed, events_in, user
+from tests.support.cluster import BIN, ROOT, alive, until
+
+URL = "http://127.0.0.1:8000"
+WORDS = ["river", "stone", "cloud", "apple", "house", "green", "light", "water", "music", "table"]
+
+
+@pytest.fixture(scope="module")
+def launcher(tmp_path_factory):
+    log = tmp_path_factory.mktemp("launcher") / "log"
+    env = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
+    with log.open("w") as out:
+        process = subprocess.Popen(
+            [BIN / "drover", "serve", "configs/default.yaml"],
+            cwd=ROOT, env=env, stdout=out, stderr=out, start_new_session=True,
+        )  # fmt: skip
+    process.log = log
+    try:
+        until(lambda: "curl" in log.read_text() or process.poll() is not None, 150)
+        assert process.poll() is None, log.read_text()
+        yield process
+    finally:
+        process.kill()
+
+
+@pytest.fixture(scope="module")
+def clients(launcher):
+    return Clients(URL, model="smollm2")
+
+
+def replicas(clients):
+    return clients.http.get("/v1/models/smollm2").json()["replicas"]
+
+
+def test_the_first_request_is_as_quick_as_a_later_uncached_one(clients):
+    def timed(seed):
+        prompt = f"{seed} " + " ".join(random.Random(seed).choices(WORDS, k=60))
+        began = time.perf_counter()
+        reply = clients.post(TEXT, prompt=prompt, max_tokens=24, ignore_eos=True).json()
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] <= 2
+        return time.perf_counter() - began
+
+    first, *later = map(timed, range(4))
+    print(f"first request: {first / statistics.median(later):.2f}x a later one")
+    assert first < 1.5 * statistics.median(later)
+
+
+def test_the_printed_curl_line_works(launcher):
+    (line,) = [line for line in launcher.log.read_text().splitlines() if "curl" in line]
+    done = subprocess.run(f"{line} -sS --fail", shell=True, capture_output=True, text=True)
+    assert '"role":"assistant"' in done.stdout, done.stderr
+
+
+def test_the_openai_sdk(clients):
+    sdk = clients.openai
+    assert "smollm2" in [model.id for model in sdk.models.list()]
+    ask = {"model": "gpt-4o-mini", "max_tokens": 12, "temperature": 0}
+    question = user("What is the capital of France?")
+    raw = sdk.chat.completions.with_raw_response.create(messages=question, **ask)
+    assert "Paris" in raw.parse().choices[0].message.content
+    assert len(raw.headers.get_list("x-request-id")) == 1 and raw.headers["x-drover-replica"]
+    chunks = sdk.chat.completions.create(messages=question, stream=True, **ask)
+    assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    prompt = "The capital of France is"
+    assert "Paris" in sdk.completions.create(prompt=prompt, **ask).choices[0].text
+    chunks = sdk.completions.create(prompt=prompt, stream=True, **ask)
+    assert "Paris" in "".join(chunk.choices[0].text for chunk in chunks)
+
+
+def test_replicas_have_the_real_home_and_ray_wants_its_token(launcher, clients):
+    family = psutil.Process(launcher.pid).children(recursive=True)
+    engines = [p for p in family if p.name() == "llama-server"]
+    assert {p.environ()["HOME"] for p in engines} == {os.environ["HOME"]}
+    assert not Path("~/ray_bootstrap_config.yaml").expanduser().exists()
+    assert "Ray is running at 127.0.0.1:" in launcher.log.read_text()
+    jobs = "http://127.0.0.1:8265/api/jobs/"
+    token = Path("~/.ray/auth_token").expanduser().read_text().strip()
+    assert clients.http.get(jobs).status_code == 401
+    assert clients.http.get(jobs, headers={"authorization": f"Bearer {token}"}).status_code == 200
+
+
+def test_it_scales_up_under_overload_and_back_when_idle(clients):
+    done, served_by = threading.Event(), set()
+
+    def load():
+        while not done.is_set():
+            reply = clients.post(TEXT, prompt="One day", max_tokens=24, ignore_eos=True)
+            assert reply.status_code == 200, reply.text
+            served_by.add(reply.headers["x-drover-replica"])
+
+    began = time.monotonic()
+    with ThreadPoolExecutor(12) as pool:
+        loads = [pool.submit(load) for _ in range(12)]
+        try:
+            until(lambda: replicas(clients) == 2, 15)
+            print(f"two replicas after {time.monotonic() - began:.1f} s")
+            until(lambda: len(served_by) == 2, 15)
+        finally:
+            done.set()
+    for finished in loads:
+        finished.result()
+    until(lambda: replicas(clients) == 1, 45)
+
+
+def test_ctrl_c_lets_a_stream_finish_and_leaves_no_process(launcher, clients):
+    family = psutil.Process(launcher.pid).children(recursive=True)
+    ask = {"max_tokens": 400, "ignore_eos": True, "stream_options": {"include_usage": True}}
+    with clients.open(CHAT, messages=user("Tell a story."), **ask) as response:
+        events = events_in(response.iter_lines())
+        first = next(events)
+        os.killpg(launcher.pid, signal.SIGINT)  # As a terminal does.
+        stream = Streamed.of([first, *events])
+    assert stream.usage["completion_tokens"] == 400
+    assert launcher.wait(60) == 0
+    assert [p for p in family if alive(p.pid)] == []
+    assert "Traceback" not in launcher.log.read_text()

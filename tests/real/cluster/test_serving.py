@@ -1,0 +1,79 @@
+"""The API through Serve's default proxy and handles."""
+
+import base64
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from tests.support.api_clients import CHAT, TEXT, error_of, user
+from tests.support.cluster import until
+
+
+def card(cluster):
+    (replica,) = cluster.view("smollm2").running
+    return replica.card
+
+
+def test_routes_by_model_and_alias(shared):
+    sdk = shared.clients().openai
+    question = user("What is the capital of France?")
+    reply = sdk.chat.completions.create(model="team/chat", messages=question, temperature=0)
+    assert reply.model == "team/chat" and "Paris" in reply.choices[0].message.content
+    assert len(sdk.embeddings.create(model="minilm", input="a cat").data[0].embedding) == 384
+    message = shared.clients().anthropic.messages.create(
+        model="smollm2", messages=question, max_tokens=4
+    )
+    assert message.usage.output_tokens == 4
+    assert error_of(shared.clients("nope").post(TEXT, prompt="a"), 404)["code"] == "model_not_found"
+
+
+def test_only_health_needs_no_key(shared):
+    assert httpx.get(f"{shared.url}/health").status_code == 200
+    assert httpx.get(f"{shared.url}/ready").status_code == 200
+    error_of(httpx.post(shared.url + TEXT, json={"model": "smollm2", "prompt": "a"}), 401)
+
+
+def test_a_reply_has_one_request_id_and_names_its_replica(shared):
+    reply = shared.clients("smollm2").post(
+        TEXT, {"x-request-id": "mine-1"}, prompt="a", max_tokens=1
+    )
+    assert reply.headers.get_list("x-request-id") == ["mine-1"]
+    assert reply.headers["x-drover-replica"] in shared.engines("smollm2")
+
+
+def test_bodies_past_the_limit_of_grpc_pass_both_ways(shared):
+    clients = shared.clients("smollm2")
+    ballast = base64.b64encode(bytes(20 * 2**20)).decode()
+    message = {"role": "user", "content": "Hi", "name": ballast}
+    assert clients.whole(CHAT, messages=[message], max_tokens=2).usage.completion_tokens == 2
+    reply = clients.post("/tokenize", content="a b " * 100_000, with_pieces=True)
+    assert len(reply.content) > 2**22 and len(reply.json()["tokens"]) == 200_001
+
+
+def test_a_body_past_the_stated_limit_is_refused(shared):
+    body = json.dumps({"model": "smollm2", "prompt": "a" * 65 * 2**20})
+    error_of(shared.clients().http.post(TEXT, content=body), 413)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_clients_that_leave_stop_their_generation(shared, stream):
+    body = {"model": "smollm2", "prompt": "Once", "max_tokens": 2000, "ignore_eos": True}
+    clients = shared.clients()
+
+    def ask_and_leave(_):
+        with pytest.raises(httpx.TimeoutException):
+            if stream:
+                with clients.http.stream("POST", TEXT, json=body | {"stream": True}, timeout=1.5):
+                    until(lambda: card(shared).queued > 0, 10)
+                    raise httpx.ReadTimeout("gave up")
+            clients.http.post(TEXT, json=body, timeout=1.5)
+
+    # Four hold the slots, six wait in the replica, and the others in Serve's router.
+    with ThreadPoolExecutor(13) as pool:
+        leaving = pool.map(ask_and_leave, range(13))
+        until(lambda: card(shared).busy == 4, 10)
+        list(leaving)
+    until(lambda: card(shared).busy == card(shared).queued == 0, 8)
+    until(lambda: shared.in_flight("smollm2") == 0, 5)

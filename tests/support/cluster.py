@@ -1,0 +1,230 @@
+"""A Ray cluster of several nodes on loopback, and ways to watch Drover on it."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import yaml
+
+from serve_app.cluster import deploy, discovery
+from serve_app.cluster.local import LocalNode, free_port
+from serve_app.config.document import Document
+from serve_app.config.file import INGRESS_PATH, MODEL_PATH, parse
+from tests.support import assets
+from tests.support.api_clients import CHAT, TEXT, Clients, Streamed, events_in, user
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
+KEY = "cluster-test-key"
+
+
+def until(condition, timeout_s=90, what=None):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"never happened: {what() if what else condition}"
+        time.sleep(0.15)
+    return value
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def ingress_app(**args):
+    return {"name": "ingress", "route_prefix": "/", "import_path": INGRESS_PATH, "args": args}
+
+
+def model_app(name, *, on=None, replicas=(1, 1), env=None, scaling=None, **args):
+    """`on` is a node's `role` label."""
+    lowest, highest = replicas
+    args = {"source": assets.CHAT, "context": 1024} | args
+    args["autoscaling"] = {"min_replicas": lowest, "max_replicas": highest} | (scaling or {})
+    if on:
+        args["node_labels"] = {"role": on}
+    app = {"name": name, "route_prefix": None, "import_path": MODEL_PATH, "args": args}
+    return app | ({"runtime_env": {"env_vars": env}} if env else {})
+
+
+class Cluster:
+    """Serve's default proxy fronts it, unless `haproxy` asks for the launcher's way."""
+
+    def __init__(self, folder, *, haproxy=False, env=None, **head):
+        self.folder, self.key, self.port = Path(folder), KEY, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.node_env = {"DROVER_API_KEYS": KEY, "HF_HUB_OFFLINE": "1"} | (env or {})
+        if not haproxy:
+            self.node_env["RAY_SERVE_ENABLE_HA_PROXY"] = "0"
+        self.apps = {}
+        self._watcher = self.clients()
+        self._stack = contextlib.ExitStack()
+        self.head = self._stack.enter_context(LocalNode(self.node_env, **head))
+
+    def __enter__(self):
+        try:
+            self.head.wait()
+            self.address, self.dashboard = self.head.address, f"http://{self.head.dashboard}"
+            deploy.connect(self.address)
+        except BaseException:
+            self._stack.close()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        deploy.disconnect()
+        self._stack.close()
+
+    @property
+    def env(self):
+        return os.environ | self.node_env | {"DROVER_API_KEY": KEY}
+
+    def add_node(self, role, env=None, labels=None, **settings):
+        labels = {"role": role} | (labels or {})
+        node = LocalNode(
+            self.node_env | (env or {}), gcs_address=self.address, labels=labels, **settings
+        )
+        return self._stack.enter_context(node)
+
+    def config(self, apps=None):
+        return {
+            # The nodes share one address, so only one of them can have the port.
+            "proxy_location": "HeadOnly",
+            "http_options": {"host": "127.0.0.1", "port": self.port},
+            "applications": list(self.apps.values() if apps is None else apps),
+        }
+
+    def write(self, name, apps=None):
+        path = self.folder / name
+        path.write_text(yaml.safe_dump(self.config(apps)))
+        return path
+
+    def run(self, *command, check=True, timeout=120):
+        done = subprocess.run(
+            [BIN / command[0], *command[1:]],
+            env=self.env,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert not check or done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    def start(self, *apps):
+        """Starts Serve with these applications."""
+        self.apps = {app["name"]: app for app in apps}
+        deploy.add(parse(Document("cluster", self.config(), {})))
+
+    def put(self, *apps):
+        """Adds or changes these applications, as `serve deploy` of the whole config would."""
+        self.apps |= {app["name"]: app for app in apps}
+        deploy.apply(self.config())
+
+    def drop(self, *names):
+        for name in names:
+            self.apps.pop(name, None)
+        deploy.apply(self.config())
+
+    def clients(self, model=None):
+        return Clients(self.url, self.key, model)
+
+    def details(self):
+        return discovery.serve_details(30)
+
+    def view(self, name):
+        return discovery.look(30).models.get(name)
+
+    def wait(self, name, condition, timeout_s=90):
+        def check():
+            view = self.view(name)
+            return view if view and view.digest and condition(view) else None
+
+        return until(check, timeout_s, what=lambda: self.view(name))
+
+    def ready(self, name, replicas=1):
+        """Waits until that many replicas serve, and the ingress knows it."""
+
+        def warm(view):
+            cards = [r.card for r in view.running if r.card and not r.outdated]
+            return len(view.placed) == replicas == sum(card.ready_at > 0 for card in cards)
+
+        view = self.wait(name, warm)
+        until(lambda: self.listed().get(name, {}).get("replicas") == replicas)
+        return view
+
+    def listed(self):
+        try:
+            reply = self._watcher.http.get("/v1/models")
+        except httpx.TransportError:
+            return {}
+        return {m["id"]: m for m in reply.json()["data"]} if reply.status_code == 200 else {}
+
+    def in_flight(self, name):
+        """Calls that the ingress has open to the model."""
+        reports = discovery.look(30).traffic.values()
+        return sum(report.models[name].in_flight for report in reports)
+
+    def logged(self, text):
+        """The lines of Serve's logs that hold the text."""
+        files = Path(self.head.logs, "serve").glob("replica_*.log")
+        return [line for file in files for line in file.read_text().splitlines() if text in line]
+
+    def engines(self, name):
+        """The engine's pid for each running replica."""
+        cards = {r.id: r.card for r in self.view(name).running if r.card}
+        return {r: card.members[0].pid for r, card in cards.items() if card.members[0].pid}
+
+
+@contextlib.contextmanager
+def traffic(cluster, model, clients=1, **body):
+    """Sends requests without pause during the block. Yields the replica of each; all must succeed."""
+    done, served = threading.Event(), []
+
+    def send():
+        mine = cluster.clients(model)
+        while not done.is_set():
+            reply = mine.post(TEXT, **{"prompt": "Once", "max_tokens": 4} | body)
+            assert reply.status_code == 200, reply.text
+            served.append(reply.headers["x-drover-replica"])
+
+    with ThreadPoolExecutor(clients) as pool:
+        senders = [pool.submit(send) for _ in range(clients)]
+        try:
+            yield served
+        finally:
+            done.set()
+    for sender in senders:
+        sender.result()
+
+
+@contextlib.contextmanager
+def midstream(cluster, model, tokens, path=CHAT, **body):
+    """Runs the block once a stream has begun, and then checks that it ends whole.
+
+    Yields a namespace with the `replica` that began it, and afterwards the `stream`.
+    """
+    body |= {"messages": user("Tell a story.")} if path == CHAT else {"prompt": "Once upon a time"}
+    body |= {"max_tokens": tokens, "ignore_eos": True, "stream_options": {"include_usage": True}}
+    with cluster.clients(model).open(path, **body) as response:
+        assert response.status_code == 200, response.read()
+        events = events_in(response.iter_lines())
+        begun = [next(events) for _ in range(4)]
+        seen = SimpleNamespace(replica=response.headers["x-drover-replica"])
+        yield seen
+        seen.stream = Streamed.of([*begun, *events])
+    assert seen.stream.usage["completion_tokens"] == tokens
+    assert seen.stream.finish() == "length"
+
+
+def counted(tokens):
+    """What the fake engine says in that many tokens."""
+    return "".join(f"t{n} " for n in range(tokens))
