@@ -10,7 +10,7 @@ from functools import cache
 
 import uvicorn
 
-from serve_app.api.app import create_app
+from serve_app.api.app import ROUTES, create_app
 from serve_app.api.backend import Model, Reply
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
@@ -50,10 +50,10 @@ class LocalApi(Clients):
 
 
 @contextmanager
-def serving(backend, *, key=None, model=None, **settings):
+def serving(backend, *, key=None, model=None, routes=ROUTES, **settings):
     records = []
     config = IngressConfig.parse(settings)
-    app = create_app(config, backend, host="127.0.0.1", observe=records.append)
+    app = create_app(config, backend, host="127.0.0.1", observe=records.append, routes=routes)
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, access_log=False))
     listener = socket.socket(proto=socket.IPPROTO_TCP)
     listener.bind(("127.0.0.1", 0))

@@ -122,7 +122,13 @@ class ChatGeneration(Generation):
         if calls := reader.feed(delta.pop("content", "")):
             self._calling = True
             delta["tool_calls"] = calls
-        return "tool_calls" if reason == "stop" and reader.calls else reason
+        if reason == "stop" and not reader.calls:
+            raise BadRequest(
+                "The model ended without the required tool call. Either a stop string cut it "
+                "short, or the engine could not turn the tool's parameters into a grammar.",
+                param="tool_choice",
+            )
+        return "tool_calls" if reason == "stop" else reason
 
     def _read_stops(self, reader: StopReader, delta: Json, reason: str | None) -> str | None:
         last = bool(reason) or "tool_calls" in delta

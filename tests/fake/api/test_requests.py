@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from serve_app.api.app import ROUTES
+from serve_app.api.route import Route
+from serve_app.api.routes import chat
 from tests.support.api_clients import CHAT, TEXT, error_of, user, wait_until
 from tests.support.api_samples import SAMPLES, places
 from tests.support.scripted_backend import PROMPT_TOKENS, TOKENS, Raw, model
@@ -73,6 +75,16 @@ def test_each_request_is_recorded_once_without_its_text(api, caplog):
         assert (api.record(refused).status, api.record(refused).code) == (400, "invalid_request")
 
 
+def test_an_added_route_can_run_a_body_on_another(serve):
+    async def wrapped(job, body):
+        return {"output": await chat.handle(job, body["input"])}
+
+    api = serve(routes=[*ROUTES, Route("/wrapped", wrapped)])
+    response = api.post("/wrapped", input=HI)
+    assert response.json()["output"]["object"] == "chat.completion"
+    assert (api.record(response).route, api.record(response).model) == ("/wrapped", "m")
+
+
 def test_a_bug_is_a_500_that_gives_everything_back(api, caplog):
     api.backend.plan = [KeyError("oops")]
     response = api.post(CHAT, **HI)
@@ -133,6 +145,11 @@ def test_engine_fields_cannot_lift_the_operators_limits(serve, path):
 def test_what_cannot_be_honoured_is_refused_by_name(api, path, body, param):
     assert error_of(api.post(path, **HI | body), 400)["param"] == param
     assert not api.backend.calls
+
+
+def test_prose_never_passes_for_a_required_call(api):
+    response = api.post(CHAT, **HI, tools=[{"function": {"name": "f"}}], tool_choice="required")
+    assert error_of(response, 400)["param"] == "tool_choice"
 
 
 def test_harmless_extras_and_nulls_change_nothing(api):
