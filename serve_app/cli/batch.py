@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import resource
 import signal
 import time
@@ -15,7 +14,7 @@ import typer
 from serve_app.cli.output import console, results, say
 from serve_app.config.file import ServeFile, load
 from serve_app.errors import ConfigError, DroverError
-from serve_app.jobs.endpoint import Endpoint, find_key, locate
+from serve_app.jobs.endpoint import Endpoint, find_key, locate, ray_address
 
 if TYPE_CHECKING:
     from serve_app.jobs.batch import Batch
@@ -58,7 +57,7 @@ def batch(
         )
     file, key = load(config) if config else None, find_key()
     if file:
-        address = address or os.environ.get("RAY_ADDRESS") or None
+        address = ray_address(address)
     _allow_more_sockets()
     try:
         with (

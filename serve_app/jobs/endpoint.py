@@ -24,10 +24,21 @@ def locate(url: str | None = None, address: str | None = None) -> str:
         raise ConfigError("give the endpoint's URL or a Ray address, not both")
     if not address and (url := url or os.environ.get("DROVER_URL")):
         return _base_url(url)
-    address = address or os.environ.get("RAY_ADDRESS")
-    if address or _in_ray():
-        return _ask_cluster(address or "auto")
-    return DEFAULT_URL
+    if _in_ray():
+        return _ask_cluster("auto")
+    address = ray_address(address)
+    return _ask_cluster(address) if address else DEFAULT_URL
+
+
+def ray_address(given: str | None) -> str | None:
+    address = given or os.environ.get("RAY_ADDRESS") or None
+    # People set RAY_ADDRESS to the dashboard's URL for `ray job submit`.
+    if address and address.startswith(("http://", "https://")):
+        raise ConfigError(
+            f"the Ray address {address} is a dashboard's, which only takes jobs; use "
+            "`ray job submit`, the head's HOST:6379, or the endpoint's own URL"
+        )
+    return address
 
 
 def find_key() -> str | None:

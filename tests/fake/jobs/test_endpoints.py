@@ -25,6 +25,10 @@ def test_what_is_asked_for_beats_the_environment(monkeypatch):
     assert locate() == DEFAULT_URL
     monkeypatch.setattr(finding, "_in_ray", lambda: True)
     assert locate() == "via auto"
+    monkeypatch.setattr(finding, "_in_ray", lambda: False)
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
+    with pytest.raises(ConfigError, match="a dashboard's"):
+        locate()
     monkeypatch.setenv("RAY_ADDRESS", "env:6379")
     assert locate() == "via env:6379"
     monkeypatch.setenv("DROVER_URL", "localhost:9/llm/v1/")
