@@ -7,6 +7,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from serve_app.cluster.discovery import MARK
+from serve_app.cluster.fleet import Need
 from serve_app.cluster.scaling import ingress_scaling, max_ongoing, model_scaling
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
@@ -55,7 +56,7 @@ def build_model(args: dict[str, Any]) -> serve.Application:
         autoscaling_config=model_scaling(config),
         max_ongoing_requests=max_ongoing(config.slots),
         request_router_config=RequestRouterConfig(**_ROUTER),
-        ray_actor_options=_placement(config) | {"runtime_env": _runtime_env()},
+        **_placement(config),
         **_lifecycle(config.drain_timeout_s),
     )
     root = serve.deployment(
@@ -80,11 +81,22 @@ def check_model(config: ModelConfig) -> None:
 
 def _placement(config: ModelConfig) -> dict[str, Any]:
     options: dict[str, Any] = {"num_cpus": config.cpus, "num_gpus": config.gpus}
+    options["runtime_env"] = _runtime_env()
+    if config.nodes > 1:
+        first = Need.of(config)
+        needs = [first, *[first.further] * (config.nodes - 1)]
+        # The replica takes the first bundle, and puts an actor in each of the others.
+        return {
+            "ray_actor_options": options,
+            "placement_group_strategy": "STRICT_SPREAD",
+            "placement_group_bundles": [dict(need.resources) for need in needs],
+            "placement_group_bundle_label_selector": [dict(need.labels) for need in needs],
+        }
     if config.node_labels:
         options["label_selector"] = config.node_labels
     if config.accelerator_type:
         options["accelerator_type"] = config.accelerator_type
-    return options
+    return {"ray_actor_options": options}
 
 
 def _lifecycle(drain_timeout_s: float) -> dict[str, Any]:

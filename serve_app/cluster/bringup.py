@@ -9,6 +9,7 @@ from serve_app.config.model import ModelConfig
 from serve_app.engine import hardware
 from serve_app.engine.binary import quantize, vector_warning
 from serve_app.engine.find import find_engine
+from serve_app.engine.group import check_group
 from serve_app.engine.pinning import claim_cpus, default_claims_folder
 from serve_app.engine.plan import Plan
 from serve_app.store.fit import require_fit
@@ -23,7 +24,7 @@ def context_for(config: ModelConfig, trained: int | None) -> int:
 
 
 def check_fit(config: ModelConfig, model: PreparedModel) -> None:
-    if config.gpus:
+    if config.gpus or config.nodes > 1:
         return  # Most of it will live in another memory, which the engine's plan fits it to.
     tokens = context_for(config, model.header.trained_context) * config.slots
     require_fit(
@@ -42,6 +43,8 @@ def plan_engine(
 ) -> Plan:
     """Blocks, perhaps for a long download. The files and cores are kept until `held` closes."""
     binary = find_engine(gpu=config.gpus > 0, report=report)
+    if spread := config.nodes > 1:
+        check_group(binary, config)
     if not config.gpus and (warning := vector_warning(binary)):
         logger.warning(warning)
     model = prepare(config, quantize=partial(quantize, binary), pins=pins, report=report)
@@ -65,8 +68,10 @@ def plan_engine(
         mmproj=model.mmproj,
         draft=model.draft,
         loras=model.loras,
-        content_id=model.content_id if config.kv_store else "",  # It costs a read of every tensor.
+        # It costs a read of every tensor.
+        content_id=model.content_id if config.kv_store or spread else "",
         weights_bytes=model.size_bytes,
         kv_bytes=header.kv_bytes(context * config.slots),
         layers=header.layers,
+        tensors={t.name: t.size for file in model.content for t in file.tensors} if spread else {},
     )

@@ -116,6 +116,7 @@ def _model(
         return ModelView(name, config, "", Need({}), floor=1, failure=failure, created=created)
 
     wanted = digest(args)
+    need = _need(deployment, _parsed(args))
     replicas = _replicas(deployment, notices, wanted)
     proven = notices.proven.get(name)
     if (
@@ -126,7 +127,6 @@ def _model(
         args = proven.args  # The update is not serving yet, and may never.
     settings = deployment["deployment_config"]
     scaling = settings.get("autoscaling_config") or {}
-    need = _need(deployment)
     return ModelView(
         name,
         _parsed(args),
@@ -171,7 +171,9 @@ def _replicas(deployment: Details, notices: board.Notices, wanted: str) -> tuple
     return tuple(views)
 
 
-def _need(deployment: Details) -> Need:
+def _need(deployment: Details, config: ModelConfig) -> Need:
+    if config.nodes > 1:
+        return Need.of(config)  # Serve's details leave out placement groups.
     settings = deployment["deployment_config"]
     options = settings.get("ray_actor_options") or {}
     resources = {"CPU": options.get("num_cpus", 1), "GPU": options.get("num_gpus") or 0}

@@ -36,7 +36,14 @@ class Need:
         return cls(
             resources,
             config.node_labels | ({ACCELERATOR_LABEL: accelerator} if accelerator else {}),
+            config.nodes,
         )
+
+    @property
+    def further(self) -> "Need":
+        """What it takes from each node after the first."""
+        labels = {k: v for k, v in self.labels.items() if k == ACCELERATOR_LABEL}
+        return Need(self.resources, labels)
 
     def suits(self, node: Node) -> bool:
         labelled = all(_matches(node.labels.get(k), v) for k, v in self.labels.items())
@@ -157,10 +164,10 @@ def unplaceable(need: Need, nodes: tuple[Node, ...]) -> str:
             f"no node has {need}; the most on any node is {Need(most)}. "
             "Lower `cpus` or `gpus`, check `node_labels` and `accelerator_type`, or add such a node"
         )
-    large = sum(need.within(node.total) for node in nodes)
+    large = sum(need.further.suits(node) for node in nodes)
     if large < need.nodes:
         return (
-            f"`nodes: {need.nodes}` needs that many nodes with {Need(need.resources)} each, "
+            f"`nodes: {need.nodes}` needs that many nodes with {need.further} each, "
             f"and the cluster has {large}. Add nodes or lower `nodes`"
         )
     return ""

@@ -12,6 +12,7 @@ from ray import serve
 
 from serve_app.cluster import board, worker
 from serve_app.cluster.bringup import plan_engine
+from serve_app.cluster.members import RemotePeer, enlist
 from serve_app.cluster.metrics import EngineMetrics
 from serve_app.cluster.records import Card, Member, Proven, digest
 from serve_app.cluster.relay import Envelope, Message, Relay
@@ -35,6 +36,7 @@ class Replica:
         self._card = Card(digest=digest(args), state="starting")
         self._engine: Supervisor | None = None
         self._held = contextlib.ExitStack()
+        self._peers: list[RemotePeer] = []
         self._retired = ""
         self._changed = asyncio.Event()
         self._publisher = asyncio.create_task(self._publish())
@@ -73,6 +75,7 @@ class Replica:
             if self._card.state != "failed":
                 loop.call_soon_threadsafe(lambda: self._note(reason=text))
 
+        self._peers = enlist(self._config, self._held)
         plan = await asyncio.to_thread(
             lambda: plan_engine(
                 self._name,
@@ -90,9 +93,11 @@ class Replica:
             cores=plan.cores,
             gpus=worker.granted_gpus(),
         )
-        self._note(members=(member,))
+        if self._peers:
+            report("waiting for the other nodes")
+        self._note(members=(member, *[await peer.join() for peer in self._peers]))
         report(f"loading {plan.weights.name}")
-        engine = Supervisor(plan, on_change=self._changed.set)
+        engine = Supervisor(plan, peers=self._peers, on_change=self._changed.set)
         await engine.start()
         return engine
 
@@ -114,6 +119,8 @@ class Replica:
         """Reads only memory, so that a stalled mount can't fail it."""
         if self._retired:
             raise DroverError(f"This replica stops first, because {self._retired}.")
+        if self._engine and (lost := [peer.node for peer in self._peers if peer.lost]):
+            raise DroverError(f"This replica has lost its member on {', '.join(lost)}.")
         if self._engine and (now := self._engine.snapshot()).failures >= _FAILURES_TO_GIVE_UP:
             raise DroverError(f"The engine keeps failing here: {now.reason}")
 
@@ -139,12 +146,12 @@ class Replica:
         if self._engine is None:
             return self._card
         now = self._engine.snapshot()
-        first, *others = self._card.members
+        pids = zip(self._card.members, (now.pid, *now.peer_pids), strict=True)
         failing = now.state == "restarting" and now.failures >= _FAILURES_TO_REPORT
         live = {
             "state": "failed" if failing else now.state,
             "reason": now.reason,
-            "members": (first.model_copy(update={"pid": now.pid}), *others),
+            "members": tuple(member.model_copy(update={"pid": pid}) for member, pid in pids),
         }
         counts = ("busy", "queued", "last_used", "starts", "wakes", "restarts")
         return self._card.model_copy(update=live | {name: getattr(now, name) for name in counts})

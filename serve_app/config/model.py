@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from serve_app.config.settings import Settings
 from serve_app.config.units import Count, Number, Size, Text, Texts, Tokens, Words
@@ -88,11 +88,33 @@ class ModelConfig(Settings):
     """Run only on nodes with these Ray labels."""
     accelerator_type: Text | None = None
     """Run only on nodes with this accelerator, in Ray's spelling, such as `L4`."""
+    nodes: Count = Field(default=1, ge=1)
+    """Nodes that one replica's layers are divided between. `cpus` and `gpus` count for each."""
+    trusted_network: bool = Field(default=False, validate_default=True)
+    """Needed for `nodes` above 1: whoever can reach those nodes may be given control of them."""
 
     @field_validator("kv_store", "staging", mode="before")
     @classmethod
     def _folder_shorthand(cls, value: object) -> object:
         return {"dir": value} if isinstance(value, str) else value
+
+    @field_validator("nodes")
+    @classmethod
+    def _few_enough_devices(cls, value: int, info: ValidationInfo) -> int:
+        if value > 1 and value * max(1, info.data.get("gpus", 0)) > 15:
+            raise ValueError("llama.cpp divides a model between at most 15 nodes, or 15 GPUs")
+        return value
+
+    @field_validator("trusted_network")
+    @classmethod
+    def _acknowledged(cls, value: bool, info: ValidationInfo) -> bool:
+        if info.data.get("nodes", 1) > 1 and not value:
+            raise ValueError(
+                "`nodes` above 1 uses llama.cpp's RPC protocol, which has no authentication or "
+                "encryption, so anyone who can reach the nodes can run code on them; set "
+                "`trusted_network: true` only if that is acceptable"
+            )
+        return value
 
     @field_validator("gpus")
     @classmethod

@@ -32,6 +32,8 @@ _NO_GPU = {
     "ROCR_VISIBLE_DEVICES": "",
     "GGML_VK_VISIBLE_DEVICES": "",
 }
+# Some builds would add RDMA links, or ports between the RPC servers, to the given addresses.
+_PLAIN_RPC = {"GGML_RPC_NO_RDMA": "1", "GGML_RPC_NO_COMM": "1"}
 
 
 def arguments(plan: Plan, folder: Path, gpus: Sequence[Device] = ()) -> list[str]:
@@ -63,11 +65,14 @@ def environment(plan: Plan, environ: Mapping[str, str]) -> dict[str, str]:
         # The default cache is small, and in a home folder that a container loses.
         "CUDA_CACHE_PATH": str(drover_home() / "cuda-kernels"),
         "CUDA_CACHE_MAXSIZE": str(4 * 2**30),
+        # An engine that aborts would run a debugger, whose output buries the cause.
+        "GGML_NO_BACKTRACE": "1",
         **environ,
         **plan.binary.env,
         # Ray sets this from the CPU grant, which may exceed the quota; BLAS libraries follow it.
         "OMP_NUM_THREADS": _threads(plan),
         **({} if plan.config.gpus else _NO_GPU),
+        **(_PLAIN_RPC if plan.config.nodes > 1 else {}),
     }
     return {k: v for k, v in env.items() if k not in _SECRETS and not refused_variable(k)}
 
@@ -154,7 +159,7 @@ def _defaults(plan: Plan, folder: Path) -> Flags:
 
 def _devices(plan: Plan, gpus: Sequence[Device], taken: set[str]) -> Flags:
     if "--rpc" in taken:
-        # Naming local devices would leave the remote ones out.
+        # The group names the devices, local and remote.
         return {}
     if not plan.config.gpus:
         flags: Flags = {"--device": "none", "--fit": "off"}

@@ -12,6 +12,7 @@ from serve_app.errors import ConfigError, DroverError, EngineError
 _SMALLER = "lower `context` or `slots`, or choose a smaller quantisation"
 # Each is a pattern in the log, its meaning, and whether trying again is useless.
 _CAUSES = (
+    (r"failed to connect to \S+:\d+", "a member is out of reach; check the firewalls", False),
     (r"error while handling argument|error: invalid argument", "check `engine_args`", True),
     (r"unknown model architecture|unknown pre-tokenizer", "the model needs a newer engine", True),
     (r"chat template (parsing error|is not supported)", "set a valid `chat_template`", True),

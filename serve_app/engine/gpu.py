@@ -35,11 +35,16 @@ def granted(plan: Plan, listed: Sequence[Device], environ: Mapping[str, str]) ->
     return gpus[:wanted]
 
 
+def capacity(plan: Plan, device: Device) -> int:
+    """The bytes of weights and KV cache that the grant holds on this device."""
+    share = min(plan.config.gpus, 1.0)
+    return max(0, min(device.free_bytes, int(device.total_bytes * share)) - _OVERHEAD)
+
+
 def offload(plan: Plan, gpus: Sequence[Device]) -> dict[str, str | None]:
     """Flags that put on the GPUs as much of the weights and KV cache as the grant holds."""
     share = min(plan.config.gpus, 1.0)
-    budgets = [min(d.free_bytes, int(d.total_bytes * share)) for d in gpus]
-    room = sum(max(0, budget - _OVERHEAD) for budget in budgets)
+    room = sum(capacity(plan, device) for device in gpus)
     need = plan.weights_bytes + plan.kv_bytes
     if need <= room:
         return {"--n-gpu-layers": _EVERY_LAYER, "--fit": "off"}

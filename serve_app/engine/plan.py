@@ -1,6 +1,7 @@
 """Everything that is decided before an engine starts."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from serve_app.config.model import ModelConfig, Task
@@ -28,5 +29,7 @@ class Plan:
     kv_bytes: int = 0
     """The KV cache of all slots together."""
     layers: int = 0
+    tensors: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
+    """Their sizes by name, for dividing the model between nodes."""
     extra_args: tuple[str, ...] = ()
     """Drover's own further arguments. Unlike `engine_args`, they are not checked."""

@@ -92,6 +92,14 @@ class Process:
             return times.user + times.system
         return 0.0
 
+    def listens(self, port: int) -> bool:
+        for process in self._family():
+            with suppress(psutil.Error):
+                sockets = process.net_connections("tcp4")
+                if any(s.status == psutil.CONN_LISTEN and s.laddr[1] == port for s in sockets):
+                    return True
+        return False
+
     def _family(self) -> list[psutil.Process]:
         # DROVER_LLAMA_SERVER may name a script that runs the engine as its own child.
         with suppress(psutil.Error):

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -15,6 +16,7 @@ from serve_app.engine.binary import Device, devices
 from serve_app.engine.calls import Facts
 from serve_app.engine.client import Client, Exchange
 from serve_app.engine.diagnosis import exit_words, start_failure, with_log
+from serve_app.engine.group import Group, Peer
 from serve_app.engine.log import EngineLog
 from serve_app.engine.plan import Plan
 from serve_app.engine.process import Process
@@ -33,13 +35,14 @@ class Engine:
     facts: Facts
     """Known once it has started."""
 
-    def __init__(self, plan: Plan, gpus: Sequence[Device] = ()) -> None:
+    def __init__(self, plan: Plan, gpus: Sequence[Device] = (), peers: Sequence[Peer] = ()) -> None:
         """Without `gpus`, a GPU engine looks for them first, which takes a driver's start-up."""
         self.plan = plan
         self.gpus = gpus
         self.failed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Says why, as soon as the engine is known to be of no more use."""
         self.process: Process | None = None
+        self.group = Group(plan, peers, self.fail) if peers else None
         self.exchanges: set[Exchange] = set()
         """The calls that it is working on."""
         self.command: list[str] = []
@@ -58,7 +61,11 @@ class Engine:
         plan = self.plan
         env = environment(plan, os.environ)
         try:
-            self.command = await asyncio.to_thread(self._prepare, env)
+            await asyncio.to_thread(self._prepare, env)
+            if self.group:
+                plan = replace(plan, extra_args=await self.group.start(self.gpus) + plan.extra_args)
+            options = await asyncio.to_thread(arguments, plan, self.folder, self.gpus)
+            self.command = [*plan.binary.command(), *options]
             if self.failed.done():
                 raise EngineLost("the engine was stopped")
             self.process = Process(self.command, env, plan.cores, self.folder, self.log)
@@ -66,12 +73,16 @@ class Engine:
             raise EngineError(f"cannot start {plan.binary.path}: {error}") from None
         self.process.exited.add_done_callback(lambda done: self.fail(exit_words(done.result())))
         await self._loaded()
+        if self.group:
+            await self.group.loaded()
         self.facts = await self._facts()
 
     async def explain(self, error: Exception) -> DroverError:
         """The error to show for a start that was lost, or ran out of time."""
         if self.process and not isinstance(error, TimeoutError):
             await asyncio.wait([self.process.exited], timeout=1)
+            if self.group and self.group.lost:
+                return EngineError(f"the engine for {self.plan.name} {self.group.lost}")
             if self.process.exited.done():
                 code = self.process.exited.result()
                 return await asyncio.to_thread(start_failure, self.plan, code, self.log.tail())
@@ -98,6 +109,11 @@ class Engine:
         """Save a slot to a file in the engine's folder, or restore it from one."""
         return await self.client.fetch(f"/slots/{slot}?action={action}", {"filename": name})
 
+    async def cpu_seconds(self) -> float:
+        """Its members' time counts too: llama-server is idle while they compute."""
+        own = self.process.cpu_seconds() if self.process else 0.0
+        return own + (await self.group.cpu_seconds() if self.group else 0.0)
+
     def batch_size(self) -> int:
         size = value_of(self.command[len(self.plan.binary.command()) :], "-b", "--batch-size")
         return int(size) if size and size.isdigit() else 2048
@@ -117,14 +133,15 @@ class Engine:
                 await self.process.stop(_GRACE_S if gently else 0)
         finally:
             self._scratch.remove()
+            if self.group:
+                await self.group.stop()
 
-    def _prepare(self, env: dict[str, str]) -> list[str]:
+    def _prepare(self, env: dict[str, str]) -> None:
         plan = self.plan
         if text := template_source(plan.binary, plan.config.chat_template):
             (self.folder / TEMPLATE).write_text(text, encoding="utf-8")
         if plan.config.gpus and not self.gpus:
             self.gpus = gpu.granted(plan, devices(plan.binary, env), env)
-        return [*plan.binary.command(), *arguments(plan, self.folder, self.gpus)]
 
     async def _loaded(self) -> None:
         began = time.monotonic()

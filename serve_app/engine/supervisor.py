@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from serve_app.engine.calls import Call, Facts, Head
 from serve_app.engine.client import Exchange
 from serve_app.engine.conversations import Conversations
 from serve_app.engine.diagnosis import with_log
+from serve_app.engine.group import Peer
 from serve_app.engine.kv_store import KvStore
 from serve_app.engine.plan import Plan
 from serve_app.engine.server import Engine
@@ -44,6 +45,7 @@ class Snapshot:
     restarts: int
     failures: int
     """Crashes, stalls and failed starts since it last worked."""
+    peer_pids: tuple[int | None, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +64,10 @@ class Supervisor:
     facts: Facts
     """Known once `start` has returned."""
 
-    def __init__(self, plan: Plan, *, on_change: Callable[[], None] | None = None) -> None:
-        self._plan = plan
+    def __init__(
+        self, plan: Plan, *, peers: Sequence[Peer] = (), on_change: Callable[[], None] | None = None
+    ) -> None:
+        self._plan, self._peers = plan, peers
         self._on_change = on_change
         self._queue = SlotQueue(plan.config.slots)
         self._store = KvStore(plan) if plan.config.kv_store and plan.task == "generate" else None
@@ -106,6 +110,7 @@ class Supervisor:
 
     def snapshot(self) -> Snapshot:
         process = self._engine and self._engine.process
+        group = self._engine and self._engine.group
         return Snapshot(
             state=self._state,
             reason=self._reason,
@@ -117,6 +122,7 @@ class Supervisor:
             wakes=self._wakes,
             restarts=self._restarts,
             failures=self._failures,
+            peer_pids=tuple(group.pids) if group else (None,) * len(self._peers),
         )
 
     @asynccontextmanager
@@ -205,7 +211,7 @@ class Supervisor:
         if self._stopping:
             raise EngineError(f"{self._plan.name} has been stopped")
         gpus = self._engine.gpus if self._engine and not warm else ()
-        engine = self._engine = Engine(self._plan, gpus)
+        engine = self._engine = Engine(self._plan, gpus, self._peers)
         self._starts += 1
         conversations = Conversations(engine, self._store) if self._store else None
         try:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from serve_app.engine.client import Exchange
 from serve_app.engine.server import Engine
-from serve_app.errors import EngineLost
+from serve_app.errors import EngineError, EngineLost
 
 _DECODES = re.compile(rb"^llamacpp:n_decode_total (\S+)", re.MULTILINE)
 # A batch deep in a long context, on a shared machine, can be this much slower than the warm-up.
@@ -48,7 +48,7 @@ class Watchdog:
                 # Time for which this process was itself held up is not the engine's fault.
                 passed = min(time.monotonic() - began, 2 * self._tick)
                 quiet_s += passed
-                motionless_s = 0.0 if self._computing(passed) else motionless_s + passed
+                motionless_s = 0.0 if await self._computing(passed) else motionless_s + passed
         self._engine.fail(f"made no progress for {self._limit:g} s (`stall_timeout_s`)")
 
     def _owes_work(self) -> bool:
@@ -71,7 +71,9 @@ class Watchdog:
                 return before != self._decodes
         return False
 
-    def _computing(self, passed: float) -> bool:
-        process = self._engine.process
-        before, self._cpu_s = self._cpu_s, process.cpu_seconds() if process else 0.0
+    async def _computing(self, passed: float) -> bool:
+        before = self._cpu_s
+        with suppress(EngineError, TimeoutError):
+            async with asyncio.timeout(self._tick):
+                self._cpu_s = await self._engine.cpu_seconds()
         return self._cpu_s - before > 0.05 * passed
