@@ -1,0 +1,1 @@
+"""Web search: the service's client, and chat replies that draw on it."""
