@@ -1,0 +1,173 @@
+"""`drover status`"""
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import quote, urlsplit
+
+import typer
+
+from serve_app.cli.output import results, warn
+from serve_app.errors import ConfigError, DroverError
+from serve_app.jobs.endpoint import find_key, locate, ray_address
+
+if TYPE_CHECKING:
+    from serve_app.api.status import Status
+
+Reader = Callable[[], "Status"]
+_EVERY_S = 1
+_TIMEOUT_S = 10
+_REMEDY = "Start it with `drover serve`, or say where it runs with --address or --url"
+
+
+def status(
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh each second.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the status document, one line per refresh.")
+    ] = False,
+    url: Annotated[
+        str | None, typer.Option(help="Ask this endpoint and not Ray. Default: DROVER_URL.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(help="The Ray cluster. Default: RAY_ADDRESS, or this machine's.")
+    ] = None,
+) -> None:
+    """Show each model's state, load and replicas. It wakes no model."""
+    from serve_app.cli.status_table import table
+
+    if url and address:
+        raise ConfigError("give --url or --address, not both")
+    with _reader(url, address) as read:
+        first = read()
+        if watch:
+            with contextlib.suppress(KeyboardInterrupt):
+                (_watch_json if as_json else _watch_table)(_following(first, read))
+        elif as_json:
+            print(first.model_dump_json(indent=2))
+        else:
+            results.print(table(first))
+
+
+def _following(first: "Status", read: Reader) -> Iterator["Status | DroverError"]:
+    """An outage is what one watches for, so it does not end the watch."""
+    yield first
+    while True:
+        time.sleep(_EVERY_S)
+        try:
+            yield read()
+        except DroverError as error:
+            yield error
+
+
+def _watch_json(readings: Iterator["Status | DroverError"]) -> None:
+    for reading in readings:
+        if isinstance(reading, DroverError):
+            warn(reading.message)
+        else:
+            print(reading.model_dump_json(), flush=True)
+
+
+def _watch_table(readings: Iterator["Status | DroverError"]) -> None:
+    from rich.live import Live
+    from rich.text import Text
+
+    from serve_app.cli.status_table import Rates, table
+
+    rates = Rates()
+
+    def frame(reading: "Status | DroverError") -> Text:
+        if isinstance(reading, DroverError):
+            return Text(f"{reading.message}\nTrying again.", "red")
+        return table(reading, rates.update(reading, time.monotonic()))
+
+    if not results.is_interactive:
+        for reading in readings:
+            results.print(frame(reading), end="\n\n")
+        return
+    with Live(console=results, auto_refresh=False) as live:
+        for reading in readings:
+            live.update(frame(reading), refresh=True)
+
+
+@contextlib.contextmanager
+def _reader(url: str | None, address: str | None) -> Iterator[Reader]:
+    if url or (not address and os.environ.get("DROVER_URL")):
+        yield partial(_over_http, locate(url), find_key())
+        return
+    address = ray_address(address) or "auto"
+    _check_listening(address)
+    from serve_app.cluster import deploy
+
+    try:
+        deploy.connect(address)
+    except DroverError as error:
+        if "Could not find any running Ray" in error.message:
+            raise DroverError(f"Drover is not running on this machine. {_REMEDY}") from None
+        raise
+    try:
+        yield _through_ray
+    finally:
+        deploy.disconnect()
+
+
+def _check_listening(address: str) -> None:
+    """Ray would go on trying a dead address for minutes."""
+    host, _, port = address.rpartition(":")
+    if "/" in host or not (host and port.isdecimal()):
+        return
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _TIMEOUT_S).close()
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise DroverError(f"no Ray cluster answers at {address} ({error}). {_REMEDY}") from None
+
+
+def _through_ray() -> "Status":
+    from serve_app.cluster import deploy, discovery
+    from serve_app.cluster.status import status_of
+
+    try:
+        fleet = discovery.look(_TIMEOUT_S)
+    except deploy.CLUSTER_GONE as error:
+        raise DroverError(f"Ray Serve does not answer: {discovery.cause(str(error))}") from None
+    if not (fleet.models or fleet.ingresses):
+        raise DroverError(f"Ray is running, but Drover is not. {_REMEDY}")
+    return status_of(fleet)
+
+
+def _over_http(url: str, key: str | None) -> "Status":
+    from serve_app.api.status import Status
+
+    code, body = _get(f"{url}/status", key)
+    if code == 401:
+        problem = "refused the API key" if key else "needs an API key"
+        raise DroverError(f"{url} {problem}; set DROVER_API_KEY to one of its keys")
+    try:
+        if code == 200:
+            return Status.model_validate_json(body)
+        said = json.dumps(json.loads(body)["error"]["message"])[:300]
+    except (ValueError, LookupError, TypeError):
+        said = "no status document"
+    raise DroverError(
+        f"{url}/status answered {code} with {said}; check the URL and its route prefix, or ask "
+        "Ray with --address"
+    )
+
+
+def _get(url: str, key: str | None) -> tuple[int, bytes]:
+    """It follows no redirect, which would take the key elsewhere."""
+    parts = urlsplit(url)
+    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    headers = {"authorization": f"Bearer {key}".encode()} if key else {}
+    try:
+        with contextlib.closing(kind(parts.netloc, timeout=_TIMEOUT_S)) as connection:
+            connection.request("GET", quote(parts.path, safe="/%"), headers=headers)
+            response = connection.getresponse()
+            return response.status, response.read()
+    except (OSError, http.client.HTTPException, UnicodeError) as error:
+        raise DroverError(f"nothing answers at {url} ({error}). {_REMEDY}") from None

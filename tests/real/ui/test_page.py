@@ -1,0 +1,178 @@
+"""The status page in Chromium."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+from playwright.sync_api import expect
+from starlette.routing import Mount, Router
+
+from serve_app.cluster.records import Member
+from serve_app.errors import Unavailable
+from tests.support.api_clients import user, wait_until
+from tests.support.browser import chromium
+from tests.support.fleets import fleet, replica, showing, traffic, varied, view
+from tests.support.local_api import EngineBackend
+from tests.support.scripted_backend import TEXT, Raw, ScriptedBackend, model
+
+MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b> &amp; </p>'
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test on a script error, or on anything that the page's policy had to block."""
+    page, faults = browser.new_page(), []
+    page.on("pageerror", lambda error: faults.append(error.message))
+    page.on("console", lambda m: "Failed to load resource" in m.text or faults.append(m.text))
+    yield page
+    page.close()
+    assert faults == []
+
+
+@pytest.fixture
+def api():
+    with showing(ScriptedBackend(model("chat")), varied()) as api:
+        yield api
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+    return page.locator(".turn.assistant").last
+
+
+def card(page, name):
+    return page.locator(f'.model[data-name="{name}"]')
+
+
+def test_it_shows_the_fleet_live_and_wakes_nothing(page, api):
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(f"{api.url}/ui")
+    states = ["failed", "ready", "asleep", "waiting", "starting", "idle"]
+    expect(page.locator(".model .top .state")).to_have_text(states)
+    expect(card(page, "large").locator(".reason")).to_have_text("no node has 8 GPU")
+    cpu, gpu = "10.0.0.1b1004 threads · cores 0-2,5", "10.0.0.2b100GPU 0,1 · 1 thread"
+    rows = [f"r1ready3{cpu}", f"r2ready1{cpu}", gpu]
+    expect(card(page, "chat").locator("tbody tr")).to_have_text(rows)
+    expect(page.locator(".chart strong")).to_have_text(["5", "3", "0"])
+    expect(page.locator("#chat-model")).to_have_value("chat")
+    expect(page.locator("option", has_text="embed")).to_have_count(0)
+
+    card(page, "broken").locator(".reason").select_text()
+    api.fleet = replace(api.fleet, traffic=traffic("chat", i1=(9, 11, 1100)))
+    expect(page.locator("#chart-load strong")).to_have_text("9")
+    assert 0 < float(page.locator("#chart-speed strong").inner_text()) <= 100
+    assert page.locator("#chart-speed .line.hue-1").bounding_box()["height"] > 20
+    assert "unknown model architecture" in page.evaluate("String(getSelection())")
+    assert all(url.startswith((f"{api.url}/ui", f"{api.url}/status")) for url in asked)
+    assert api.backend.calls == api.backend.woken == []
+
+    for width in (320, 800):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    background = "getComputedStyle(document.body).backgroundColor"
+    light = page.evaluate(background)
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate(background) != light
+
+    # Rates hold while ingress replicas come, go and answer with an older view.
+    script = """async (steps) => {
+        const seen = new (await import("./ui/history.js")).History();
+        return steps.map(([time, tokens]) => {
+            const pairs = Object.entries(tokens).map(([id, n]) => [id, {generated_tokens: n}]);
+            const models = [{name: "m", totals: Object.fromEntries(pairs)}];
+            return seen.add({models}, time).models.get("m").speed;
+        });
+    }"""
+    steps = [{"a": 50, "b": 90}, {"a": 60, "b": 100}, {"a": 80, "c": 7}, {"a": 60, "c": 27}]
+    steps = [*enumerate([*steps, {"a": 100}]), (14, {"a": 100})]
+    assert page.evaluate(script, [list(step) for step in steps]) == [0, 20, 20, 20, 20, 0]
+
+
+def test_under_a_prefix_it_asks_for_the_key_and_can_forget_it(page, monkeypatch):
+    monkeypatch.setenv("DROVER_API_KEYS", "right")
+    with showing(ScriptedBackend(model("chat")), varied()) as api:
+        routes = api.app.router.routes
+        routes[:] = [Mount("/team/llm", Router(list(routes), redirect_slashes=False))]
+        page.goto(f"{api.url}/team/llm/ui/")
+        page.get_by_label("API key").fill("“wrong”")
+        page.keyboard.press("Enter")
+        expect(page.locator("#refusal")).to_have_text("This API key is not valid.")
+        expect(page.locator(".model")).to_have_count(0)
+        page.get_by_label("API key").fill(" right ")
+        page.keyboard.press("Enter")
+        expect(page.locator(".model")).to_have_count(6)
+        page.reload()
+        expect(say(page, "Hello").locator(".text")).to_have_text(TEXT)
+        assert page.url == f"{api.url}/team/llm/ui"
+        page.get_by_role("button", name="Forget key").click()
+        expect(page.locator(".model, .turn")).to_have_count(0)
+        assert page.evaluate("sessionStorage.length + localStorage.length") == 0
+
+
+def test_names_reasons_and_replies_stay_text(page):
+    member = Member(node=MARKUP, build=MARKUP, gpus=(MARKUP,))
+    shown = fleet(view(MARKUP, replica(MARKUP, member, state="failed", reason=MARKUP)))
+    with showing(ScriptedBackend(model(MARKUP)), shown) as api:
+        api.backend.script = [("reasoning_content", MARKUP), ("content", MARKUP)]
+        page.goto(f"{api.url}/ui")
+        say(page, MARKUP)
+        for part in (".model h2", ".reason", "code", "option", ".user", ".thought", ".text"):
+            expect(page.locator(f"main {part}")).to_have_text(MARKUP)
+        expect(page.locator("main img, main b")).to_have_count(0)
+
+
+def test_a_reply_streams_and_stop_ends_its_generation(page, api):
+    async def unfinished():
+        for piece in api.backend.recite("/v1/chat/completions", {"stream": True})[:5]:
+            yield piece
+        await asyncio.Event().wait()
+
+    api.backend.plan = [Raw(200, unfinished()), Unavailable("there is no room")]
+    page.goto(f"{api.url}/ui")
+    expect(say(page, "One").locator(".text")).to_have_text("ha ha")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator(".foot")).to_have_text("Stopped.")
+    wait_until(lambda: api.backend.running == 0)
+
+    expect(say(page, "Two").locator(".error")).to_contain_text("there is no room")
+    expect(page.get_by_label("Message")).to_have_value("Two")
+    expect(say(page, "Three").locator(".foot")).to_contain_text("12 tokens")
+    said = [message["content"].strip() for message in api.backend.bodies()[-1]["messages"]]
+    assert said == ["One", "ha ha", "Three"]
+
+
+def test_it_says_when_the_service_is_gone_and_recovers(page, api):
+    page.goto(f"{api.url}/ui")
+    expect(page.locator("#link")).to_have_text("live")
+    page.context.set_offline(True)
+    expect(page.locator("#trouble")).to_contain_text("does not answer. This is how it was at")
+    expect(page.locator(".model")).to_have_count(6)
+    api.fleet = fleet()
+    page.context.set_offline(False)
+    expect(page.locator("#models")).to_have_text("There are no models to show.")
+    expect(page.locator("#trouble")).to_be_hidden()
+    expect(page.get_by_label("Message")).to_be_disabled()
+
+
+def test_the_chat_box_talks_to_the_real_engine(page, engine, chat_gguf):
+    backend, question = EngineBackend(engine), "What is the capital of France?"
+    try:
+        backend.add("chat", chat_gguf, default_max_tokens=12, engine_args=["--temp", "0"])
+        with showing(backend, varied(), model="chat") as api:
+            page.goto(f"{api.url}/ui")
+            reply = say(page, question)
+            expect(reply.locator(".foot")).to_contain_text("tokens in")
+            direct = api.whole("/v1/chat/completions", messages=user(question))
+            assert reply.locator(".text").text_content() == direct.choices[0].message.content
+            expect(reply).to_contain_text("Paris")
+    finally:
+        backend.close()
