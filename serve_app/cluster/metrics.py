@@ -7,6 +7,12 @@ from serve_app.cluster.records import Card
 
 _WAITS = [0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
 _STEPS = [0.002, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 1]
+_WATCHED_STATUSES = ("200", "429", "500", "503")
+
+
+def _announce(counter: Counter, tags: dict[str, str]) -> None:
+    """Exports a zero. Prometheus sees no increase in a series that begins at 1."""
+    counter._record(0, tags)  # `inc` refuses zero.
 
 
 class RequestMetrics:
@@ -18,9 +24,19 @@ class RequestMetrics:
         self._queue = Histogram("drover_queue_seconds", "Wait for a slot.", _WAITS, model)
         self._first = Histogram("drover_first_token_seconds", "Time to first token.", _WAITS, model)
         self._step = Histogram("drover_token_seconds", "Time per later token.", _STEPS, model)
+        self._announced: set[str] = set()
+
+    def announce(self, model: str) -> None:
+        """Starts the counters that alerts watch. A model's first request does this too."""
+        if model not in self._announced:
+            self._announced.add(model)
+            _announce(self._failovers, {"model": model})
+            for status in _WATCHED_STATUSES:
+                _announce(self._requests, {"model": model, "status": status})
 
     def observe(self, record: Record) -> None:
         tags = {"model": record.model or "none"}
+        self.announce(tags["model"])
         self._requests.inc(1, tags | {"status": str(record.status)})
         if record.failovers:
             self._failovers.inc(record.failovers, tags)
@@ -30,8 +46,11 @@ class RequestMetrics:
             "generated": record.generated_tokens,
         }
         for kind, count in counts.items():
+            labels = tags | {"key": record.key or "none", "kind": kind}
             if count:
-                self._tokens.inc(count, tags | {"key": record.key or "none", "kind": kind})
+                self._tokens.inc(count, labels)
+            elif record.prompt_tokens:
+                _announce(self._tokens, labels)
         if record.replica:
             self._queue.observe(record.queued_s, tags)
         if record.first_token_s is not None:
@@ -62,6 +81,8 @@ class EngineMetrics:
             )
         }
         self._counted = dict.fromkeys(self._counters, 0)
+        for counter in self._counters.values():
+            _announce(counter, self._model)
 
     def observe(self, card: Card) -> None:
         serving = card.state in ("ready", "asleep")
