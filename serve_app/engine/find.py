@@ -1,4 +1,4 @@
-"""Which llama-server runs: DROVER_LLAMA_SERVER, else the one on PATH, else a managed one."""
+"""Which llama-server runs: DROVER_LLAMA_SERVER, else a bundle's, PATH's or a managed one."""
 
 import contextlib
 import logging
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal, get_args
 from urllib.parse import unquote, urlsplit
 
+from serve_app.config.bundle import active_bundle
 from serve_app.config.home import offline
 from serve_app.engine.binary import Binary, probe
 from serve_app.engine.install import debian
@@ -33,6 +34,8 @@ def find_engine(*, gpu: bool = False, report: Report | None = None, install: boo
     report = report or logger.info
     if named := os.environ.get(_VARIABLE, "").strip():
         return _named_engine(named, report, install)
+    if bundle := active_bundle():
+        return probe(bundle.engine(gpu), "DROVER_BUNDLE")
     if on_path := shutil.which("llama-server"):
         return probe(Path(on_path), "PATH")
     if gpu:
@@ -138,6 +141,11 @@ def _missing(what: str, folder: Path) -> EngineError:
 def _named_engine(named: str, report: Report, install: bool) -> Binary:
     sha256 = _expected_sha256()
     if re.match(r"(?i)https?://", named):
+        if active_bundle():
+            raise EngineError(
+                f"{_VARIABLE} is a URL, and nothing is downloaded while DROVER_BUNDLE is set; "
+                f"unset {_VARIABLE} to use the bundle's engine"
+            )
         try:
             urlsplit(named)
         except ValueError as error:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from serve_app.store.gguf_file import GgufFile
 from serve_app.store.header import Header
+from serve_app.store.parts import Part
+from serve_app.store.request import Found
 from serve_app.store.verify import unreadable
 
 _SAMPLE = 2048
@@ -29,6 +32,8 @@ class PreparedModel:
     """Whether every file is a copy in the staging folder."""
     content: tuple[GgufFile, ...] = field(default=(), repr=False)
     """The files that decide what the model computes: all but the draft."""
+    found: Mapping[Part, Found] = field(default_factory=dict, repr=False)
+    """The files of each source."""
     holds: ExitStack = field(default_factory=ExitStack, repr=False)
 
     @cached_property

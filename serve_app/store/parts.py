@@ -1,0 +1,48 @@
+"""The sources that a model's config names, and the part that each plays."""
+
+from dataclasses import dataclass, replace
+
+from serve_app.config.model import ModelConfig
+from serve_app.store.choice import Role
+from serve_app.store.source import HubSource, Source, parse_source
+
+
+@dataclass(frozen=True)
+class Part:
+    source: Source
+    role: Role
+    with_projector: bool = False
+
+
+@dataclass(frozen=True)
+class Parts:
+    model: Part
+    projector: Part | None
+    draft: Part | None
+    loras: tuple[Part, ...]
+
+    @property
+    def all(self) -> list[Part]:
+        return [part for part in (self.model, self.projector, self.draft, *self.loras) if part]
+
+
+def parts_of(config: ModelConfig) -> Parts:
+    main = parse_source(config.source, config.revision)
+    return Parts(
+        model=Part(main, "model", with_projector=config.mmproj is None),
+        projector=Part(_extra(config.mmproj, main), "projector") if config.mmproj else None,
+        draft=Part(_extra(config.draft, main), "model") if config.draft else None,
+        loras=tuple(Part(_extra(text, main), "adapter") for text in config.lora),
+    )
+
+
+def _extra(text: str, main: Source) -> Source:
+    """A projector, draft or adapter in the model's own repository shares its revision."""
+    source = parse_source(text)
+    if (
+        isinstance(source, HubSource)
+        and isinstance(main, HubSource)
+        and source.repo.lower() == main.repo.lower()
+    ):
+        return replace(source, revision=source.revision or main.revision)
+    return source
