@@ -79,13 +79,14 @@ class Engine:
 
     async def explain(self, error: Exception) -> DroverError:
         """The error to show for a start that was lost, or ran out of time."""
-        if self.process and not isinstance(error, TimeoutError):
-            await asyncio.wait([self.process.exited], timeout=1)
-            if self.group and self.group.lost:
-                return EngineError(f"the engine for {self.plan.name} {self.group.lost}")
-            if self.process.exited.done():
-                code = self.process.exited.result()
-                return await asyncio.to_thread(start_failure, self.plan, code, self.log.tail())
+        process = None if isinstance(error, TimeoutError) else self.process
+        if process:
+            await asyncio.wait([process.exited], timeout=1)
+        if self.group and self.group.lost:
+            return EngineError(f"the engine for {self.plan.name} {self.group.lost}")
+        if process and process.exited.done():
+            code = process.exited.result()
+            return await asyncio.to_thread(start_failure, self.plan, code, self.log.tail())
         config = self.plan.config
         late = f"was not ready after {config.load_timeout_s:g} s; raise `load_timeout_s`"
         what = late if isinstance(error, TimeoutError) else f"failed while starting: {error}"
