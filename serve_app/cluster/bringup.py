@@ -73,5 +73,6 @@ def plan_engine(
         weights_bytes=model.size_bytes,
         kv_bytes=header.kv_bytes(context * config.slots),
         layers=header.layers,
+        uncased_wordpiece=header.uncased_wordpiece,
         tensors={t.name: t.size for file in model.content for t in file.tensors} if spread else {},
     )

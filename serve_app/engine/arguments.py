@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from serve_app.config.home import drover_home
+from serve_app.engine import wordpiece
 from serve_app.engine.binary import Device
 from serve_app.engine.gpu import offload
 from serve_app.engine.plan import Plan
@@ -55,6 +56,11 @@ def arguments(plan: Plan, folder: Path, gpus: Sequence[Device] = ()) -> list[str
         wished["--no-cache-idle-slots"] = None
     flags |= {flag: value for flag, value in wished.items() if flag in binary.flags}
     options = [(f,) if v is None else (f, v) for f, v in flags.items() if f not in taken]
+    if wordpiece.applies(plan):
+        # Of several such flags, only the last is promised to count.
+        overrides = [value for o in chosen if o[0] == "--override-kv" for value in o[1:]]
+        chosen = [option for option in chosen if option[0] != "--override-kv"]
+        chosen.append(("--override-kv", ",".join([*overrides, wordpiece.KEEP_ACCENTS])))
     return [word for option in (*options, *chosen) for word in option]
 
 

@@ -31,5 +31,7 @@ class Plan:
     layers: int = 0
     tensors: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
     """Their sizes by name, for dividing the model between nodes."""
+    uncased_wordpiece: bool = False
+    """Whether its reference tokenizer is known to be BERT's, with lower case and no accents."""
     extra_args: tuple[str, ...] = ()
     """Drover's own further arguments. Unlike `engine_args`, they are not checked."""

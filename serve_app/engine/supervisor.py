@@ -5,10 +5,11 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
+from serve_app.engine import wordpiece
 from serve_app.engine.calls import Call, Facts, Head
 from serve_app.engine.client import Exchange
 from serve_app.engine.conversations import Conversations
@@ -71,6 +72,7 @@ class Supervisor:
         self._on_change = on_change
         self._queue = SlotQueue(plan.config.slots)
         self._store = KvStore(plan) if plan.config.kv_store and plan.task == "generate" else None
+        self._rewrites = wordpiece.applies(plan)
         self._state: State = "starting"
         self._reason = ""
         self._engine: Engine | None = None
@@ -132,6 +134,8 @@ class Supervisor:
         self._calls += 1
         self._last_used = time.time()
         try:
+            if self._rewrites:
+                call = replace(call, body=await wordpiece.rewritten(call.path, call.body))
             serving = self._serving
             if not serving or not self._queue.take_now(call.slots):
                 serving = await self._admit(call)

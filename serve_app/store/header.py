@@ -29,6 +29,8 @@ class Header:
     vocab_size: int
     embedding_length: int = 0
     cache: tuple[CacheLayer, ...] = ()
+    uncased_wordpiece: bool = False
+    """Known only of files that Drover converted, since it refuses every other WordPiece."""
 
     def kv_bytes(self, tokens: int) -> int:
         """The size of an f16 KV cache. For a sliding window or recurrent state, a lower bound."""
@@ -53,6 +55,8 @@ def header_of(shards: Sequence[GgufFile]) -> Header:
         vocab_size=len(tokens) if isinstance(tokens, Sized) else _number(own, "vocab_size"),
         embedding_length=_number(own, "embedding_length"),
         cache=() if encoder else _cache(architecture, own),
+        uncased_wordpiece=metadata.get("tokenizer.ggml.model") == "bert"
+        and "drover.converter_version" in metadata,
     )
 
 
