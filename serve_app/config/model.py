@@ -40,6 +40,8 @@ class ModelConfig(Settings):
     """What the model does. By default the file says."""
     context: Tokens | None = Field(default=None, ge=16)
     """Tokens per request, whatever `slots` is. By default 4096, or the trained length if less."""
+    total_context: Tokens | None = Field(default=None, ge=0)
+    """In place of `context`: llama-server's own `--ctx-size`, for all slots. 0 lets it choose."""
     slots: Count = Field(default=4, ge=1, le=256)
     """Requests that one replica generates at once."""
     cpus: Number = Field(default=1, gt=0)
@@ -92,6 +94,17 @@ class ModelConfig(Settings):
     """Nodes that one replica's layers are divided between. `cpus` and `gpus` count for each."""
     trusted_network: bool = Field(default=False, validate_default=True)
     """Needed for `nodes` above 1: whoever can reach those nodes may be given control of them."""
+
+    def kv_tokens(self, context: int) -> int:
+        """Tokens in the KV cache of all slots. Where the engine chooses, the least it would."""
+        return context * self.slots if self.total_context is None else self.total_context or context
+
+    @field_validator("total_context")
+    @classmethod
+    def _one_context(cls, value: int | None, info: ValidationInfo) -> int | None:
+        if value is not None and info.data.get("context"):
+            raise ValueError("set this or `context`, not both")
+        return value
 
     @field_validator("kv_store", "staging", mode="before")
     @classmethod

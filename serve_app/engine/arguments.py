@@ -27,6 +27,7 @@ TEMPLATE = "template.jinja"
 Flags = dict[str, str | None]
 
 _SECRETS = {"DROVER_API_KEYS", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}
+_SECRETS |= {"API_PASSWORD", "LANGSEARCH_API_KEY", "LLAMA_SERVER_CMD_ARGS"}
 _NO_GPU = {
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "-1",
@@ -54,6 +55,8 @@ def arguments(plan: Plan, folder: Path, gpus: Sequence[Device] = ()) -> list[str
     if plan.config.kv_store and "--kv-unified" in taken:
         # Otherwise the engine empties idle slots before they can be saved.
         wished["--no-cache-idle-slots"] = None
+    if plan.config.total_context == 0:
+        wished["--fit"] = "on"  # It shortens a trained length that memory can't hold.
     flags |= {flag: value for flag, value in wished.items() if flag in binary.flags}
     options = [(f,) if v is None else (f, v) for f, v in flags.items() if f not in taken]
     if wordpiece.applies(plan):
@@ -109,6 +112,8 @@ def _needed(plan: Plan, folder: Path) -> Flags:
         "--threads": str(plan.threads),
         "--metrics": None,
     }
+    if config.total_context is not None:
+        flags["--ctx-size"] = str(config.total_context)
     if plan.task != "generate":
         flags["--embeddings" if plan.task == "embed" else "--reranking"] = None
     if plan.mmproj:

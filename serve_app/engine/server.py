@@ -47,7 +47,8 @@ class Engine:
         """The calls that it is working on."""
         self.command: list[str] = []
         flags = {option[0] for option in split_options(plan.config.engine_args)}
-        self.log = EngineLog(plan.name, verbose=bool(flags & _VERBOSE))
+        quiet = value_of(plan.config.engine_args, *_VERBOSE) in ("0", "1", "2")
+        self.log = EngineLog(plan.name, verbose=bool(flags & _VERBOSE) and not quiet)
         try:
             self._scratch = Scratch()
         except OSError as error:
@@ -168,7 +169,11 @@ class Engine:
                 f"{plan.binary.path} does not describe its model as llama-server does; "
                 "point DROVER_LLAMA_SERVER at a recent build"
             ) from None
-        if context < plan.context or slots < plan.config.slots:
+        usable = plan.context
+        if plan.config.total_context is not None:
+            # The engine has shared it out. An input to encode must also fit one batch.
+            usable = context if plan.task == "generate" else min(context, usable)
+        if context < usable or slots < plan.config.slots:
             raise ConfigError(
                 f"{plan.name} asks for {plan.config.slots} slots of {plan.context} tokens, but the "
                 f"engine gives {slots} of {context} (the model was trained for "
@@ -178,7 +183,7 @@ class Engine:
         caps = props.get("chat_template_caps", {})
         return Facts(
             task=plan.task,
-            context=plan.context,
+            context=usable,
             slots=plan.config.slots,
             vocab_size=vocab_size,
             build=plan.binary.build,

@@ -21,7 +21,7 @@ async def warm_up(engine: Engine) -> float | None:
     """Run a prompt batch and some decode steps. Returns the prompt tokens per second."""
     plan = engine.plan
     # A GPU chooses other kernels for a large batch; on a CPU it would only delay the start.
-    text = _SENTENCE * (max(1, min(plan.context, 1024) // 20) if plan.config.gpus else 1)
+    text = _SENTENCE * (max(1, min(engine.facts.context, 1024) // 20) if plan.config.gpus else 1)
     try:
         if plan.task != "generate":
             await _encode(engine, text)
