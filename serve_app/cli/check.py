@@ -11,11 +11,21 @@ from serve_app.errors import ConfigError
 from serve_app.store.source import shown
 
 
-def check(config: Annotated[Path, typer.Argument(help="A Serve YAML file.")]) -> None:
+def check(
+    config: Annotated[Path | None, typer.Argument(help="A Serve YAML file.")] = None,
+    from_env: Annotated[
+        bool, typer.Option("--from-env", help="Print the config that the environment describes.")
+    ] = False,
+) -> None:
     """Check a config without starting or downloading anything."""
     from serve_app.api.keys import check_access
     from serve_app.cli.review import review
 
+    if from_env == (config is not None):
+        raise ConfigError("give a config or --from-env, and not both")
+    if config is None:
+        _print_from_env()
+        return
     file = load(config)
     for warning in review(file):
         warn(warning)
@@ -28,6 +38,23 @@ def check(config: Annotated[Path, typer.Argument(help="A Serve YAML file.")]) ->
     results.print(f"{config} is valid: {file.host}:{file.port}")
     for name, model in file.models.items():
         size = f"context {model.context or 'default'}, {model.slots} slots"
+        if model.total_context is not None:
+            size = f"total context {model.total_context or 'as trained'}, {model.slots} slots"
         results.print(
             f"  {name}: {shown(model.source)} ({size}, {model.cpus:g} CPU, {model.gpus:g} GPU)"
         )
+
+
+def _print_from_env() -> None:
+    from serve_app.cli.dropin import process
+    from serve_app.cli.dropin.printing import as_yaml
+    from serve_app.cli.review import review
+
+    setup = process.read_setup()
+    review(setup.file)
+    process.adopt_secrets(setup)
+    try:
+        process.require_access(setup.file)
+    except ConfigError as error:
+        warn(f"it would not start in this environment: {error}")
+    print(as_yaml(setup), end="")

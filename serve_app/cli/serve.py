@@ -3,17 +3,20 @@
 import contextlib
 import json
 import os
-import re
 import shlex
 import time
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from serve_app.cli.dropin import process
+from serve_app.cli.dropin.model import name_for
+from serve_app.cli.dropin.setup import is_configured
 from serve_app.cli.output import results, say
-from serve_app.config.file import ServeFile, from_apps, load, parse
+from serve_app.cli.runpod import ON_RUNPOD, work
+from serve_app.config.file import ServeFile, from_apps, load
 from serve_app.engine import hardware
 from serve_app.errors import ConfigError, DroverError
 from serve_app.store.source import LocalSource, parse_source, shown
@@ -30,7 +33,7 @@ def serve(
     address: Annotated[str | None, typer.Option(help="Join this Ray cluster, or `auto`.")] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Print Ray's logs too.")] = False,
 ) -> None:
-    """Serve a config or one model until stopped."""
+    """Serve a config, one model, or what the environment describes, until stopped."""
     from serve_app.cli.session import serving
 
     if config and (model or gpus):
@@ -39,9 +42,29 @@ def serve(
         file = load(config)
     elif model:
         file = _one_model(model, gpus, alone=address is None)
+    elif not is_configured(os.environ):
+        raise ConfigError(
+            "give a config, or --model SOURCE, or set LLAMA_SERVER_CMD_ARGS, LLAMA_CACHED_MODEL or "
+            "MODEL_NAME in the environment"
+        )
+    elif gpus:
+        raise ConfigError("--gpus goes with --model; here -ngl and --device choose the GPUs")
+    elif address:
+        raise ConfigError(
+            "a cluster that is joined would not get this environment's keys; save "
+            "`drover check --from-env` as a config, and serve that with --address"
+        )
+    elif os.environ.get(ON_RUNPOD):
+        work(logs=verbose)
+        return
     else:
-        raise ConfigError("give a config, or --model SOURCE")
-    file = _listening(file, host, port)
+        setup = process.read_setup()
+        process.adopt_secrets(setup)
+        file = setup.file
+        process.require_access(process.listening(file, host, port))
+    file = process.listening(file, host, port)
+    if address is None:
+        process.adopt_store(file)
     with contextlib.suppress(KeyboardInterrupt), serving(file, address, logs=verbose) as url:
         _announce(file, url)
         _watch(file)
@@ -51,24 +74,13 @@ def _one_model(source: str, gpus: float, *, alone: bool) -> ServeFile:
     parsed = parse_source(source)
     if isinstance(parsed, LocalSource) and Path(parsed.path).expanduser().exists():
         source = str(replace(parsed, path=str(Path(parsed.path).expanduser().absolute())))
-    last = PurePosixPath(shown(source)).name.partition(":")[0].lower()
-    name = re.sub(r"[^\w.-]+", "-", re.sub(r"[.-]gguf$", "", last)).strip("-") or "model"
-    name = "model" if name == "ingress" else name
+    name = name_for(source)
     args: dict[str, Any] = {"source": source, "gpus": gpus, "aliases": [shown(source)]}
     if alone:
         # One engine on every core is faster than several on a share each.
         cores = max(1, min(len(hardware.topology()), int(hardware.usable_cpus())))
         args |= {"cpus": cores, "autoscaling": {"max_replicas": 1}}
     return from_apps("--model", "127.0.0.1", 8000, {name: args}, {"default_model": name})
-
-
-def _listening(file: ServeFile, host: str | None, port: int | None) -> ServeFile:
-    changes = {key: value for key, value in (("host", host), ("port", port)) if value}
-    options = file.data.get("http_options") or {}
-    if not changes or not isinstance(options, dict):
-        return file
-    data = file.data | {"http_options": options | changes}
-    return parse(replace(file.document, data=data))
 
 
 def _announce(file: ServeFile, url: str) -> None:

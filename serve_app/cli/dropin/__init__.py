@@ -1,0 +1,1 @@
+"""The environment variables of single-container llama-server workers, turned into a config."""
