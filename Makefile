@@ -14,6 +14,8 @@ serve: .venv/.serve
 setup: .venv/.dev
 	$(BIN)/drover pull --no-refresh configs/default.yaml
 	$(BIN)/python -m tests.support.assets
+	$(BIN)/python -m tests.support.browser
+	$(BIN)/python -m tests.support.hadolint
 
 test: setup lint
 	$(BIN)/pytest $(ARGS)

@@ -3,12 +3,13 @@
 import os
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from serve_app.cluster.discovery import MARK
 from serve_app.cluster.fleet import Need
 from serve_app.cluster.scaling import ingress_scaling, max_ongoing, model_scaling
+from serve_app.cluster.survey import MARK
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
 from serve_app.engine.user_args import check_engine_args
@@ -111,4 +112,7 @@ def _lifecycle(drain_timeout_s: float) -> dict[str, Any]:
 
 
 def _runtime_env() -> dict[str, Any]:
-    return {"env_vars": {name: os.environ.get(name, "0") for name in _ONE_LOOP}}
+    # A deployment's own runtime_env replaces its application's, which is the one this runs in.
+    inherited = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
+    ours = {name: os.environ.get(name, "0") for name in _ONE_LOOP}
+    return inherited | {"env_vars": inherited.get("env_vars", {}) | ours}

@@ -72,6 +72,7 @@ def describe(model: Model, name: str = "") -> Json:
         "aliases": list(model.config.aliases),
         "state": model.state,
         "replicas": model.replicas,
+        "slots": model.config.slots,
         "task": task_of(model),
         "context_length": facts.context if facts else model.config.context,
         "capabilities": (

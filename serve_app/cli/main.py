@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from serve_app.cli import batch, check, doctor, pull, serve, store
+from serve_app.cli import batch, bundle, check, doctor, pull, runpod, search, serve, status, store
 from serve_app.cli.output import console
 from serve_app.errors import ConfigError, DroverError
 
@@ -15,7 +15,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve.serve, check.check, pull.pull, doctor.doctor, batch.batch):
+for command in (
+    serve.serve,
+    check.check,
+    pull.pull,
+    doctor.doctor,
+    status.status,
+    batch.batch,
+    bundle.bundle,
+    search.search,
+    runpod.runpod,
+):
     app.command()(command)
 app.add_typer(store.app, name="store")
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from serve_app.cli.dropin.process import adopt_store
 from serve_app.cli.output import say
 from serve_app.config.file import load
 from serve_app.config.model import ModelConfig
@@ -28,7 +29,9 @@ def pull(
     if target.lower().endswith((".yaml", ".yml")):
         if revision:
             raise ConfigError("--revision goes with a source; in a config, set `revision`")
-        models = load(Path(target)).models
+        file = load(Path(target))
+        adopt_store(file)
+        models = file.models
     else:
         models = {target: ModelConfig.parse({"source": target, "revision": revision})}
 

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Iterator
 from types import FrameType
 
+from serve_app.cli.bundle import require_bundled
 from serve_app.cli.fetch import fetch
 from serve_app.cli.output import say, warn
 from serve_app.cluster.local import QUIET, LocalNode
@@ -92,6 +93,8 @@ def _fetch_all(file: ServeFile) -> None:
     """Replicas would do this too, but without progress bars and only after Ray has started."""
     from serve_app.cluster.bringup import check_fit
 
+    require_bundled(file)
+    faults: list[DroverError] = []
     for name, config in file.models.items():
         try:
             with contextlib.ExitStack() as held:
@@ -99,7 +102,9 @@ def _fetch_all(file: ServeFile) -> None:
                 held.callback(model.release)
                 check_fit(config, model)
         except DroverError as error:
-            raise type(error)(f"{file.at(name, 'args', 'source')}: source: {error}") from None
+            faults.append(type(error)(f"{file.at(name, 'args', 'source')}: source: {error}"))
+    if faults:
+        raise type(faults[0])("\n".join(map(str, faults)))
     on_cpu = any(not config.gpus for config in file.models.values())
     if on_cpu and (warning := vector_warning(find_engine())):
         warn(warning)

@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import json
 import os
-import socket
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -100,31 +99,16 @@ def _reader(url: str | None, address: str | None) -> Iterator[Reader]:
     if url or (not address and os.environ.get("DROVER_URL")):
         yield partial(_over_http, locate(url), find_key())
         return
-    address = ray_address(address) or "auto"
-    _check_listening(address)
     from serve_app.cluster import deploy
 
     try:
-        deploy.connect(address)
+        deploy.connect(ray_address(address) or "auto")
     except DroverError as error:
-        if "Could not find any running Ray" in error.message:
-            raise DroverError(f"Drover is not running on this machine. {_REMEDY}") from None
-        raise
+        raise DroverError(f"{error}. {_REMEDY}") from None
     try:
         yield _through_ray
     finally:
         deploy.disconnect()
-
-
-def _check_listening(address: str) -> None:
-    """Ray would go on trying a dead address for minutes."""
-    host, _, port = address.rpartition(":")
-    if "/" in host or not (host and port.isdecimal()):
-        return
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), _TIMEOUT_S).close()
-    except (OSError, OverflowError, UnicodeError) as error:
-        raise DroverError(f"no Ray cluster answers at {address} ({error}). {_REMEDY}") from None
 
 
 def _through_ray() -> "Status":

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
 from serve_app.api.backend import Model, Reply
-from serve_app.cluster import board, discovery
+from serve_app.cluster import board, discovery, worker
 from serve_app.cluster.arbiter import Arbiter
 from serve_app.cluster.fleet import Fleet
 from serve_app.cluster.line import Line
@@ -25,7 +25,7 @@ _CALM_S, _URGENT_S = 1.0, 0.1
 class ServeBackend:
     def __init__(self, app: str, replica: str, fleet: Fleet) -> None:
         self.fleet = Fleet()
-        self._app, self._replica = app, replica
+        self._app, self._replica, self._actor = app, replica, worker.actor_id()
         self._lines: dict[str, Line] = {}
         self._models: list[Model] = []
         self._peers = 1
@@ -127,8 +127,8 @@ class ServeBackend:
 
     async def _refresh(self) -> None:
         fleet = await asyncio.to_thread(discovery.look)
-        if self._app not in fleet.ingresses:
-            raise LookupError("the Serve controller does not list this ingress yet")
+        if not fleet.port:
+            raise LookupError("the Serve controller is not running")
         self._adopt(fleet)
         demands = {n: Demand(line.in_flight, line.last_used) for n, line in self._lines.items()}
         usage = {
@@ -139,7 +139,9 @@ class ServeBackend:
             )
             for name, demand in demands.items()
         }
-        if await asyncio.to_thread(self._act, fleet, demands, Traffic(models=usage)):
+        if await asyncio.to_thread(
+            self._act, fleet, demands, Traffic(models=usage, actor=self._actor)
+        ):
             self._nudge.set()
 
     def _act(self, fleet: Fleet, demands: dict[str, Demand], traffic: Traffic) -> bool:
@@ -148,12 +150,13 @@ class ServeBackend:
             self._published = traffic
         for key in fleet.litter:
             board.remove(key)
+        discovery.end_unborn(fleet)
         return self._arbiter.step(fleet, demands)
 
     def _adopt(self, fleet: Fleet) -> None:
         lost = self.fleet.actors - fleet.actors
         self.fleet = fleet
-        self._peers = max(1, sum(r.running for r in fleet.ingresses.get(self._app, ())))
+        self._peers = sum(r.running for r in fleet.ingresses.get(self._app, ())) or self._peers
         for name in fleet.models.keys() - self._lines.keys():
             self._lines[name] = Line(fleet.models[name])
         for name, line in list(self._lines.items()):

@@ -26,7 +26,7 @@ def context_for(config: ModelConfig, trained: int | None) -> int:
 def check_fit(config: ModelConfig, model: PreparedModel) -> None:
     if config.gpus or config.nodes > 1:
         return  # Most of it will live in another memory, which the engine's plan fits it to.
-    tokens = context_for(config, model.header.trained_context) * config.slots
+    tokens = config.kv_tokens(context_for(config, model.header.trained_context))
     require_fit(
         model, tokens=tokens, prompt_cache=config.prompt_cache, available=hardware.total_memory()
     )
@@ -71,7 +71,7 @@ def plan_engine(
         # It costs a read of every tensor.
         content_id=model.content_id if config.kv_store or spread else "",
         weights_bytes=model.size_bytes,
-        kv_bytes=header.kv_bytes(context * config.slots),
+        kv_bytes=header.kv_bytes(config.kv_tokens(context)),
         layers=header.layers,
         uncased_wordpiece=header.uncased_wordpiece,
         tensors={t.name: t.size for file in model.content for t in file.tensors} if spread else {},

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import socket
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from serve_app.cluster import board, discovery
 from serve_app.cluster.fleet import Fleet
+from serve_app.cluster.survey import Details
 from serve_app.config.file import ServeFile
 from serve_app.errors import ConfigError, DroverError
 
@@ -24,11 +26,25 @@ CLUSTER_GONE = (ray.exceptions.RayError, ConnectionError, KeyError)
 def connect(address: str, *, logs: bool = False) -> None:
     if ray.is_initialized():
         return
+    _check_listening(address)
     try:
         ray.init(address, namespace="serve", logging_level=logging.ERROR, log_to_driver=logs)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        if "Could not find any running Ray" in str(error):
+            raise DroverError("no Ray cluster is running on this machine") from None
         raise DroverError(f"cannot reach a Ray cluster at '{address}': {error}") from None
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
+
+
+def _check_listening(address: str) -> None:
+    """Ray would go on trying a dead address for minutes."""
+    host, _, port = address.rpartition(":")
+    if "/" in host or not (host and port.isdecimal()):
+        return
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), 10).close()
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise DroverError(f"no Ray cluster answers at {address} ({error})") from None
 
 
 def disconnect() -> None:
@@ -104,10 +120,11 @@ def remove(names: Collection[str], hurry: Callable[[], bool]) -> None:
             for name in group:
                 board.remove(f"launcher/{name}")
         while not hurry() and group & discovery.serve_details(30)["applications"].keys():
+            discovery.end_unborn(discovery.look(30))
             time.sleep(0.1)
 
 
-def _declared(details: discovery.Details) -> list[dict[str, Any]]:
+def _declared(details: Details) -> list[dict[str, Any]]:
     """A declarative deploy deletes the declared applications that it leaves out."""
     return [
         app["deployed_app_config"]

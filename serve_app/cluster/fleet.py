@@ -89,6 +89,8 @@ class ModelView:
     """The fewest replicas that it may be asked to keep."""
     yields: bool = True
     """Whether it runs Drover's policy, which obeys caps."""
+    listed: bool = True
+    """False while Serve shows no deployments for it."""
     failure: str = ""
     """Why Serve itself gave up on it."""
     unplaceable: str = ""
@@ -155,6 +157,7 @@ class Fleet:
     """Board keys that belong to nothing alive."""
     actors: frozenset[str] = frozenset()
     """The actor of every model replica, those of deleted models that still drain included."""
+    deleting: tuple[str, ...] = ()
 
 
 def unplaceable(need: Need, nodes: tuple[Node, ...]) -> str:

@@ -8,11 +8,14 @@ import orjson
 from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.api.app import create_app
+from serve_app.api.app import ROUTES, create_app
+from serve_app.api.extras import with_extras
 from serve_app.api.record import Record
+from serve_app.api.status import status_routes
 from serve_app.cluster import discovery, worker
 from serve_app.cluster.backend import ServeBackend
 from serve_app.cluster.metrics import RequestMetrics
+from serve_app.cluster.status import status_of
 from serve_app.config.ingress import IngressConfig
 
 logger = logging.getLogger("drover.requests")
@@ -26,8 +29,15 @@ class Ingress:
         self._backend = ServeBackend(context.app_name, context.replica_tag, fleet)
         self._metrics = RequestMetrics()
         self._app = create_app(
-            IngressConfig.parse(args), self._backend, host=fleet.host, observe=self._observe
+            IngressConfig.parse(args),
+            self._backend,
+            host=fleet.host,
+            observe=self._observe,
+            routes=with_extras(ROUTES, self._backend),
         )
+        for model in fleet.models:
+            self._metrics.announce(model)
+        self._app.router.routes.extend(status_routes(lambda: status_of(self._backend.fleet)))
         self._follower = asyncio.create_task(self._backend.follow())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

@@ -9,6 +9,7 @@ from ray._private.state import state as ray_state
 
 from serve_app.cluster import deploy, discovery
 from serve_app.cluster.fleet import Fleet
+from serve_app.cluster.survey import Details, cause
 from serve_app.config.file import ServeFile
 from serve_app.errors import DroverError
 
@@ -33,7 +34,7 @@ def find_endpoint() -> str:
     return _endpoint(discovery.serve_details(30), discovery.look(30))
 
 
-def _endpoint(details: discovery.Details, fleet: Fleet) -> str:
+def _endpoint(details: Details, fleet: Fleet) -> str:
     if not fleet.ingresses:
         raise DroverError(
             "this cluster runs no Drover ingress; add an application with "
@@ -65,13 +66,13 @@ def _wait_until_serving(file: ServeFile, added: list[str], report: Callable[[str
         time.sleep(0.2)
 
 
-def _awaited(file: ServeFile, name: str, details: discovery.Details, fleet: Fleet) -> str | None:
+def _awaited(file: ServeFile, name: str, details: Details, fleet: Fleet) -> str | None:
     """None once the application serves, else what it waits for. Raises if it never will."""
     app, model = details["applications"][name], fleet.models.get(name)
     if model is None:
         if app["status"] == "DEPLOY_FAILED":
             messages = [d["message"] for d in app["deployments"].values()] + [app["message"]]
-            raise DroverError(f"{file.at(name)}: {discovery.cause(next(filter(None, messages)))}")
+            raise DroverError(f"{file.at(name)}: {cause(next(filter(None, messages)))}")
         return None if app["status"] == "RUNNING" else ""
     state, reason = model.model.state, model.model.reason
     if state == "failed":

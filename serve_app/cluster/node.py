@@ -58,6 +58,7 @@ def main() -> None:
     params = RayParams(
         node_ip_address="127.0.0.1",
         dashboard_host="127.0.0.1",
+        dashboard_port=None,  # 8265, or the next that is free
         dashboard_agent_listen_port=0,
         min_worker_port=0,
         max_worker_port=0,

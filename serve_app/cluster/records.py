@@ -39,6 +39,10 @@ class Card(Record):
 
     digest: str
     state: ReplicaState
+    model: str = ""
+    actor: str = ""
+    node: str = ""
+    """Ray's ids of its actor and node."""
     reason: str = ""
     members: tuple[Member, ...] = ()
     busy: int = 0
@@ -78,3 +82,4 @@ class Usage(Record):
 
 class Traffic(Record):
     models: dict[str, Usage]
+    actor: str = ""

@@ -33,7 +33,13 @@ class Replica:
         context = serve.get_replica_context()
         self._id, self._name = context.replica_tag, context.app_name
         self._config = ModelConfig.parse(args)
-        self._card = Card(digest=digest(args), state="starting")
+        self._card = Card(
+            digest=digest(args),
+            state="starting",
+            model=self._name,
+            actor=worker.actor_id(),
+            node=worker.node_id(),
+        )
         self._engine: Supervisor | None = None
         self._held = contextlib.ExitStack()
         self._peers: list[RemotePeer] = []

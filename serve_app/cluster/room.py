@@ -9,8 +9,9 @@ from serve_app.cluster.fleet import Fleet, ModelView, Node, ReplicaView
 IDLE_AFTER_S = 0.3
 """Longer than the gap between the requests of one busy client."""
 STARTUP_S = 10.0
-"""A replica still without a process after this long has no room, whatever the sums say."""
-RETIRE_AFTER_S = 5.0
+"""A replica still without a process after this long is taken not to be starting."""
+RETIRE_AFTER_S = 3.0
+_SLOWEST_STARTUP_S = 180.0
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,7 @@ def make_room(
     """How many replicas each model that gives way may keep. Empty if none should, or can."""
     nodes = [node for node in fleet.nodes if claimant.need.suits(node)]
     overdue = demands[claimant.name].pending_s > STARTUP_S
-    if any(claimant.need.within(_free(node, fleet, overdue)) for node in nodes) and (
-        not overdue or _leaving(fleet, nodes)
-    ):
+    if _has_room(claimant, fleet, nodes, overdue):
         return {}
     plans = [plan for n in nodes if (plan := _clear(n, claimant, fleet, demands, now, overdue))]
     if not plans:
@@ -59,13 +58,20 @@ def to_retire(model: ModelView, demand: Demand, fleet: Fleet) -> ReplicaView | N
     moving = any(r.stopping or (r.node and not r.running) for r in model.replicas)
     if not old or moving or not model.pending or model.unplaceable:
         return None
-    overdue = demand.pending_s > STARTUP_S
     nodes = [node for node in fleet.nodes if model.need.suits(node)]
-    roomy = any(model.need.within(_free(node, fleet, False)) for node in nodes)
-    if _leaving(fleet, nodes) or demand.pending_s < RETIRE_AFTER_S or (roomy and not overdue):
+    # Stopping what serves costs more than waking what idles, so a slow start gets far longer.
+    overdue = demand.pending_s > _SLOWEST_STARTUP_S
+    if demand.pending_s < RETIRE_AFTER_S or _has_room(model, fleet, nodes, overdue):
         return None
     suitable = {node.id for node in nodes}
     return min(old, key=lambda r: (r.node not in suitable, r.card.busy if r.card else 0, r.id))
+
+
+def _has_room(model: ModelView, fleet: Fleet, nodes: list[Node], overdue: bool) -> bool:
+    # Parts of several GPUs add up to room that no replica can use.
+    if overdue and 0 < model.need.resources.get("GPU", 0) < 1 and not _leaving(fleet, nodes):
+        return False
+    return any(model.need.within(_free(node, fleet, overdue)) for node in nodes)
 
 
 def _leaving(fleet: Fleet, nodes: list[Node]) -> bool:

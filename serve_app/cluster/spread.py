@@ -8,6 +8,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from serve_app.cluster import discovery
 from serve_app.cluster.fleet import Need, unplaceable
+from serve_app.cluster.survey import cause
 from serve_app.config.model import ModelConfig
 from serve_app.engine.binary import quantize
 from serve_app.engine.find import find_engine
@@ -55,7 +56,7 @@ def prepare_on_nodes(
             try:
                 outcome = ray.get(done)
             except ray.exceptions.RayError as error:
-                outcome = ModelError(discovery.cause(str(error)))
+                outcome = ModelError(cause(str(error)))
             (faults.append if isinstance(outcome, DroverError) else report)(f"{where}: {outcome}")
     if faults:
         raise ModelError("\n".join(faults))

@@ -11,8 +11,16 @@ def attach_logging() -> None:
     ours.parent = logging.getLogger("ray.serve")
 
 
+def actor_id() -> str:
+    return ray.get_runtime_context().get_actor_id() or ""
+
+
+def node_id() -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
 def node_cpus() -> float:
-    here = ray.get_runtime_context().get_node_id()
+    here = node_id()
     nodes = ray.nodes()
     return float(next(n["Resources"].get("CPU", 0) for n in nodes if n["NodeID"] == here))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -75,6 +76,8 @@ class Cluster:
             self.head.wait()
             self.address, self.dashboard = self.head.address, f"http://{self.head.dashboard}"
             deploy.connect(self.address)
+            # Ray's handler raises SystemExit, which pytest would take for one test's failure.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         except BaseException:
             self._stack.close()
             raise
@@ -186,7 +189,7 @@ class Cluster:
 
 @contextlib.contextmanager
 def traffic(cluster, model, clients=1, **body):
-    """Sends requests without pause during the block. Yields the replica of each; all must succeed."""
+    """Sends requests, which must all succeed, during the block. Yields the replica of each."""
     done, served = threading.Event(), []
 
     def send():

@@ -97,6 +97,13 @@ def test_only_holders_of_what_is_short_give_way():
     assert room(cpu, gpu, want=want, total={"CPU": 8, "GPU": 1}) == {"gpu": 0}
 
 
+def test_parts_of_two_gpus_are_not_room_for_a_larger_part():
+    share = {"need": {"GPU": 0.6}}
+    others = model("a", running(used=1), **share), model("b", running(used=2), **share)
+    node = {"total": {"GPU": 2}, "available": {"GPU": 0.8}, "want": model("new", PENDING, **share)}
+    assert room(*others, demand=replace(WAITING, pending_s=11), **node) == {"a": 0}
+
+
 def test_who_wants_room():
     assert wants_room(model("a", PENDING), WAITING)
     assert wants_room(model("a", PENDING, floor=1), Demand())
@@ -110,7 +117,10 @@ def test_an_old_replica_retires_only_when_its_replacement_has_no_room():
     tight, roomy = fleet(updating, total={"CPU": 2}), fleet(updating)
     assert to_retire(updating, Demand(pending_s=6), tight) == updating.replicas[0]
     assert to_retire(updating, Demand(pending_s=1), tight) is None
-    assert to_retire(updating, Demand(pending_s=6), roomy) is None
+    assert to_retire(updating, Demand(pending_s=60), roomy) is None
+    assert to_retire(updating, Demand(pending_s=200), roomy) == updating.replicas[0]
+    really_free = fleet(updating, available={"CPU": 2})
+    assert to_retire(updating, Demand(pending_s=200), really_free) is None
     assert to_retire(replace(updating, unplaceable="no node"), Demand(pending_s=99), tight) is None
 
 

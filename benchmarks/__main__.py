@@ -1,0 +1,54 @@
+"""Runs Drover and its rivals in alternating rounds, one server at a time."""
+
+import argparse
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+from serve_app.cluster.local import QUIET
+
+PARTS = ("throughput", "relay", "routing", "idling")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/out"))
+    options = parser.parse_args()
+    os.environ.update(QUIET)  # Before Ray is imported.
+    from benchmarks import on_drover, on_rivals, rivals
+    from benchmarks.results import Results
+    from tests.support import assets
+
+    about = {
+        "machine": f"{os.cpu_count()} CPUs, {platform.machine()}",
+        "engine": assets.binary().build,
+        "model": assets.CHAT,
+        "ollama": rivals.install_ollama(),
+        "ray": version("ray"),
+        "rounds": options.rounds,
+    }
+    results, launches, parts = Results(), {}, options.parts
+    for number in range(options.rounds):
+        print(f"Round {number + 1} of {options.rounds}", flush=True)
+        with on_drover.drover_cluster() as cluster:
+            if "relay" in parts:
+                on_drover.relay(results, cluster)
+            if "routing" in parts:
+                on_drover.routing(results, cluster, number)
+            if "idling" in parts:
+                on_drover.idling(results, cluster, number)
+            if "throughput" in parts:
+                on_drover.throughput(results, cluster, launches)
+        if "throughput" in parts:
+            on_rivals.throughput(results, launches)
+        if "idling" in parts:
+            on_rivals.idling(results)
+        if "relay" in parts:
+            on_rivals.relay(results)
+    results.write(options.out, about)
+
+
+main()

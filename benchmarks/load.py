@@ -1,0 +1,110 @@
+"""One streaming client, used alike against every server."""
+
+import asyncio
+import contextlib
+import statistics
+import time
+from dataclasses import dataclass
+
+import aiohttp
+import orjson
+
+from tests.support.cluster import KEY
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    model: str
+
+
+@dataclass
+class Reply:
+    first_token_s: float
+    text: str
+    usage: dict
+    timings: dict
+
+
+@contextlib.asynccontextmanager
+async def session():
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"authorization": f"Bearer {KEY}", "content-type": "application/json"},
+        timeout=aiohttp.ClientTimeout(total=600),
+    ) as http:
+        yield http
+
+
+def _post(http, target, messages, tokens, **more):
+    body = {"model": target.model, "messages": messages, "max_tokens": tokens, "temperature": 0}
+    body |= {"stream": True, "stream_options": {"include_usage": True}} | more
+    return http.post(f"{target.url}/v1/chat/completions", data=orjson.dumps(body))
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+async def chat(http, target, messages, tokens, **more):
+    began, reply = time.perf_counter(), Reply(0.0, "", {}, {})
+    async with _post(http, target, messages, tokens, **more) as response:
+        assert response.status == 200, await response.text()
+        async for line in response.content:
+            if not line.startswith(b"data: {"):
+                continue
+            event = orjson.loads(line[6:])
+            assert "error" not in event, event
+            reply.usage = event.get("usage") or reply.usage
+            reply.timings = event.get("timings") or reply.timings
+            if text := "".join(c["delta"].get("content") or "" for c in event["choices"]):
+                reply.first_token_s = reply.first_token_s or time.perf_counter() - began
+                reply.text += text
+    return reply
+
+
+def story(number):
+    return user(f"{number}. Write a very long story about a lighthouse keeper.")
+
+
+async def tokens_per_second(target, concurrency, requests, tokens=96):
+    numbers = iter(range(requests))
+
+    async def client(http):
+        replies = [await chat(http, target, story(n), tokens) for n in numbers]
+        return sum(reply.usage["completion_tokens"] for reply in replies)
+
+    async with session() as http:
+        await chat(http, target, story(-1), 4)
+        began = time.perf_counter()
+        generated = await asyncio.gather(*(client(http) for _ in range(concurrency)))
+        return sum(generated) / (time.perf_counter() - began)
+
+
+async def idle_first_token_ms(target, requests=150):
+    times = []
+    async with session() as http:
+        for _ in range(requests):
+            times.append((await chat(http, target, user("Hello"), 2)).first_token_s)
+            await asyncio.sleep(0.01)
+    return 1000 * statistics.median(times[30:])
+
+
+async def first_token_s(target):
+    async with session() as http:
+        return (await chat(http, target, user("Hello"), 1)).first_token_s
+
+
+async def delivered_percent(target, streams, rate, seconds=5):
+    """The tokens offered by paced streams, over the time from the first request to the last byte."""
+
+    async def stream(http, number):
+        async with _post(http, target, story(number), rate * seconds) as response:
+            assert response.status == 200, await response.text()
+            body = await response.read()
+        assert body.count(b'"content":"t') + body.count(b'"content": "t') == rate * seconds
+
+    async with session() as http:
+        began = time.perf_counter()
+        await asyncio.gather(*(stream(http, number) for number in range(streams)))
+        return 100 * seconds / (time.perf_counter() - began)

@@ -1,0 +1,111 @@
+"""The parts of a round that run on Drover, as `drover serve` sets it up."""
+
+import asyncio
+import contextlib
+import tempfile
+
+import psutil
+
+from benchmarks import load, measures
+from benchmarks.conversations import LongConversation, follow_ups
+from benchmarks.load import Target
+from tests.support import fake_engine
+from tests.support.cluster import Cluster, ingress_app, model_app, until
+
+DEFAULT_ROUTER = "ray.serve._private.request_router:PowerOfTwoChoicesRequestRouter"
+
+
+@contextlib.contextmanager
+def drover_cluster(**head):
+    with tempfile.TemporaryDirectory() as folder, Cluster(folder, haproxy=True, **head) as cluster:
+        cluster.start(ingress_app())
+        yield cluster
+
+
+@contextlib.contextmanager
+def deployed(cluster, app):
+    name, lowest = app["name"], app["args"]["autoscaling"]["min_replicas"]
+    cluster.put(app)
+    if lowest:
+        cluster.ready(name, lowest)
+    until(lambda: cluster.listed().get(name, {}).get("state") in ("ready", "idle"))
+    yield Target(cluster.url, name)
+    cluster.drop(name)
+    until(lambda: name not in cluster.details()["applications"])
+
+
+def engine_launch(cluster, name):
+    """The flags, environment and cores of the model's engine, to run the bare one alike."""
+    (pid,) = cluster.engines(name).values()
+    process = psutil.Process(pid)
+    flags = process.cmdline()[process.cmdline().index("--model") :]
+    for private in ("--host", "--slot-save-path"):
+        del flags[flags.index(private) : flags.index(private) + 2]
+    return flags, process.environ(), process.cpu_affinity()
+
+
+def throughput(results, cluster, launches):
+    for threads in (1, 2):
+        with deployed(cluster, model_app("chat", cpus=threads, context=4096)) as target:
+            measures.throughput(results, "Drover", target, threads)
+            launches[threads] = engine_launch(cluster, "chat")
+    with deployed(cluster, model_app("single", slots=1)) as target:
+        results.add(
+            "idle slot between queued requests, ms",
+            "Drover",
+            asyncio.run(measures.slot_gap_ms(target)),
+        )
+
+
+def relay(results, cluster):
+    stub = {"cpus": 0.1, "env": {"DROVER_LLAMA_SERVER": str(fake_engine.launcher(cluster.folder))}}
+    pace = {"engine_args": f"--fake-tps {measures.STUB_RATE}", "slots": 256, "replicas": (3, 3)}
+    with deployed(cluster, model_app("instant", **stub)) as instant:
+        with deployed(cluster, model_app("paced", **stub, **pace)) as paced:
+            measures.relay(results, "Drover", instant, paced)
+        for total, more in ((1000, 1000), (10_000, 9000)):
+            asyncio.run(load.tokens_per_second(instant, 8, more, tokens=16))
+            for app, deployment in (("ingress", "Ingress"), ("instant", "Replica")):
+                (replica,) = cluster.details()["applications"][app]["deployments"][deployment][
+                    "replicas"
+                ]
+                megabytes = psutil.Process(replica["pid"]).memory_info().rss / 1e6
+                results.add(
+                    f"{deployment} resident memory, MB", f"Drover, {total} requests", megabytes
+                )
+
+
+def routing(results, cluster, seed):
+    ours = model_app("pair", replicas=(2, 2), context=2048)
+    override = {
+        "name": "Replica",
+        "request_router_config": {"request_router_class": DEFAULT_ROUTER},
+    }
+    theirs = ours | {"name": "default-pair", "deployments": [override]}
+    for server, app in (("Drover", ours), ("Serve's default router", theirs)):
+        with deployed(cluster, app) as target:
+            cached, first_token_s = asyncio.run(follow_ups(target, seed))
+        results.add("follow-up turns, % of reusable tokens cached", server, cached)
+        results.add("follow-up turns, mean first token, s", server, first_token_s)
+
+
+def idling(results, cluster, seed):
+    idle = {"cpus": 2, "context": 4096, "replicas": (0, 1), "sleep_after_s": 1}
+    idle["scaling"] = {"downscale_to_zero_delay_s": 5}
+    tiers = {
+        "from zero": lambda view: not view.replicas,
+        "asleep": lambda view: view.model.state == "asleep",
+    }
+    with deployed(cluster, model_app("lazy", **idle)) as target:
+        asyncio.run(load.first_token_s(target))
+        for tier in ("from zero", "asleep", "asleep") * 2:
+            cluster.wait("lazy", tiers[tier])
+            measures.cold_start(results, f"Drover, {tier}", target)
+
+    store = cluster.folder / f"caches-{seed}"
+    with deployed(cluster, model_app("saved", kv_store=str(store), **idle)) as target:
+        conversation, measure = LongConversation(target, seed), "2,000-token prompt, s"
+        results.add(measure, "computed", asyncio.run(conversation.prompt_s()))
+        for tier in ("asleep", "from zero"):
+            cluster.wait("saved", tiers[tier])
+            results.add(measure, f"Drover, {tier}", asyncio.run(conversation.prompt_s()))

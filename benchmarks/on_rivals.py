@@ -1,0 +1,54 @@
+"""The parts of a round that run on other servers, with no Drover running."""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+
+from benchmarks import load, measures, rivals
+from benchmarks.load import Target
+from tests.support import assets, fake_engine
+from tests.support.cluster import ROOT, Cluster, until
+
+
+def throughput(results, launches):
+    for threads, (flags, env, cores) in launches.items():
+        taskset = ["taskset", "--cpu-list", ",".join(map(str, cores))]
+        with rivals.bare([*taskset, *assets.binary().command(), *flags], env) as target:
+            measures.throughput(results, "llama-server", target, threads)
+    for server, settings in (("Ollama", {}), ("Ollama, 4 parallel", {"OLLAMA_NUM_PARALLEL": "4"})):
+        with rivals.ollama(assets.gguf(assets.CHAT), **settings) as target:
+            measures.throughput(results, server, target, os.cpu_count(), levels=(1, 4))
+
+
+def idling(results):
+    with rivals.ollama(assets.gguf(assets.CHAT)) as target:
+        asyncio.run(load.first_token_s(target))
+        for _ in range(3):
+            rivals.unload(target)
+            measures.cold_start(results, "Ollama, unloaded", target)
+
+
+def relay(results):
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        stub = [
+            fake_engine.launcher(folder),
+            "--model",
+            "stub",
+            "-np",
+            "640",
+            "-c",
+            str(640 * 1024),
+        ]
+        instant = stack.enter_context(rivals.bare([*stub[:3], "-np", "4", "-c", "4096"]))
+        paced = stack.enter_context(rivals.bare([*stub, "--fake-tps", str(measures.STUB_RATE)]))
+        measures.relay(results, "no relay", instant, paced)
+
+        cluster = stack.enter_context(Cluster(folder, env={"PYTHONPATH": str(ROOT)}))
+        urls = {"instant": instant.url, "paced": paced.url}
+        cluster.start(
+            {"name": "plain", "import_path": "benchmarks.plain_relay:build", "args": urls}
+        )
+        until(lambda: cluster.details()["applications"]["plain"]["status"] == "RUNNING")
+        measures.relay(results, "plain Serve relay", *(Target(cluster.url, name) for name in urls))

@@ -1,0 +1,78 @@
+"""The servers that Drover is measured against."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import httpx
+import psutil
+import rattler
+
+from benchmarks.load import Target
+from serve_app.cluster.local import free_port
+from serve_app.config.home import drover_home
+from tests.support.cluster import until
+
+OLLAMA = drover_home() / "benchmarks" / "ollama"
+
+
+def _answers(url):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(url, trust_env=False).status_code == 200
+
+
+@contextlib.contextmanager
+def _server(command, env, health):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = psutil.Popen(command, env=env, **quiet)
+    try:
+        until(lambda: _answers(health))
+        yield
+    finally:
+        family = [process, *process.children(recursive=True)]
+        for member in family:
+            member.kill()
+        psutil.wait_procs(family, timeout=2)
+
+
+@contextlib.contextmanager
+def bare(command, env=None, model="any"):
+    """llama-server on a TCP port."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with _server([*command, "--host", "127.0.0.1", "--port", str(port)], env, f"{url}/health"):
+        yield Target(url, model)
+
+
+def install_ollama():
+    async def install():
+        system = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], ["ollama * cpu*"], virtual_packages=system)
+        await rattler.install(records, OLLAMA, show_progress=False)
+
+    if not (OLLAMA / "bin/ollama").exists():
+        asyncio.run(install())
+    return next(OLLAMA.glob("conda-meta/ollama-*.json")).stem
+
+
+@contextlib.contextmanager
+def ollama(gguf, **settings):
+    address = f"127.0.0.1:{free_port()}"
+    with tempfile.TemporaryDirectory() as home:
+        env = os.environ | {"HOME": home, "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"} | settings
+        program, modelfile = OLLAMA / "bin/ollama", Path(home, "Modelfile")
+        modelfile.write_text(f'FROM "{gguf}"\n')
+        with _server([program, "serve"], env, f"http://{address}/api/version"):
+            create = [program, "create", "bench", "-f", modelfile]
+            subprocess.run(create, env=env, check=True, capture_output=True)
+            yield Target(f"http://{address}", "bench")
+
+
+def unload(target):
+    """Makes Ollama drop the model from memory, as it does after five idle minutes."""
+    with httpx.Client(base_url=target.url, trust_env=False) as http:
+        http.post("/api/generate", json={"model": target.model, "keep_alive": 0}).raise_for_status()
+        until(lambda: not http.get("/api/ps").json()["models"])
