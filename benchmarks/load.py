@@ -29,14 +29,15 @@ class Reply:
 @contextlib.asynccontextmanager
 async def session():
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        # llama-server hangs up after a stream, so every server gets a new connection each time.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
         headers={"authorization": f"Bearer {KEY}", "content-type": "application/json"},
         timeout=aiohttp.ClientTimeout(total=600),
     ) as http:
         yield http
 
 
-def _post(http, target, messages, tokens, **more):
+def post(http, target, messages, tokens, **more):
     body = {"model": target.model, "messages": messages, "max_tokens": tokens, "temperature": 0}
     body |= {"stream": True, "stream_options": {"include_usage": True}} | more
     return http.post(f"{target.url}/v1/chat/completions", data=orjson.dumps(body))
@@ -48,7 +49,7 @@ def user(text):
 
 async def chat(http, target, messages, tokens, **more):
     began, reply = time.perf_counter(), Reply(0.0, "", {}, {})
-    async with _post(http, target, messages, tokens, **more) as response:
+    async with post(http, target, messages, tokens, **more) as response:
         assert response.status == 200, await response.text()
         async for line in response.content:
             if not line.startswith(b"data: {"):
@@ -96,10 +97,10 @@ async def first_token_s(target):
 
 
 async def delivered_percent(target, streams, rate, seconds=5):
-    """The tokens offered by paced streams, over the time from the first request to the last byte."""
+    """Paced streams' own length, over the time from the first request to the last byte."""
 
     async def stream(http, number):
-        async with _post(http, target, story(number), rate * seconds) as response:
+        async with post(http, target, story(number), rate * seconds) as response:
             assert response.status == 200, await response.text()
             body = await response.read()
         assert body.count(b'"content":"t') + body.count(b'"content": "t') == rate * seconds

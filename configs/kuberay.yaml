@@ -95,6 +95,8 @@ spec:
                 # A reload would otherwise cut the streams that the old HAProxy holds after 120 s.
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "86400"}
                 - {name: RAY_worker_niceness, value: "0"}
+                # Otherwise three pods lost while a model first loads would disable it for good.
+                - {name: RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, value: "1000"}
                 # On SIGTERM: up to 240 s for replacements to start, then `drain_timeout_s`.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "540"}
     workerGroupSpecs:

@@ -36,6 +36,7 @@ def build_ingress(args: dict[str, Any]) -> serve.Application:
         user_config={MARK: "ingress"},
         # The API has its own limits per model and per key, and answers them in OpenAI's shape.
         max_ongoing_requests=100_000,
+        max_constructor_retry_count=3,
         ray_actor_options={"num_cpus": 0, "runtime_env": _runtime_env()},
         **_lifecycle(config.drain_timeout_s),
     )
@@ -56,6 +57,7 @@ def build_model(args: dict[str, Any]) -> serve.Application:
         name="Replica",
         autoscaling_config=model_scaling(config),
         max_ongoing_requests=max_ongoing(config.slots),
+        max_constructor_retry_count=1000,
         request_router_config=RequestRouterConfig(**_ROUTER),
         **_placement(config),
         **_lifecycle(config.drain_timeout_s),

@@ -11,6 +11,7 @@ from serve_app.cluster.scaling import ingress_scaling
 from serve_app.config.file import ServeFile
 from serve_app.config.settings import KeyPath, dotted, problems, unknown_key
 from serve_app.errors import ConfigError
+from serve_app.store.source import shown
 
 _DISCARDED = {
     "autoscaling_config": (
@@ -45,7 +46,8 @@ def _serve_faults(file: ServeFile) -> Iterator[str]:
             path = ("applications", position, "deployments", index)
             found += _unknown(deployment, schema.DeploymentSchema, path)
     try:
-        schema.ServeDeploySchema.model_validate(file.data)
+        if not 0 < schema.ServeDeploySchema.model_validate(file.data).http_options.port < 2**16:
+            found.append((("http_options", "port"), "a port is a number from 1 to 65535"))
     except ValidationError as error:
         found += problems(schema.ServeDeploySchema, error)
     except (TypeError, ValueError, AttributeError) as error:
@@ -105,6 +107,13 @@ def _fixed_count_clashes(file: ServeFile, name: str, override: dict[str, Any]) -
 def _warnings(file: ServeFile) -> Iterator[str]:
     if not file.ingresses:
         yield f"{file.document.name}: it has no ingress, so it needs a cluster that already has one"
+    if file.tls:
+        where = file.document.at(("http_options", "ssl_certfile"))
+        yield f"{where}: a cluster started with RAY_SERVE_ENABLE_HA_PROXY=1 ignores TLS settings"
+    for name, model in file.models.items():
+        if shown(model.source) != model.source.strip():
+            where = file.at(name, "args", "source")
+            yield f"{where}: Serve logs `args`, and with them any credentials in this URL"
     for app in file.apps:
         if app["name"] in file.models or app["name"] in file.ingresses:
             for index, override in enumerate(_overrides(app)):

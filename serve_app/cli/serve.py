@@ -14,7 +14,7 @@ import typer
 from serve_app.cli.dropin import process
 from serve_app.cli.dropin.model import name_for
 from serve_app.cli.dropin.setup import is_configured
-from serve_app.cli.output import results, say
+from serve_app.cli.output import results, say, warn
 from serve_app.cli.runpod import ON_RUNPOD, work
 from serve_app.config.file import ServeFile, from_apps, load
 from serve_app.engine import hardware
@@ -112,7 +112,7 @@ def _watch(file: ServeFile) -> None:
     from serve_app.cluster import discovery
 
     told: dict[str, str] = {}
-    last_seen = time.monotonic()
+    last_seen, had_ingress = time.monotonic(), True
     while True:
         try:
             fleet = discovery.look()
@@ -121,6 +121,9 @@ def _watch(file: ServeFile) -> None:
             if time.monotonic() - last_seen > 45:
                 raise DroverError(f"the Ray cluster no longer answers: {error}") from None
         else:
+            if had_ingress and not fleet.ingresses:
+                warn("the cluster's ingress has been removed; nothing can reach these models now")
+            had_ingress = bool(fleet.ingresses)
             for name in file.models.keys() & fleet.models.keys():
                 now = fleet.models[name].model
                 line = f"{name}: {now.state}, replicas: {now.replicas}"

@@ -52,7 +52,9 @@ def serving(file: ServeFile, address: str | None, *, logs: bool = False) -> Iter
         if address is None:
             _refuse_early(file)
             _fetch_all(file)
-            node = stack.enter_context(LocalNode()).wait()
+            # Serve's HAProxy would ignore the certificate and speak plain HTTP.
+            proxy = {"RAY_SERVE_ENABLE_HA_PROXY": "0"} if file.tls else {}
+            node = stack.enter_context(LocalNode(proxy)).wait()
             say(f"Ray is running at {node.address}, with logs in {node.logs}")
             address = node.address
         deploy.connect(address, logs=logs)

@@ -114,11 +114,12 @@ def _reader(url: str | None, address: str | None) -> Iterator[Reader]:
 def _through_ray() -> "Status":
     from serve_app.cluster import deploy, discovery
     from serve_app.cluster.status import status_of
+    from serve_app.cluster.survey import cause
 
     try:
         fleet = discovery.look(_TIMEOUT_S)
     except deploy.CLUSTER_GONE as error:
-        raise DroverError(f"Ray Serve does not answer: {discovery.cause(str(error))}") from None
+        raise DroverError(f"Ray Serve does not answer: {cause(str(error))}") from None
     if not (fleet.models or fleet.ingresses):
         raise DroverError(f"Ray is running, but Drover is not. {_REMEDY}")
     return status_of(fleet)

@@ -60,7 +60,7 @@ class Arbiter:
         for model in fleet.models.values():
             if model.cap is None or model.cap.owner != self._owner:
                 continue
-            if sum(r.node is not None for r in model.replicas) <= model.cap.replicas:
+            if model.kept <= model.cap.replicas and not any(r.stopping for r in model.replicas):
                 obeyed[model.name] = self._obeyed_since.get(model.name, now)
             claimant = fleet.models.get(model.cap.claimant)
             if (
@@ -77,5 +77,11 @@ class Arbiter:
 
 
 def _giving_way(model: ModelView, claimant: str) -> bool:
+    """Whether an order of the claimant's has yet to take effect."""
     cap = model.cap
-    return cap is not None and cap.claimant == claimant and len(model.placed) > cap.replicas
+    if cap is None or cap.claimant != claimant:
+        return False
+    # Serve lowers the target a moment before it stops the replica.
+    return model.kept > cap.replicas or (
+        len(model.placed) > model.kept and not any(r.outdated for r in model.placed)
+    )

@@ -2,12 +2,15 @@
 
 import contextlib
 import logging
+import os
 import socket
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import ray
+from ray._private import ray_constants
+from ray._private.services import find_gcs_addresses
 from ray.serve._private.api import serve_start
 from ray.serve.config import gRPCOptions
 from ray.serve.context import _get_global_client
@@ -27,6 +30,7 @@ def connect(address: str, *, logs: bool = False) -> None:
     if ray.is_initialized():
         return
     _check_listening(address)
+    _stay_on_loopback(address)
     try:
         ray.init(address, namespace="serve", logging_level=logging.ERROR, log_to_driver=logs)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
@@ -34,6 +38,15 @@ def connect(address: str, *, logs: bool = False) -> None:
             raise DroverError("no Ray cluster is running on this machine") from None
         raise DroverError(f"cannot reach a Ray cluster at '{address}': {error}") from None
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
+
+
+def _stay_on_loopback(address: str) -> None:
+    """Ray would swap 127.0.0.1 for this machine's address, where a private cluster is not."""
+    private = {found for found in find_gcs_addresses() if found.startswith("127.0.0.1:")}
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or next(iter(private), address)
+    if address.replace("localhost", "127.0.0.1") in private:
+        ray_constants.ENABLE_RAY_CLUSTER = False
 
 
 def _check_listening(address: str) -> None:

@@ -76,6 +76,11 @@ class ReplicaView:
     card: Card | None = None
     age_s: float = 0.0
 
+    @property
+    def nodes(self) -> set[str | None]:
+        """Its own node, and those of its members."""
+        return {self.node, *(member.node_id for member in (self.card.members if self.card else ()))}
+
 
 @dataclass(frozen=True)
 class ModelView:
@@ -85,6 +90,7 @@ class ModelView:
     need: Need
     replicas: tuple[ReplicaView, ...] = ()
     facts: Facts | None = None
+    target: int | None = None
     floor: int = 0
     """The fewest replicas that it may be asked to keep."""
     yields: bool = True
@@ -108,6 +114,11 @@ class ModelView:
     @cached_property
     def pending(self) -> list[ReplicaView]:
         return [r for r in self.replicas if not r.node and not r.stopping]
+
+    @property
+    def kept(self) -> int:
+        """Its placed replicas, less the extra ones of an update, which no cap would stop."""
+        return len(self.placed) if self.target is None else min(len(self.placed), self.target)
 
     @property
     def held(self) -> bool:
@@ -173,4 +184,23 @@ def unplaceable(need: Need, nodes: tuple[Node, ...]) -> str:
             f"`nodes: {need.nodes}` needs that many nodes with {need.further} each, "
             f"and the cluster has {large}. Add nodes or lower `nodes`"
         )
+    return ""
+
+
+def overbooked(fleet: Fleet) -> str:
+    """Why the models' minimums can't all run, if their sum is more than the cluster has."""
+    for resource in ("CPU", "GPU"):
+        asked = {
+            model.name: model.floor * model.need.nodes * model.need.resources.get(resource, 0)
+            for model in fleet.models.values()
+            if model.listed and not model.unplaceable
+        }
+        total = sum(node.total.get(resource, 0) for node in fleet.nodes)
+        if sum(asked.values()) > total + 1e-6:
+            shares = ", ".join(f"{name} {amount:g}" for name, amount in asked.items() if amount)
+            return (
+                f"the models' min_replicas need {sum(asked.values()):g} {resource} ({shares}), and "
+                f"the cluster has {total:g}. Lower `{resource.lower()}s`, or set "
+                "`autoscaling: {min_replicas: 0}` so that models take turns"
+            )
     return ""

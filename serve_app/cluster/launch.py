@@ -1,6 +1,8 @@
 """A config brought up until it serves, and taken down when its user is done."""
 
 import contextlib
+import os
+import ssl
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -8,10 +10,10 @@ from collections.abc import Callable, Iterator
 from ray._private.state import state as ray_state
 
 from serve_app.cluster import deploy, discovery
-from serve_app.cluster.fleet import Fleet
+from serve_app.cluster.fleet import Fleet, overbooked
 from serve_app.cluster.survey import Details, cause
 from serve_app.config.file import ServeFile
-from serve_app.errors import DroverError
+from serve_app.errors import ConfigError, DroverError
 
 _HTTP_DEADLINE_S = 60
 
@@ -23,7 +25,16 @@ def launched(
     """Yields the endpoint's URL once every model that starts with a replica is warm."""
     added = deploy.add(file)
     try:
-        yield _wait_until_serving(file, added, report)
+        if file.ingresses.keys() - added:
+            report("Using the cluster's own ingress, with its address, keys and limits")
+        url = _wait_until_serving(file, added, report)
+        wants_keys = any(ingress.api_keys_file for ingress in file.ingresses.values())
+        if (wants_keys or os.environ.get("DROVER_API_KEYS")) and _status(f"{url}/v1/models") == 200:
+            raise ConfigError(
+                f"keys are set here, but the ingress at {url} asks for none. It reads them on its "
+                "own node: set DROVER_API_KEYS where Ray is started, or give it `api_keys_file`"
+            )
+        yield url
     finally:
         with contextlib.suppress(*deploy.CLUSTER_GONE):
             deploy.remove(added, hurry)
@@ -77,8 +88,11 @@ def _awaited(file: ServeFile, name: str, details: Details, fleet: Fleet) -> str 
     state, reason = model.model.state, model.model.reason
     if state == "failed":
         raise DroverError(f"{file.at(name, 'args', 'source')}: could not start: {reason}")
-    if model.unplaceable and not _can_grow():
-        raise DroverError(f"{file.at(name, 'args')}: {model.unplaceable}")
+    if model.unplaceable or (model.pending and not model.running):
+        stuck = any(r.age_s > model.config.queue_timeout_s for r in model.pending)
+        why = model.unplaceable or overbooked(fleet) or (reason if stuck else "")
+        if why and not _can_grow():
+            raise DroverError(f"{file.at(name, 'args')}: {why}")
     return None if model.digest and (model.running or not model.floor) else reason
 
 
@@ -90,15 +104,20 @@ def _can_grow() -> bool:
 
 def _wait_for_http(url: str, ready: bool) -> None:
     # The proxy learns of the ingress, and the ingress of the models, a moment after Serve does.
-    if url.startswith("https"):
-        return  # Its certificate need not name the address that this process uses.
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     deadline = time.monotonic() + _HTTP_DEADLINE_S
-    while True:
-        try:
-            with direct.open(f"{url}/{'ready' if ready else 'health'}", timeout=5):
-                return
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise DroverError(f"Serve is running, but {url} does not answer: {error}") from None
+    while (status := _status(f"{url}/{'ready' if ready else 'health'}")) != 200:
+        if time.monotonic() > deadline:
+            raise DroverError(f"Serve is running, but {url} does not answer: {status}")
         time.sleep(0.1)
+
+
+def _status(url: str) -> int | str:
+    """The status of a GET without a key, or why there is none."""
+    # Nothing secret is sent, and the certificate need not name the address that is used here.
+    unverified = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), unverified)
+    try:
+        with opener.open(url, timeout=5) as reply:
+            return int(reply.status)
+    except OSError as error:
+        return getattr(error, "code", None) or str(error)

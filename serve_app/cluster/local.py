@@ -22,8 +22,12 @@ QUIET = {
     "RAY_AUTH_MODE": "token",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-# Ray's workers, and so the engines, would otherwise give way to every other process here.
-_FULL_SPEED = {"RAY_worker_niceness": "0"}
+_DEFAULTS = {
+    # Ray's workers, and so the engines, would otherwise give way to every other process here.
+    "RAY_worker_niceness": "0",
+    # Otherwise three replicas killed while they load would disable their model for good.
+    "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1000",
+}
 
 
 def free_port() -> int:
@@ -68,7 +72,7 @@ class LocalNode:
         self._folder = tempfile.TemporaryDirectory(prefix="drover-", dir="/tmp")
         self._log = Path(self._folder.name) / "node.log"
         inherited = {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"}
-        defaults = _FULL_SPEED | fast_serve(Path(self._folder.name))
+        defaults = _DEFAULTS | fast_serve(Path(self._folder.name))
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "serve_app.cluster.node", json.dumps(settings)],

@@ -32,6 +32,7 @@ class MemberActor:
         self._server = RpcServer(node, binary, grant)
         return Member(
             node=node,
+            node_id=worker.node_id(),
             build=binary.build,
             threads=grant.threads,
             cores=grant.cores,

@@ -27,6 +27,8 @@ class Member(Record):
     """One engine process, and what it was granted."""
 
     node: str
+    """Its address."""
+    node_id: str = ""
     pid: int | None = None
     build: str = ""
     threads: int = 0

@@ -47,18 +47,15 @@ class Replica:
         self._changed = asyncio.Event()
         self._publisher = asyncio.create_task(self._publish())
 
-        engine = await self._start_until_it_works()
-        proven = Proven(args=args, facts=engine.facts)
-        await asyncio.to_thread(board.put, f"proven/{self._name}", proven)
-        self._engine = engine
+        self._engine = await self._start_until_it_works(args)
         self._note(reason="", ready_at=time.time())
 
-    async def _start_until_it_works(self) -> Supervisor:
+    async def _start_until_it_works(self, args: dict[str, Any]) -> Supervisor:
         # After three failed constructors Serve would give up for good, so this one never fails.
         failures = 0
         while True:
             try:
-                return await self._start()
+                return await self._start(args)
             except Exception as error:
                 await asyncio.to_thread(self._held.close)
                 explained = isinstance(error, DroverError)
@@ -73,7 +70,7 @@ class Replica:
                     max(asked_s, min(_MAX_BACKOFF_S, 0.25 * 2 ** min(failures, 10)))
                 )
 
-    async def _start(self) -> Supervisor:
+    async def _start(self, args: dict[str, Any]) -> Supervisor:
         loop = asyncio.get_running_loop()
 
         def report(text: str) -> None:
@@ -94,6 +91,7 @@ class Replica:
         )
         member = Member(
             node=worker.node_address(),
+            node_id=worker.node_id(),
             build=plan.binary.build,
             threads=plan.threads,
             cores=plan.cores,
@@ -105,6 +103,12 @@ class Replica:
         report(f"loading {plan.weights.name}")
         engine = Supervisor(plan, peers=self._peers, on_change=self._changed.set)
         await engine.start()
+        try:
+            proven = Proven(args=args, facts=engine.facts)
+            await asyncio.to_thread(board.put, f"proven/{self._name}", proven)
+        except Exception:
+            await engine.stop()
+            raise
         return engine
 
     async def call(self, envelope: Envelope) -> AsyncIterator[Message]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from serve_app.cluster.fleet import Fleet, ModelView, Node, ReplicaView
+from serve_app.cluster.fleet import Fleet, ModelView, Need, Node, ReplicaView
 
 IDLE_AFTER_S = 0.3
 """Longer than the gap between the requests of one busy client."""
@@ -34,16 +34,22 @@ def make_room(
     claimant: ModelView, fleet: Fleet, demands: Mapping[str, Demand], now: float
 ) -> dict[str, int]:
     """How many replicas each model that gives way may keep. Empty if none should, or can."""
-    nodes = [node for node in fleet.nodes if claimant.need.suits(node)]
     overdue = demands[claimant.name].pending_s > STARTUP_S
-    if _has_room(claimant, fleet, nodes, overdue):
+    need, ready = claimant.need, _roomy(claimant, fleet, overdue)
+    if _enough(need, ready):
         return {}
-    plans = [plan for n in nodes if (plan := _clear(n, claimant, fleet, demands, now, overdue))]
-    if not plans:
+    others = [n for n in fleet.nodes if need.further.suits(n) and n not in ready]
+    plans = [
+        (n, plan) for n in others if (plan := _clear(n, claimant, fleet, demands, now, overdue))
+    ]
+    if not _enough(need, ready + [node for node, _ in plans]):
         return {}
-    best = min(plans, key=lambda plan: (max(cost for cost, _ in plan), len(plan)))
+    # One node at a time, the one that must carry the labels first.
+    has_first = any(map(need.suits, ready))
+    useful = [plan for node, plan in plans if has_first or need.suits(node)]
+    best = min(useful, key=lambda plan: (max(cost for cost, _ in plan), len(plan)))
     taken = Counter(model.name for _, model in best)
-    caps = {name: len(fleet.models[name].placed) - n for name, n in taken.items()}
+    caps = {name: fleet.models[name].kept - n for name, n in taken.items()}
     # A model that only wants one replica more would snatch the place as it comes free.
     for other in fleet.models.values():
         growing = other.pending and len(other.placed) >= max(1, other.floor)
@@ -58,25 +64,29 @@ def to_retire(model: ModelView, demand: Demand, fleet: Fleet) -> ReplicaView | N
     moving = any(r.stopping or (r.node and not r.running) for r in model.replicas)
     if not old or moving or not model.pending or model.unplaceable:
         return None
-    nodes = [node for node in fleet.nodes if model.need.suits(node)]
     # Stopping what serves costs more than waking what idles, so a slow start gets far longer.
     overdue = demand.pending_s > _SLOWEST_STARTUP_S
-    if demand.pending_s < RETIRE_AFTER_S or _has_room(model, fleet, nodes, overdue):
+    if demand.pending_s < RETIRE_AFTER_S or _enough(model.need, _roomy(model, fleet, overdue)):
         return None
-    suitable = {node.id for node in nodes}
+    suitable = {node.id for node in fleet.nodes if model.need.suits(node)}
     return min(old, key=lambda r: (r.node not in suitable, r.card.busy if r.card else 0, r.id))
 
 
-def _has_room(model: ModelView, fleet: Fleet, nodes: list[Node], overdue: bool) -> bool:
-    # Parts of several GPUs add up to room that no replica can use.
-    if overdue and 0 < model.need.resources.get("GPU", 0) < 1 and not _leaving(fleet, nodes):
-        return False
-    return any(model.need.within(_free(node, fleet, overdue)) for node in nodes)
+def _enough(need: Need, nodes: list[Node]) -> bool:
+    return len(nodes) >= need.nodes and any(map(need.suits, nodes))
 
 
-def _leaving(fleet: Fleet, nodes: list[Node]) -> bool:
-    ids = {node.id for node in nodes}
-    return any(r.stopping and r.node in ids for m in fleet.models.values() for r in m.replicas)
+def _roomy(model: ModelView, fleet: Fleet, overdue: bool) -> list[Node]:
+    """The nodes that could take a replica of the model, or a member of one."""
+    need = model.need
+    nodes = [
+        n for n in fleet.nodes if need.further.suits(n) and need.within(_free(n, fleet, overdue))
+    ]
+    if overdue and 0 < need.resources.get("GPU", 0) < 1:
+        # Parts of several GPUs add up to room that no replica can use.
+        stopping = [r for m in fleet.models.values() for r in m.replicas if r.stopping]
+        return [node for node in nodes if any(node.id in r.nodes for r in stopping)]
+    return nodes
 
 
 def _free(node: Node, fleet: Fleet, overdue: bool) -> dict[str, float]:
@@ -87,7 +97,7 @@ def _free(node: Node, fleet: Fleet, overdue: bool) -> dict[str, float]:
     """
     free = dict(node.available if overdue else node.total)
     for model in fleet.models.values():
-        here = [r for r in model.replicas if r.node == node.id]
+        here = [r for r in model.replicas if node.id in r.nodes]
         count = sum(r.stopping for r in here) if overdue else -sum(not r.stopping for r in here)
         for name, amount in model.need.resources.items():
             free[name] = free.get(name, 0) + count * amount
@@ -112,9 +122,9 @@ def _clear(
         if model is claimant or not model.yields:
             continue
         cost = _cost(model, demands.get(model.name, Demand()), claimant, demands, now)
-        here = sum(r.node == node.id for r in model.placed)
+        here = sum(node.id in r.nodes for r in model.placed)
         if cost is not None:
-            offers += [(cost, model)] * min(here, len(model.placed) - model.floor)
+            offers += [(cost, model)] * min(here, model.kept - model.floor)
 
     free, plan = _free(node, fleet, overdue), []
     needed = claimant.need.resources
@@ -139,14 +149,21 @@ def _cost(
     cards = [r.card for r in model.placed if r.card]
     last_used = max([demand.last_used, *(card.last_used for card in cards)])
     working = demand.in_flight or any(card.busy or card.queued for card in cards)
-    if model.model.state == "failed" or (not working and now - last_used >= IDLE_AFTER_S):
+    if model.model.state == "failed":
+        return False, last_used
+    # Even if its clients have given up. Otherwise two slow models could undo each other for ever.
+    if not model.running and any(r.age_s < model.config.load_timeout_s for r in model.placed):
+        return None
+    if not working and now - last_used >= IDLE_AFTER_S:
         return False, last_used
     if claimant.placed:
         return None  # It is being served, only more slowly.
     # A busy model keeps its place for a turn, or two models would do nothing but load.
     turn_s = claimant.config.switch_after_s
     served_s = now - min((card.ready_at for card in cards if card.ready_at), default=now)
-    spare = len(model.placed) > 1
-    if demands[claimant.name].pending_s >= turn_s and (spare or served_s >= turn_s):
+    spare = model.kept > 1
+    if demands[claimant.name].pending_s >= turn_s and (
+        spare or served_s >= turn_s or not model.running
+    ):
         return True, last_used
     return None

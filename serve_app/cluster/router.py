@@ -18,6 +18,7 @@ from serve_app.cluster.relay import Envelope
 
 _PICK_LIFE_S = 0.05
 _PROBED = 4
+_SILENCE_S = 0.25
 
 
 class CacheRouter(RequestRouter):
@@ -26,6 +27,7 @@ class CacheRouter(RequestRouter):
         self._sent: Counter[ReplicaID] = Counter()
         self._picks: defaultdict[ReplicaID, deque[float]] = defaultdict(deque)
         self._freed = asyncio.Event()
+        self._silent: dict[ReplicaID, asyncio.Task[None]] = {}
 
     async def choose_replicas(
         self,
@@ -40,7 +42,13 @@ class CacheRouter(RequestRouter):
             return [candidate_replicas]
         envelope.waited_s = time.time() - pending_request.created_at
 
-        replicas = {r.replica_id.unique_id: r for r in candidate_replicas}
+        replicas = {
+            r.replica_id.unique_id: r
+            for r in candidate_replicas
+            if r.replica_id not in self._silent
+        }
+        if not replicas:
+            return [candidate_replicas]  # Serve probes each before it sends anything.
         call = envelope.call
         liked = self._holders.prefer(replicas, call.prefixes, call.affinity or call.request_id)
         if envelope.shared and len(replicas) > 1:
@@ -50,7 +58,7 @@ class CacheRouter(RequestRouter):
         best = choose(ranked, liked.own, envelope.slots, envelope.avoid)
         chosen = replicas[best.id]
         if best.load >= chosen.max_ongoing_requests:
-            return [[r for r in candidate_replicas if r is chosen or _usable(r, envelope)]]
+            return [[r for r in replicas.values() if r is chosen or _usable(r, envelope)]]
         self._picks[chosen.replica_id].append(time.monotonic())
         return [[chosen]]
 
@@ -67,6 +75,22 @@ class CacheRouter(RequestRouter):
             picks.popleft()
         state = replica.routing_stats.get("state", "ready")
         return Candidate(key.unique_id, load + len(picks), state)
+
+    def on_replica_actor_unavailable(self, replica_id: ReplicaID) -> None:
+        # A dead replica has no load, so it would attract every call until Serve removes it.
+        super().on_replica_actor_unavailable(replica_id)
+        if replica_id not in self._silent:
+            self._silent[replica_id] = asyncio.create_task(self._await_answer(replica_id))
+
+    async def _await_answer(self, replica_id: ReplicaID) -> None:
+        try:
+            while replica := self.curr_replicas.get(replica_id):
+                await asyncio.sleep(_SILENCE_S)
+                ((_, load),) = await self._probe_queue_lens([replica], 4)
+                if load is not None:
+                    return
+        finally:
+            del self._silent[replica_id]
 
     def on_send_request(self, replica_id: ReplicaID) -> None:
         super().on_send_request(replica_id)

@@ -132,6 +132,7 @@ def _model(
         need,
         replicas,
         facts=proven.facts if proven and digest(proven.args) == digest(args) else None,
+        target=deployment["target_num_replicas"],
         floor=scaling.get("min_replicas", deployment["target_num_replicas"]),
         yields=(scaling.get("policy") or {}).get("policy_function") == POLICY,
         failure=_failure(app),

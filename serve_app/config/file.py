@@ -48,6 +48,10 @@ class ServeFile:
     def port(self) -> int:
         return int((self.data.get("http_options") or {}).get("port", 8000))
 
+    @property
+    def tls(self) -> bool:
+        return bool((self.data.get("http_options") or {}).get("ssl_certfile"))
+
     def at(self, app: str, *path: str | int) -> str:
         """Where a key of an application is, to begin a message with."""
         position = next(i for i, entry in enumerate(self.apps) if entry["name"] == app)

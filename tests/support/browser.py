@@ -41,7 +41,7 @@ exec "$root/usr/lib/chromium/chromium" "$@"
 """
 _FONTS = """<fontconfig>
 <dir prefix="relative">usr/share/fonts</dir><dir>/usr/share/fonts</dir>
-<cachedir prefix="relative">font-cache</cachedir>
+<cachedir prefix="xdg">fontconfig</cachedir>
 <alias binding="same"><family>sans-serif</family><prefer><family>Inter</family></prefer></alias>
 </fontconfig>
 """

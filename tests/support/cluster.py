@@ -188,13 +188,13 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def traffic(cluster, model, clients=1, **body):
+def traffic(cluster, model, clients=1, pause_s=0.1, **body):
     """Sends requests, which must all succeed, during the block. Yields the replica of each."""
     done, served = threading.Event(), []
 
     def send():
         mine = cluster.clients(model)
-        while not done.is_set():
+        while not done.wait(pause_s):
             reply = mine.post(TEXT, **{"prompt": "Once", "max_tokens": 4} | body)
             assert reply.status_code == 200, reply.text
             served.append(reply.headers["x-drover-replica"])

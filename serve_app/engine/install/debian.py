@@ -23,8 +23,15 @@ from serve_app.errors import EngineError
 
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _SUITE = "testing"
-# No BLAS back end: it starts threads beyond --threads, and slows short prompts down.
-_PACKAGES = ("llama.cpp-tools", "llama.cpp-tools-extra", "libggml0-backend-rpc")
+_PACKAGES = (
+    "llama.cpp-tools",
+    "llama.cpp-tools-extra",
+    "libggml0-backend-rpc",
+    # BLAS reads long prompts two to three times as fast. Its OpenMP variant shares the engine's
+    # threads, where the default one would start more.
+    "libggml0-backend-blas",
+    "libopenblas0-openmp",
+)
 _LAUNCHER = """#!/bin/sh
 self=$0
 if [ -L "$self" ]; then self=$(readlink -f -- "$self"); fi
@@ -47,7 +54,7 @@ def is_debian() -> bool:
 def install(target: Path, scratch: Path, report: Report) -> Contents:
     if not is_debian():
         raise EngineError("Debian's llama.cpp can be downloaded only on a Debian host")
-    report("Downloading Debian's llama.cpp (about 20 MB)")
+    report("Downloading Debian's llama.cpp (about 30 MB)")
     # Not under DROVER_HOME: apt's unprivileged user must reach it, by a plain path.
     with tempfile.TemporaryDirectory(prefix="drover-apt-") as name:
         Path(name).chmod(0o755)

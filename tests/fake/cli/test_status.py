@@ -99,11 +99,12 @@ def test_ray_without_drover_is_an_error(ray):
 
 
 def test_no_ray_is_an_error(monkeypatch):
-    def refuse(address):
-        raise DroverError("cannot reach a Ray cluster: Could not find any running Ray instance.")
+    def refuse(address, **_):
+        raise ConnectionError("Could not find any running Ray instance.")
 
-    monkeypatch.setattr(deploy, "connect", refuse)
-    with pytest.raises(DroverError, match="Drover is not running on this machine"):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("ray.init", refuse)
+    with pytest.raises(DroverError, match="no Ray cluster is running on this machine"):
         status()
 
 

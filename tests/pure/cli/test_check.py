@@ -82,6 +82,7 @@ def test_every_way_of_saving_reads_the_same(saved, tmp_path):
         (changed("      cpus", "    cpus").replace("      autos", "    autos"), "under `args`"),
         (changed("args: {}", "args: {default_model: x}"), "no model is called 'x'"),
         (changed("http_options", "http_option"), "c.yaml:2: http_option: unknown key; did you"),
+        (changed("8000", "80000"), "c.yaml:2: http_options.port: a port is a number from 1"),
         (changed("8000", "eighty"), "c.yaml:2: http_options.port"),
         (f"{CLEAN}    deployments: [{{name: replica}}]\n", "is called Replica"),
         ("", "needs a list under `applications`"),
@@ -89,7 +90,7 @@ def test_every_way_of_saving_reads_the_same(saved, tmp_path):
         ("a: [", "c.yaml:1:"),
         ("# é\n".encode("latin-1"), "c.yaml:1: this is not UTF-8"),
     ],
-    ids=range(23),
+    ids=lambda value: "" if len(value) > 80 else None,
 )
 def test_a_fault_is_named_with_its_line(drover, text, message):
     status, printed = drover(text)

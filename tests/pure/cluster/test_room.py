@@ -2,8 +2,16 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.cluster.fleet import Fleet, ModelView, Need, Node, ReplicaView, unplaceable
-from serve_app.cluster.records import Card
+from serve_app.cluster.fleet import (
+    Fleet,
+    ModelView,
+    Need,
+    Node,
+    ReplicaView,
+    overbooked,
+    unplaceable,
+)
+from serve_app.cluster.records import Card, Member
 from serve_app.cluster.room import Demand, make_room, to_retire, wants_room
 from serve_app.config.model import ModelConfig
 
@@ -102,6 +110,52 @@ def test_parts_of_two_gpus_are_not_room_for_a_larger_part():
     others = model("a", running(used=1), **share), model("b", running(used=2), **share)
     node = {"total": {"GPU": 2}, "available": {"GPU": 0.8}, "want": model("new", PENDING, **share)}
     assert room(*others, demand=replace(WAITING, pending_s=11), **node) == {"a": 0}
+
+
+def test_the_extra_replica_of_an_update_is_not_one_to_spare():
+    updating = model("a", running(outdated=True), running(state="failed"), floor=1, target=1)
+    assert room(updating, model("c", running(used=5)), total={"CPU": 6}) == {"c": 0}
+
+
+def test_a_load_is_not_undone_because_its_clients_gave_up():
+    loading = ReplicaView("r", node="n", card=Card(digest="d", state="starting"), age_s=900)
+    patient = {"total": {"CPU": 2}, "demand": replace(WAITING, pending_s=600)}
+    assert room(model("a", loading), **patient) == {}
+    assert room(model("a", replace(loading, age_s=2000)), **patient) == {"a": 0}
+
+
+def across(*models, nodes="mn"):
+    return Fleet({m.name: m for m in models}, tuple(Node(n, {"CPU": 2}, {}) for n in nodes))
+
+
+def group(name, *replicas):
+    return replace(model(name, *replicas), need=Need({"CPU": 2}, nodes=2))
+
+
+def spanning(**more):
+    replica = running("m", **more)
+    members = tuple(Member(node="", node_id=node) for node in "mn")
+    return replace(replica, card=replica.card.model_copy(update={"members": members}))
+
+
+def test_a_group_needs_room_on_all_its_nodes():
+    want = group("new", PENDING)
+    for idle, expected in ((model("a", running()), {"a": 0}), (model("a", running(), floor=1), {})):
+        assert make_room(want, across(want, idle), {"new": WAITING}, NOW) == expected
+
+
+def test_a_group_takes_room_on_all_its_nodes():
+    want, idle = model("new", PENDING), group("a", spanning())
+    assert make_room(want, across(want, idle), {"new": WAITING}, NOW) == {"a": 0}
+    updating = group("a", spanning(outdated=True), PENDING)
+    assert to_retire(updating, Demand(pending_s=6), across(updating, nodes="lmn"))
+    assert not to_retire(updating, Demand(pending_s=6), across(updating, nodes="klmn"))
+
+
+def test_minimums_beyond_the_cluster_are_named():
+    models = [model(name, floor=1) for name in "abc"]
+    assert "need 6 CPU (a 2, b 2, c 2), and the cluster has 4" in overbooked(fleet(*models))
+    assert overbooked(fleet(*models[:2])) == ""
 
 
 def test_who_wants_room():

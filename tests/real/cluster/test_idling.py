@@ -38,6 +38,7 @@ def test_a_model_sleeps_then_goes_to_zero_and_keeps_its_prompt_cache(cluster, tm
 
 def test_two_models_that_each_need_the_whole_node_take_turns(cluster):
     whole = {"on": "small", "cpus": 2, "replicas": (0, 1), "switch_after_s": 2}
+    whole["engine_args"] = "--threads 1"  # Two would spin against everything else on two cores.
     cluster.put(model_app("day", **whole), model_app("night", **whole))
     until(
         lambda: [cluster.listed().get(n, {}).get("state") for n in ("day", "night")] == ["idle"] * 2
@@ -55,7 +56,7 @@ def test_two_models_that_each_need_the_whole_node_take_turns(cluster):
     assert cluster.view("day").replicas == ()
 
     # Both are now busy without pause, so neither is ever idle.
-    with traffic(cluster, "night", 2) as nights, traffic(cluster, "day", 2) as days:
+    with traffic(cluster, "night", 2, 0.02) as nights, traffic(cluster, "day", 2, 0.02) as days:
         until(lambda: days)
         until(lambda: len(set(nights)) == 2)
     turn = days.count(days[0])

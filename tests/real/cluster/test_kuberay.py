@@ -17,7 +17,7 @@ def ingress_replicas(cluster, count):
 
     def settled():
         app = cluster.details()["applications"]["ingress"]
-        replicas = app["deployments"]["Ingress"]["replicas"]
+        replicas = app["deployments"].get("Ingress", {}).get("replicas", [])
         deployed = app["deployed_app_config"].get("args") or {}
         current = app["status"] == "RUNNING" and deployed == cluster.apps["ingress"]["args"]
         return current and [r["state"] for r in replicas] == ["RUNNING"] * count and replicas

@@ -28,6 +28,8 @@ def packages(tmp_path_factory):
         build_deb(pool, "llama.cpp-tools", programs, depends="renamed-libraries"),
         build_deb(pool, "llama.cpp-tools-extra"),
         build_deb(pool, "libggml0-backend-rpc"),
+        build_deb(pool, "libggml0-backend-blas"),
+        build_deb(pool, "libopenblas0-openmp"),
         build_deb(pool, "renamed-libraries", libraries),
     ]
     yield SimpleNamespace(
