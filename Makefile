@@ -5,7 +5,7 @@ UV := $(or $(shell command -v uv),.uv/bin/uv)
 # Bytecode halves a replica's start from zero.
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode
 
-.PHONY: serve setup test lint soak bench lock clean
+.PHONY: serve setup test test-cluster test-local lint soak bench lock clean
 
 # exec, so that a signal sent to make reaches Drover and not a shell.
 serve: .venv/.serve
@@ -17,8 +17,16 @@ setup: .venv/.dev
 	$(BIN)/python -m tests.support.browser
 	$(BIN)/python -m tests.support.hadolint
 
-test: setup lint
-	$(BIN)/pytest $(ARGS)
+# The cluster's tests mostly wait, so the others run beside them. The launcher's are timed, and alone.
+test: setup
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync=target test-cluster test-local
+	$(BIN)/pytest -q tests/real/launcher
+
+test-cluster:
+	$(BIN)/pytest -q tests/real/cluster
+
+test-local: lint
+	$(BIN)/pytest -q --ignore tests/real/cluster --ignore tests/real/launcher
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -27,7 +35,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-logo
 
 soak: setup
-	$(BIN)/pytest -s tests/soak/chaos.py
+	$(BIN)/pytest -qs tests/soak/chaos.py
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from serve_app.cluster.local import QUIET
 
-PARTS = ("throughput", "relay", "routing", "idling")
+PARTS = ("throughput", "relay", "routing", "idling", "nodes")
 
 
 def main():
@@ -34,21 +34,24 @@ def main():
     for number in range(options.rounds):
         print(f"Round {number + 1} of {options.rounds}", flush=True)
         with on_drover.drover_cluster() as cluster:
-            if "relay" in parts:
-                on_drover.relay(results, cluster)
-            if "routing" in parts:
-                on_drover.routing(results, cluster, number)
             if "idling" in parts:
                 on_drover.idling(results, cluster, number)
+            if "routing" in parts:
+                on_drover.routing(results, cluster, number)
             if "throughput" in parts:
                 on_drover.throughput(results, cluster, launches)
+            if "relay" in parts:
+                on_drover.relay(results, cluster)
         if "throughput" in parts:
             on_rivals.throughput(results, launches)
         if "idling" in parts:
             on_rivals.idling(results)
         if "relay" in parts:
             on_rivals.relay(results)
-    results.write(options.out, about)
+        if "nodes" in parts:
+            with on_drover.drover_cluster() as cluster:
+                on_drover.several_nodes(results, cluster)
+        results.write(options.out, about)
 
 
 main()

@@ -68,7 +68,7 @@ def story(number):
     return user(f"{number}. Write a very long story about a lighthouse keeper.")
 
 
-async def tokens_per_second(target, concurrency, requests, tokens=96):
+async def tokens_per_second(target, concurrency, requests, tokens=64):
     numbers = iter(range(requests))
 
     async def client(http):
@@ -96,16 +96,24 @@ async def first_token_s(target):
         return (await chat(http, target, user("Hello"), 1)).first_token_s
 
 
-async def delivered_percent(target, streams, rate, seconds=5):
-    """Paced streams' own length, over the time from the first request to the last byte."""
+async def delivered_percent(target, streams, rate, lead_s=2, seconds=5):
+    """The share of the offered tokens that arrives in a window, once the streams have begun."""
+    lines = 0
 
     async def stream(http, number):
-        async with post(http, target, story(number), rate * seconds) as response:
+        nonlocal lines
+        async with post(http, target, story(number), rate * (lead_s + seconds + 2)) as response:
             assert response.status == 200, await response.text()
-            body = await response.read()
-        assert body.count(b'"content":"t') + body.count(b'"content": "t') == rate * seconds
+            async for chunk in response.content.iter_any():
+                lines += chunk.count(b"\n")
 
-    async with session() as http:
-        began = time.perf_counter()
-        await asyncio.gather(*(stream(http, number) for number in range(streams)))
-        return 100 * seconds / (time.perf_counter() - began)
+    async with session() as http, asyncio.TaskGroup() as group:
+        running = [group.create_task(stream(http, number)) for number in range(streams)]
+        await asyncio.sleep(lead_s)
+        before, began = lines, time.perf_counter()
+        await asyncio.sleep(seconds)
+        # The stub sends each token as one event of two lines.
+        share = (lines - before) / 2 / (streams * rate * (time.perf_counter() - began))
+        for task in running:
+            task.cancel()
+    return 100 * share

@@ -6,13 +6,12 @@ import time
 from benchmarks import load
 
 STUB_RATE = 100
+REQUESTS = {1: 8, 4: 12, 16: 20}
 
 
 def throughput(results, server, target, threads, levels=(1, 4, 16)):
     for clients in levels:
-        rate = asyncio.run(
-            load.tokens_per_second(target, clients, max(5, 2 * clients, 12 * (clients > 1)))
-        )
+        rate = asyncio.run(load.tokens_per_second(target, clients, REQUESTS[clients]))
         results.add(f"tokens/s, {threads} engine threads, concurrency {clients}", server, rate)
 
 
@@ -23,6 +22,7 @@ def relay(results, server, instant, paced):
     for streams in (64, 256, 640):
         share = asyncio.run(load.delivered_percent(paced, streams, STUB_RATE))
         results.add(f"{streams} streams x {STUB_RATE} tokens/s, % delivered", server, share)
+        asyncio.run(load.first_token_s(paced))  # Waits out the backlog.
 
 
 def cold_start(results, server, target):

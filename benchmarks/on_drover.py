@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import json
+import re
 import tempfile
 
 import psutil
@@ -49,6 +51,8 @@ def throughput(results, cluster, launches):
         with deployed(cluster, model_app("chat", cpus=threads, context=4096)) as target:
             measures.throughput(results, "Drover", target, threads)
             launches[threads] = engine_launch(cluster, "chat")
+            if threads == 1:
+                batch(results, cluster, target)
     with deployed(cluster, model_app("single", slots=1)) as target:
         results.add(
             "idle slot between queued requests, ms",
@@ -61,9 +65,7 @@ def relay(results, cluster):
     stub = {"cpus": 0.1, "env": {"DROVER_LLAMA_SERVER": str(fake_engine.launcher(cluster.folder))}}
     pace = {"engine_args": f"--fake-tps {measures.STUB_RATE}", "slots": 256, "replicas": (3, 3)}
     with deployed(cluster, model_app("instant", **stub)) as instant:
-        with deployed(cluster, model_app("paced", **stub, **pace)) as paced:
-            measures.relay(results, "Drover", instant, paced)
-        for total, more in ((1000, 1000), (10_000, 9000)):
+        for total, more in ((500, 500), (5000, 4500)):
             asyncio.run(load.tokens_per_second(instant, 8, more, tokens=16))
             for app, deployment in (("ingress", "Ingress"), ("instant", "Replica")):
                 (replica,) = cluster.details()["applications"][app]["deployments"][deployment][
@@ -73,6 +75,38 @@ def relay(results, cluster):
                 results.add(
                     f"{deployment} resident memory, MB", f"Drover, {total} requests", megabytes
                 )
+        with deployed(cluster, model_app("paced", **stub, **pace)) as paced:
+            measures.relay(results, "Drover", instant, paced)
+
+
+def batch(results, cluster, target, lines=24):
+    """Its time runs from its first request to its last reply, as the direct client's does."""
+    asked = {"model": target.model, "max_tokens": 64, "temperature": 0}
+    source, out = cluster.folder / "in.jsonl", cluster.folder / "out.jsonl"
+    source.write_text(
+        "".join(json.dumps(asked | {"messages": load.story(n)}) + "\n" for n in range(lines))
+    )
+    printed = cluster.run("drover", "batch", source, "--out", out, "--url", target.url)
+    rate = re.findall(r"([\d,.]+) tokens/s", printed.stdout + printed.stderr)[-1]
+    results.add("batch, tokens/s", "Drover batch", float(rate.replace(",", "")))
+    direct = asyncio.run(load.tokens_per_second(target, 8, lines))
+    results.add("batch, tokens/s", "8 direct clients", direct)
+
+
+def several_nodes(results, cluster):
+    with cluster.add_node("b", num_cpus=1).wait(), cluster.add_node("c", num_cpus=1).wait():
+        for nodes in (1, 3):
+            app = model_app(f"on-{nodes}", nodes=nodes, trusted_network=True, context=4096)
+            with deployed(cluster, app) as target:
+                rate = asyncio.run(load.tokens_per_second(target, 1, 4))
+                results.add("one model on several nodes, tokens/s", f"Drover, {nodes}", rate)
+                for number, member in enumerate(
+                    cluster.view(target.model).running[0].card.members, 1
+                ):
+                    megabytes = psutil.Process(member.pid).memory_info().rss / 1e6
+                    results.add(
+                        "engine memory per node, MB", f"Drover, {number} of {nodes}", megabytes
+                    )
 
 
 def routing(results, cluster, seed):
@@ -91,14 +125,14 @@ def routing(results, cluster, seed):
 
 def idling(results, cluster, seed):
     idle = {"cpus": 2, "context": 4096, "replicas": (0, 1), "sleep_after_s": 1}
-    idle["scaling"] = {"downscale_to_zero_delay_s": 5}
+    idle["scaling"] = {"downscale_to_zero_delay_s": 4}
     tiers = {
         "from zero": lambda view: not view.replicas,
         "asleep": lambda view: view.model.state == "asleep",
     }
     with deployed(cluster, model_app("lazy", **idle)) as target:
         asyncio.run(load.first_token_s(target))
-        for tier in ("from zero", "asleep", "asleep") * 2:
+        for tier in ("from zero", "asleep") * 2:
             cluster.wait("lazy", tiers[tier])
             measures.cold_start(results, f"Drover, {tier}", target)
 

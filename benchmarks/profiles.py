@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import os
 import time
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks import load, rivals
@@ -35,7 +36,7 @@ async def prompt_and_stall(target):
                 async for _ in response.content.iter_any():
                     arrivals.append(time.perf_counter())
                     begun.set()
-            return max(b - a for a, b in zip(arrivals, arrivals[1:], strict=False))
+            return max(b - a for a, b in pairwise(arrivals))
 
         begun = asyncio.Event()
         running = asyncio.create_task(stream())

@@ -14,4 +14,4 @@ applications:
       context: 4096                   # tokens per request
       slots: 4                        # requests that one replica generates at once
       cpus: 1
-      autoscaling: {min_replicas: 1, max_replicas: 2}
+      autoscaling: {min_replicas: 1, max_replicas: 2, downscale_delay_s: 10}

@@ -19,7 +19,6 @@ from serve_app.store.source import parse_source
 _ONE_LOOP = ("RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP")
 _ROUTER: dict[str, Any] = {
     "request_router_class": "serve_app.cluster.router:CacheRouter",
-    "request_routing_stats_period_s": 0.5,
     "initial_backoff_s": 0.01,
     "max_backoff_s": 0.1,
 }

@@ -131,4 +131,4 @@ def _watch(file: ServeFile) -> None:
                 if told.setdefault(name, line) != line:
                     told[name] = line
                     say(line)
-        time.sleep(2)
+        time.sleep(4)

@@ -54,7 +54,7 @@ def serving(file: ServeFile, address: str | None, *, logs: bool = False) -> Iter
             _fetch_all(file)
             # Serve's HAProxy would ignore the certificate and speak plain HTTP.
             proxy = {"RAY_SERVE_ENABLE_HA_PROXY": "0"} if file.tls else {}
-            node = stack.enter_context(LocalNode(proxy)).wait()
+            node = stack.enter_context(LocalNode(proxy, include_log_monitor=logs)).wait()
             say(f"Ray is running at {node.address}, with logs in {node.logs}")
             address = node.address
         deploy.connect(address, logs=logs)

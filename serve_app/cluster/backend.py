@@ -19,7 +19,7 @@ from serve_app.engine.calls import Call, Facts
 from serve_app.errors import EngineLost, Unavailable
 
 logger = logging.getLogger("drover.ingress")
-_CALM_S, _URGENT_S = 1.0, 0.1
+_CALM_S, _CHANGING_S, _URGENT_S = 2.0, 0.5, 0.1
 
 
 class ServeBackend:
@@ -78,8 +78,8 @@ class ServeBackend:
         if not view.running:
             self._nudge.set()
         # One event loop relays every stream, so the more there are, the less often each sends.
-        window_s = min(0.5, max(0.025, self._streams * 0.0008))
-        envelope = Envelope(call, view.config.slots, avoid, self._peers > 1, window_s)
+        window_s = min(0.5, max(0.05, self._streams * 0.001))
+        envelope = Envelope(call, view.config.slots, avoid, self._peers > 1, view.unready, window_s)
         timeout_s = view.config.queue_timeout_s if call.timeout_s is None else call.timeout_s
         with line.counted():
             assignment = await line.assign("call", envelope, timeout_s)
@@ -94,6 +94,7 @@ class ServeBackend:
                 yield Reply(head, replica, assignment.body(first))
             except EngineLost as lost:
                 lost.replica = replica
+                self._nudge.set()
                 raise
             finally:
                 self._streams -= 1
@@ -113,9 +114,16 @@ class ServeBackend:
                 line.view and (line.view.cap or (line.in_flight and not line.view.running))
                 for line in self._lines.values()
             )
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_URGENT_S if urgent else _CALM_S):
-                    await (asyncio.sleep(_URGENT_S) if urgent else self._nudge.wait())
+            changing = any(
+                not view.listed or len(view.running) < len(view.replicas)
+                for view in self.fleet.models.values()
+            )
+            if urgent:
+                await asyncio.sleep(_URGENT_S)
+            else:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_CHANGING_S if changing else _CALM_S):
+                        await self._nudge.wait()
             self._nudge.clear()
             try:
                 await self._refresh()

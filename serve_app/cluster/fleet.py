@@ -115,6 +115,16 @@ class ModelView:
     def pending(self) -> list[ReplicaView]:
         return [r for r in self.replicas if not r.node and not r.stopping]
 
+    @cached_property
+    def unready(self) -> dict[str, str]:
+        """The running replicas that can't start a call at once, and why."""
+        states = {r.id: r.card.state for r in self.running if r.card}
+        return {
+            r: "asleep" if s in ("asleep", "starting") else "restarting"
+            for r, s in states.items()
+            if s != "ready"
+        }
+
     @property
     def kept(self) -> int:
         """Its placed replicas, less the extra ones of an update, which no cap would stop."""

@@ -27,6 +27,11 @@ _DEFAULTS = {
     "RAY_worker_niceness": "0",
     # Otherwise three replicas killed while they load would disable their model for good.
     "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1000",
+    # Each wake-up of Ray's housekeeping stalls every thread of an engine that shares its core.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_event_stats": "0",
 }
 
 

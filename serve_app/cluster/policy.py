@@ -6,6 +6,7 @@ sends this module to its controller by value, so it imports nothing from Drover.
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ class Pace:
     since: float = 0.0
     peak: int = 0
 
-    def step(self, now: float, target: int, wanted: int, idle_s: float) -> int:
+    def step(self, now: float, target: int, wanted: int, idle_s: Callable[[], float]) -> int:
         direction = (wanted > target) - (wanted < target)
         if direction != self.direction:
             self.direction, self.since, self.peak = direction, now, 0
@@ -36,7 +37,8 @@ class Pace:
             decided = max(1, self.peak)
         elif direction < 0 and target == 1:
             # Load is sampled and misses short requests; the replica's idle time does not.
-            decided = 0 if min(waited, idle_s) >= self.downscale_to_zero_delay_s else 1
+            delay_s = self.downscale_to_zero_delay_s
+            decided = 0 if waited >= delay_s and idle_s() >= delay_s else 1
         else:
             decided = target
         if decided != target:
@@ -69,17 +71,20 @@ class Policy:
         wanted = max(wanted, context.capacity_adjusted_min_replicas)
         wanted = min(wanted, context.capacity_adjusted_max_replicas)
 
-        idle = (context.raw_metrics or {}).get("idle_s", {}).values()
-        idle_s = min((series[-1].value for series in idle if series), default=math.inf)
-        decided = self._pace.step(context.current_time or 0.0, target, wanted, idle_s)
+        now = context.current_time or 0.0
+        decided = self._pace.step(now, target, wanted, lambda: self._idle_s(context, now))
         if decided <= context.capacity_adjusted_min_replicas:
             return decided, {}
-        return capped(decided, self._cap(context.app_name), load), {}
+        order = self._notice(f"cap/{context.app_name}")
+        return capped(decided, order.get("replicas"), load), {}
 
-    def _cap(self, model: str | None) -> int | None:
+    def _idle_s(self, context: AutoscalingContext, now: float) -> float:
+        cards = [self._notice(f"card/{r.unique_id}") for r in context.running_replicas]
+        return min((now - card.get("last_used", 0) for card in cards), default=math.inf)
+
+    def _notice(self, key: str) -> dict[str, Any]:
         try:
-            store = internal_kv_get_gcs_client()
-            order = store.internal_kv_get(f"cap/{model}".encode(), self._namespace, 0.2)
+            text = internal_kv_get_gcs_client().internal_kv_get(key.encode(), self._namespace, 0.2)
         except Exception:  # The controller's loop must go on while Ray's store is away.
-            return None
-        return int(json.loads(order)["replicas"]) if order else None
+            return {}
+        return dict(json.loads(text or "{}"))

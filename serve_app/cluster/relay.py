@@ -1,9 +1,9 @@
 """An engine's reply as few handle messages: each one costs far more than the bytes in it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from serve_app.engine.calls import Call, Head
 from serve_app.errors import DroverError
@@ -21,7 +21,9 @@ class Envelope:
     slots: int
     avoid: frozenset[str] = frozenset()
     shared: bool = False
-    window_s: float = 0.025
+    states: Mapping[str, str] = field(default_factory=dict)
+    """The replicas that are not ready, and what they are instead."""
+    window_s: float = 0.05
     waited_s: float = 0.0
 
 

@@ -134,14 +134,6 @@ class Replica:
         if self._engine and (now := self._engine.snapshot()).failures >= _FAILURES_TO_GIVE_UP:
             raise DroverError(f"The engine keeps failing here: {now.reason}")
 
-    async def record_routing_stats(self) -> dict[str, str]:
-        return {"state": self._engine.snapshot().state if self._engine else "starting"}
-
-    async def record_autoscaling_stats(self) -> dict[str, float]:
-        card = self._current_card()
-        idle_s = time.time() - max(card.last_used, card.ready_at)
-        return {"idle_s": 0 if card.busy or card.queued else idle_s}
-
     async def __del__(self) -> None:
         self._publisher.cancel()
         if self._engine:
@@ -178,7 +170,7 @@ class Replica:
             except Exception as error:
                 logger.debug("Ray's store did not answer: %r", error)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(0.25 if card.busy else 1):
+                async with asyncio.timeout(1):
                     await self._changed.wait()
 
     def _exchange(self, card: Card | None) -> None:

@@ -54,7 +54,7 @@ class CacheRouter(RequestRouter):
         if envelope.shared and len(replicas) > 1:
             # Other ingress replicas send calls too, so only the replicas know their load.
             await self._probe_queue_lens([replicas[r] for r in liked.order[:_PROBED]], 0)
-        ranked = [self._candidate(replicas[r]) for r in liked.order]
+        ranked = [self._candidate(replicas[r], envelope) for r in liked.order]
         best = choose(ranked, liked.own, envelope.slots, envelope.avoid)
         chosen = replicas[best.id]
         if best.load >= chosen.max_ongoing_requests:
@@ -62,7 +62,7 @@ class CacheRouter(RequestRouter):
         self._picks[chosen.replica_id].append(time.monotonic())
         return [[chosen]]
 
-    def _candidate(self, replica: RunningReplica) -> Candidate:
+    def _candidate(self, replica: RunningReplica, envelope: Envelope) -> Candidate:
         key = replica.replica_id
         load = self.replica_queue_len_cache.get(key)
         if load is None:
@@ -73,7 +73,7 @@ class CacheRouter(RequestRouter):
         picks = self._picks[key]
         while picks and time.monotonic() - picks[0] > _PICK_LIFE_S:
             picks.popleft()
-        state = replica.routing_stats.get("state", "ready")
+        state = envelope.states.get(key.unique_id, "ready")
         return Candidate(key.unique_id, load + len(picks), state)
 
     def on_replica_actor_unavailable(self, replica_id: ReplicaID) -> None:
@@ -128,5 +128,5 @@ def _envelope(request: PendingRequest) -> Envelope | None:
 
 
 def _usable(replica: RunningReplica, envelope: Envelope) -> bool:
-    avoided = replica.replica_id.unique_id in envelope.avoid
-    return not avoided and replica.routing_stats.get("state") != "restarting"
+    name = replica.replica_id.unique_id
+    return name not in envelope.avoid and envelope.states.get(name) != "restarting"

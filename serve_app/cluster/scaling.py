@@ -13,7 +13,7 @@ from serve_app.config.settings import dotted, problems, unknown_key
 from serve_app.errors import ConfigError
 
 POLICY = "serve_app.cluster.policy:Policy"
-_QUICK = {"metrics_interval_s": 0.5, "look_back_period_s": 2.0}
+_QUICK = {"metrics_interval_s": 1.0, "look_back_period_s": 3.0}
 # A model hands over its last place only once its measured load is zero, so it measures faster.
 _QUICKER = {"metrics_interval_s": 0.2, "look_back_period_s": 0.4}
 

@@ -15,7 +15,7 @@ import httpx
 import psutil
 import yaml
 
-from serve_app.cluster import deploy, discovery
+from serve_app.cluster import board, deploy, discovery
 from serve_app.cluster.local import LocalNode, free_port
 from serve_app.config.document import Document
 from serve_app.config.file import INGRESS_PATH, MODEL_PATH, parse
@@ -69,7 +69,9 @@ class Cluster:
         self.apps = {}
         self._watcher = self.clients()
         self._stack = contextlib.ExitStack()
-        self.head = self._stack.enter_context(LocalNode(self.node_env, **head))
+        self.head = self._stack.enter_context(
+            LocalNode(self.node_env, include_log_monitor=False, **head)
+        )
 
     def __enter__(self):
         try:
@@ -94,7 +96,11 @@ class Cluster:
     def add_node(self, role, env=None, labels=None, **settings):
         labels = {"role": role} | (labels or {})
         node = LocalNode(
-            self.node_env | (env or {}), gcs_address=self.address, labels=labels, **settings
+            self.node_env | (env or {}),
+            gcs_address=self.address,
+            include_log_monitor=False,
+            labels=labels,
+            **settings,
         )
         return self._stack.enter_context(node)
 
@@ -142,6 +148,9 @@ class Cluster:
 
     def details(self):
         return discovery.serve_details(30)
+
+    def notices(self):
+        return board.read()
 
     def view(self, name):
         return discovery.look(30).models.get(name)

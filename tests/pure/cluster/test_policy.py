@@ -12,7 +12,7 @@ def run(target, wishes, idle_s=math.inf):
     """The target after each second, with delays of 2 s up, 5 s down and 10 s to zero."""
     pace, targets = Pace(2, 5, 10), []
     for now, wanted in enumerate(wishes):
-        target = pace.step(now, target, wanted, idle_s)
+        target = pace.step(now, target, wanted, lambda: idle_s)
         targets.append(target)
     return targets
 

@@ -8,7 +8,7 @@ from tests.support.cluster import Cluster, ingress_app, model_app, until
 STANDING = ("ingress", "smollm2", "minilm")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def shared(tmp_path_factory, chat_gguf, embed_gguf):
     """Serve's defaults, started by a plain `serve run`. The head's two CPUs are left free."""
     folder = tmp_path_factory.mktemp("cluster")

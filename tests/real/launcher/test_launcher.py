@@ -42,4 +42,4 @@ def test_the_recorder_sees_attempts_that_fail(tmp_path):
 @pytest.mark.timeout(400)
 def test_a_first_run_works_and_contacts_nothing(tmp_path, chat_gguf):
     scenario = [sys.executable, "-m", "pytest", "-xqs", "-p", "no:cacheprovider"]
-    assert watched(tmp_path, *scenario, "tests/real/cluster/first_run.py") == []
+    assert watched(tmp_path, *scenario, "tests/real/launcher/first_run.py") == []

@@ -114,7 +114,7 @@ def test_it_scales_up_under_overload_and_back_when_idle(clients):
             done.set()
     for finished in loads:
         finished.result()
-    until(lambda: replicas(clients) == 1, 45)
+    until(lambda: replicas(clients) == 1, 25)
 
 
 def test_ctrl_c_lets_a_stream_finish_and_leaves_no_process(launcher, clients):
