@@ -48,11 +48,12 @@ lock: | $(UV)
 clean:
 	rm -rf .venv .uv
 
+# The dev lock holds all of the serve lock, so either one satisfies `make serve`.
 .venv/.%: requirements/%.txt pyproject.toml | $(BIN)/python
 	@echo "Installing Python packages into .venv"
 	@$(INSTALL) -r $< --editable .
 	@env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m compileall -q serve_app
-	@touch $@
+	@touch .venv/.serve $@
 
 $(BIN)/python: | $(UV)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Drover needs Python 3.11 or later; try: make PYTHON=python3.11")'

@@ -29,7 +29,7 @@ def build_ingress(args: dict[str, Any]) -> serve.Application:
     from serve_app.cluster.ingress import Ingress
 
     config = IngressConfig.parse(args)
-    deployment = serve.deployment(
+    deployment: serve.Deployment = serve.deployment(
         serve.ingress()(Ingress),
         name="Ingress",
         user_config={MARK: "ingress"},

@@ -29,8 +29,10 @@ def look(timeout_s: float = 3) -> Fleet:
     details = serve_details(timeout_s)
     alive = set(listed_replicas(details))
     # Serve lists no replicas for an application that it is building, rebuilding or deleting.
-    for replica, record in (*notices.cards.items(), *notices.traffic.items()):
-        if replica not in alive and state.actors(record.actor).get("State") == "ALIVE":
+    actors = {replica: card.actor for replica, card in notices.cards.items()}
+    actors |= {replica: traffic.actor for replica, traffic in notices.traffic.items()}
+    for replica, actor in actors.items():
+        if replica not in alive and state.actors(actor).get("State") == "ALIVE":
             alive.add(replica)
     return survey(details, notices, nodes(), alive)
 

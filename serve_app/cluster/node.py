@@ -23,7 +23,7 @@ from ray._private.parameter import RayParams
 
 class QuietNode(Node):
     def start_api_server(self, **options: Any) -> None:
-        with _home_that_names_no_cloud(Path(self.get_session_dir_path())):
+        with _home_that_names_no_cloud(Path(self._session_dir)):
             super().start_api_server(**options)
 
 
@@ -71,7 +71,7 @@ def main() -> None:
             params, head=head, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=head
         )
         found = {"address": node.gcs_address, "dashboard": node.webui_url, "id": node.node_id}
-        print(json.dumps(found | {"logs": node.get_logs_dir_path()}), file=answer, flush=True)
+        print(json.dumps(found | {"logs": node._logs_dir}), file=answer, flush=True)
         parent.read()
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

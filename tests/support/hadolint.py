@@ -1,7 +1,4 @@
-"""What the Dockerfile's tests need: hadolint, and Drover's build back end for an offline install.
-
-Run as a module, it installs them under DROVER_HOME.
-"""
+"""The Dockerfile's linter. Run as a module, it installs it under DROVER_HOME."""
 
 import hashlib
 import shutil
@@ -32,29 +29,18 @@ def hadolint():
     return path
 
 
-def build_backend():
-    """A folder from which hatchling can be imported."""
-    return _installed("hatchling")
-
-
 def _installed(requirement):
     folder = drover_home() / "test-tools" / requirement.replace("==", "-")
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as work:
             options = ["--quiet", "--only-binary", ":all:", "--target", f"{work}/new"]
-            subprocess.run([*_installer(), *options, requirement], check=True)
+            subprocess.run(
+                [sys.executable, "-m", "pip", "install", *options, requirement], check=True
+            )
             Path(work, "new").rename(folder)
     return folder
 
 
-def _installer():
-    """The Makefile's uv. The virtual environment has no pip, but the Python under it may."""
-    if uv := shutil.which("uv") or shutil.which(Path(__file__).parents[2] / ".uv/bin/uv"):
-        return [uv, "pip", "install", "--python", sys.executable]
-    return [sys._base_executable, "-m", "pip", "install"]
-
-
 if __name__ == "__main__":
     print(hadolint())
-    print(build_backend())

@@ -11,7 +11,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-from tests.support.hadolint import build_backend, hadolint
+from tests.support.hadolint import hadolint
 
 ROOT = Path(__file__).parents[3]
 TEXT = re.sub(r"\\\n", " ", re.sub(r"(?m)^#.*\n", "", (ROOT / "Dockerfile").read_text()))
@@ -38,7 +38,7 @@ def build(root, env):
     home = Path(re.sub("^/", f"{root}/", only("WORKDIR")))
     site = Path(sysconfig.get_path("purelib", "venv", {"base": home / "venv"}))
     site.mkdir(parents=True)
-    (site / "tests.pth").write_text(f"{sysconfig.get_path('purelib')}\n{build_backend()}\n")
+    (site / "tests.pth").write_text(sysconfig.get_path("purelib"))
     sent = re.findall(r"(?m)^!(.+)", (ROOT / ".dockerignore").read_text())
     for word, rest in STEPS:
         rest = re.sub(r"(?<=[\s=])/(?=(opt|app|usr/local|data|home)\b)", f"{root}/", rest)
