@@ -112,7 +112,7 @@ class RemoteClient:
         except ImportError:
             raise ConfigError(
                 f"{self._source} needs Drover's `remote` extra on every node: "
-                "pip install 'drover[remote]'"
+                "pip install '.[remote]' in a clone of Drover"
             ) from None
 
     def _call(self, url: str, call: Callable[[], T]) -> T:

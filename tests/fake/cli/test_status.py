@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from serve_app.cli import status as command
 from serve_app.cluster import deploy, discovery
+from serve_app.cluster.deploy import connect
 from serve_app.cluster.fleet import Fleet
 from serve_app.errors import ConfigError, DroverError
 from tests.support.fleets import fleet, showing, traffic, varied, view
@@ -86,7 +87,10 @@ def test_a_wrong_prefix_is_explained(api):
 
 
 @pytest.mark.parametrize("option", ["--url", "--address"])
-def test_a_dead_address_fails_at_once(option, closed_port, ray):
+def test_a_dead_address_fails_at_once(option, closed_port, ray, monkeypatch):
+    monkeypatch.setattr(deploy, "connect", connect)
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("ray.init", lambda address, **_: ray.addresses.append(address))
     with pytest.raises(DroverError, match=f"answers at .*{closed_port}.*`drover serve`"):
         status(option, closed_port)
     assert ray.addresses == []
@@ -102,6 +106,7 @@ def test_no_ray_is_an_error(monkeypatch):
     def refuse(address, **_):
         raise ConnectionError("Could not find any running Ray instance.")
 
+    monkeypatch.setattr(deploy, "connect", connect)
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr("ray.init", refuse)
     with pytest.raises(DroverError, match="no Ray cluster is running on this machine"):

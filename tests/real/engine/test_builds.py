@@ -16,9 +16,11 @@ import psutil
 import pytest
 
 from serve_app.engine import hardware
+from serve_app.engine.arguments import environment
 from serve_app.engine.binary import TOOLS, cpu_features, probe, quantize, vector_warning
 from serve_app.engine.find import export_engine, find_engine, managed_engine
 from serve_app.errors import EngineError
+from tests.support.engines import make_plan
 from tests.support.installs import isolate
 
 
@@ -93,10 +95,10 @@ def test_each_build_quantizes(each_engine, embed_gguf, tmp_path):
 
 def test_debians_build_keeps_to_its_threads(debian, chat_gguf):
     argv = [*debian.command("llama-bench"), "-m", chat_gguf, "-t", "1", "-p", "32", "-n", "2"]
-    process, threads = (
-        psutil.Popen([*argv, "-r", "1", "--no-warmup"], stdout=subprocess.DEVNULL),
-        [],
-    )
+    # BLAS takes its threads from the environment that Drover gives every engine.
+    env = environment(make_plan(debian, plan={"threads": 1}), os.environ | {"OMP_NUM_THREADS": "8"})
+    process = psutil.Popen([*argv, "-r", "1", "--no-warmup"], env=env, stdout=subprocess.DEVNULL)
+    threads = []
     while process.poll() is None:
         with suppress(psutil.Error):
             threads.append(process.num_threads())

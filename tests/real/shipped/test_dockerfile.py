@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import threading
+import venv
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def build(root, env):
     """All but apt-get. Offline, pip must find the pinned packages in the tests' own environment."""
     home = Path(re.sub("^/", f"{root}/", only("WORKDIR")))
     site = Path(sysconfig.get_path("purelib", "venv", {"base": home / "venv"}))
-    site.mkdir(parents=True)
+    # Its own pip comes first: once it borrows these libraries, pip would seem to be installed.
+    venv.create(home / "venv", symlinks=True, with_pip=True)
     (site / "tests.pth").write_text(sysconfig.get_path("purelib"))
     sent = re.findall(r"(?m)^!(.+)", (ROOT / ".dockerignore").read_text())
     for word, rest in STEPS:
