@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationError, field_validator
 
-from serve_app.config.settings import Settings
+from serve_app.config.settings import KeyPath, Settings, dotted, problems
 from serve_app.config.text import read_text
 from serve_app.config.units import Count, Number, Text, Texts
 from serve_app.errors import ConfigError
@@ -59,9 +59,10 @@ def read_keys(path: Path) -> tuple[KeyEntry, ...]:
             f"{path} holds no keys; it needs a list under `keys:`, each with `name` and `key`"
         )
     try:
-        entries = KeyFile.parse(document).keys
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error.message}") from None
+        entries = KeyFile.model_validate(document).keys
+    except ValidationError as error:
+        lines = [f"{path}: {_place(where)}: {text}" for where, text in problems(KeyFile, error)]
+        raise ConfigError("\n".join(lines)) from None
     owners: dict[str, str] = {}
     for entry in entries:
         if entry.key in owners:
@@ -70,6 +71,12 @@ def read_keys(path: Path) -> tuple[KeyEntry, ...]:
             )
         owners[entry.key] = entry.name
     return entries
+
+
+def _place(where: KeyPath) -> str:
+    # An unknown field may be a secret: YAML reads `{key:sk-1}`, with no space, as one name.
+    known = {*KeyFile.model_fields, *KeyEntry.model_fields}
+    return dotted(tuple(p if isinstance(p, int) or p in known else "?" for p in where))
 
 
 def _document(path: Path) -> Any:
