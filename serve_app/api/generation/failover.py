@@ -28,7 +28,9 @@ async def follow(
                             yield data
                 break
             except EngineLost as error:
-                if generation.sent and (obstacle := generation.obstacle()):
+                # One of several choices may have ended with no text at all.
+                begun = generation.sent or generation.finished
+                if begun and (obstacle := generation.obstacle()):
                     raise EngineLost(
                         f"The engine was lost, and the reply can't be continued because "
                         f"{obstacle}. Send the request again. The cause: {error.message}",

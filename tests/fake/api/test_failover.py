@@ -142,6 +142,14 @@ def test_what_cannot_be_continued_ends_with_one_error(api, settings, why):
     assert len(api.backend.calls) == 1
 
 
+def test_a_choice_that_ended_empty_is_not_sent_again(api):
+    empty = b'data: {"choices":[{"index":0,"text":"","finish_reason":"stop"}]}\n\n'
+    arm(api, Raw(200, [empty]))
+    ended, last = api.events(TEXT, prompt=["go", "go"])
+    assert (ended["choices"][0]["finish_reason"], last["error"]["code"]) == ("stop", "engine_lost")
+    assert len(api.backend.calls) == 1
+
+
 def test_with_tools_text_is_continued_and_a_call_is_not(api):
     call = [{"index": 0, "id": "c", "type": "function", "function": {"name": "weather"}}]
     api.backend.script = [("content", "Sure"), ("tool_calls", call)]
