@@ -27,6 +27,8 @@ MAX_LOSSES = 5
 PAUSES_S = (0.01, 0.025, 0.05, 0.1, 0.2)
 DYING_S = 0.1
 """How long a killed engine's socket may still accept connections."""
+LONGEST_NAME = 256
+"""With `any_model_name`, every chunk of a stream repeats whatever name the client gave."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +81,8 @@ class Job:
         name = body.get("model")
         if not isinstance(name, str | None):
             raise BadRequest("'model' must be a string.", param="model")
+        if name and len(name) > LONGEST_NAME:
+            raise BadRequest(f"'model' must have at most {LONGEST_NAME} characters.", param="model")
         self.model = catalog.choose(self._backend.models(), name or "", self.key, self.config, task)
         self.name = name or self.model.name
         self.record.model = self.model.name

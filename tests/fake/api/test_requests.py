@@ -56,6 +56,12 @@ def test_models_are_found_by_name_alias_or_default(serve):
     assert (response.json()["model"], api.record(response).model) == ("nope", "b")
 
 
+def test_a_name_that_every_chunk_would_repeat_is_bounded(serve):
+    api = serve(any_model_name=True)
+    assert api.post(CHAT, model="x" * 256, **HI).json()["model"] == "x" * 256
+    assert error_of(api.post(CHAT, model="x" * 257, stream=True, **HI), 400)["param"] == "model"
+
+
 def test_each_request_is_recorded_once_without_its_text(api, caplog):
     caplog.set_level(logging.DEBUG, "serve_app")
     response = api.post(CHAT, {"x-request-id": "mine-1"}, messages=user("private"), stream=True)
