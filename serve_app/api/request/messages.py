@@ -1,14 +1,18 @@
 """An Anthropic Messages request as a chat request."""
 
 from serve_app.api.body import Json
+from serve_app.api.request import sampling
 from serve_app.api.request.fields import INT_MAX, Fields
 
-_SAME = ("model", "max_tokens", "temperature", "top_p", "top_k")
-_KNOWN = frozenset(_SAME) | {
+_SAME = sampling.PASSED_ON | {"chat_template_kwargs", "reasoning_effort"}
+_KNOWN = _SAME | {
     *("messages", "system", "stream", "stop_sequences", "tools", "tool_choice", "thinking"),
     *("output_config", "output_format"),
+    "speed",  # Anthropic's own, and no misspelling of `seed`.
 }
-_REFUSED = dict.fromkeys(("container", "mcp_servers"), "this server runs no tools itself")
+_REFUSED = sampling.REFUSED | dict.fromkeys(
+    ("container", "mcp_servers"), "this server runs no tools itself"
+)
 _BLOCKS = {
     "system": ("text",),
     "user": ("text", "image", "document", "tool_result"),
@@ -18,14 +22,15 @@ _BLOCKS = {
 
 def as_chat(fields: Fields, most: int) -> Json:
     fields.screen(_KNOWN, _REFUSED)
+    sampling.check_one_choice(fields)
     system = [_part(block) for block in _blocks(fields, "system", most)]
     messages = [{"role": "system", "content": system}] if system else []
     if not fields.array("messages"):
         raise fields.bad("messages", "must hold at least one message")
     for item in fields.children("messages", most):
         messages += _turn(item, most)
-    chat = {name: fields.get(name) for name in _SAME} | {"messages": messages}
-    return chat | _tools(fields, most) | _output(fields)
+    chat = {name: value for name, value in fields.values.items() if name in _SAME}
+    return chat | {"messages": messages} | _tools(fields, most) | _output(fields)
 
 
 def _blocks(holder: Fields, name: str, most: int) -> list[Fields]:
@@ -98,12 +103,15 @@ def _tools(fields: Fields, most: int) -> Json:
 
 def _output(fields: Fields) -> Json:
     output, thinking = fields.child("output_config"), fields.child("thinking")
-    chat: Json = {"reasoning_effort": output.text("effort")}
+    chat: Json = {}
+    if effort := output.text("effort"):
+        chat["reasoning_effort"] = effort
     form = output.child("format") if "format" in output else fields.child("output_format")
     if form.values:
         form.choice("type", ("json_schema",))
         chat["json_schema"] = Fields(form.need("schema"), form.where("schema")).values
     if kind := thinking.choice("type", ("enabled", "disabled", "adaptive"), ""):
-        chat["chat_template_kwargs"] = {"enable_thinking": kind != "disabled"}
+        variables = fields.child("chat_template_kwargs").values
+        chat["chat_template_kwargs"] = variables | {"enable_thinking": kind != "disabled"}
         chat["thinking_budget_tokens"] = thinking.integer("budget_tokens", 0, INT_MAX)
     return chat

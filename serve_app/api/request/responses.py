@@ -6,10 +6,7 @@ from serve_app.api.request.fields import Fields
 
 STATELESS = "this server stores nothing, so send the whole conversation in 'input'"
 
-_SAME = (sampling.KNOWN - {"stream", "stream_options", "n", "n_cmpl"}) | {
-    "parallel_tool_calls",
-    "chat_template_kwargs",
-}
+_SAME = sampling.PASSED_ON | {"parallel_tool_calls", "chat_template_kwargs", "reasoning_effort"}
 _KNOWN = _SAME | {
     *("input", "instructions", "stream", "max_output_tokens", "tools", "tool_choice", "text"),
     *("reasoning", "include", "top_logprobs", "truncation", "stream_options"),
@@ -26,12 +23,13 @@ _PARTS = ("input_text", "output_text", "text", "refusal", "input_image")
 
 def as_chat(fields: Fields, most: int) -> Json:
     fields.screen(_KNOWN, _REFUSED)
+    sampling.check_one_choice(fields)
     if fields.text("truncation", "disabled") != "disabled":
         raise fields.unsupported("truncation", "shorten the input yourself")
     chat = {name: value for name, value in fields.values.items() if name in _SAME}
     chat["messages"] = _messages(fields, most)
-    chat["max_completion_tokens"] = fields.integer("max_output_tokens", 1)
-    chat["reasoning_effort"] = fields.child("reasoning").text("effort")
+    if effort := fields.child("reasoning").text("effort"):
+        chat["reasoning_effort"] = effort
     chat["tools"] = [{"function": tool} for tool in function_tools(fields, most)]
     chat["tool_choice"] = _choice(fields)
     top = chat["top_logprobs"] = fields.integer("top_logprobs", 0, sampling.MAX_LOGPROBS)

@@ -58,11 +58,14 @@ KNOWN = frozenset(
     | {"model", "stream", "stream_options", "n", "seed", "stop", "logit_bias", "grammar"}
     | {"json_schema", "response_format", "prompt_cache_key", "timings_per_token"}
 )
+PASSED_ON = KNOWN - {"stream", "stream_options", "n", "n_cmpl"}
+"""What a route that is translated to a chat hands over as it is."""
 REFUSED = {
     "lora": "the operator chooses the adapters",
     "min_tokens": "the engine has no lower bound on length; see 'ignore_eos'",
     "use_beam_search": "the engine has no beam search",
     "truncate_prompt_tokens": "shorten the prompt yourself",
+    "include_stop_str_in_output": "a reply ends before its stop string",
     "prompt_logprobs": "the engine does not score prompts",
     **dict.fromkeys(
         ("stop_token_ids", "bad_words", "allowed_token_ids"), "use 'stop' or 'logit_bias'"
@@ -123,6 +126,12 @@ def fit_sampling(body: Json, config: ModelConfig, facts: Facts) -> None:
             body[name] = facts.context
     if "logit_bias" in body:
         check_tokens([token for token, _ in body["logit_bias"]], facts, "logit_bias")
+
+
+def check_one_choice(fields: Fields) -> None:
+    for name in ("n", "n_cmpl"):
+        if (fields.integer(name, 1) or 1) > 1:
+            raise fields.unsupported(name, "use /v1/chat/completions for several choices")
 
 
 def is_constrained(body: Json) -> bool:

@@ -23,6 +23,7 @@ _KNOWN = sampling.KNOWN | {
 }
 _REFUSED = sampling.REFUSED | {
     "functions": "use 'tools'",
+    "n_probs": "use 'logprobs' and 'top_logprobs'",
     "function_call": "use 'tool_choice'",
     "audio": "models here write text only",
     "moderation": "nothing here moderates",

@@ -20,9 +20,10 @@ _KNOWN = sampling.KNOWN | {
     *_FLAGS,
     *("prompt", "n_probs", "response_fields", "input_prefix", "input_suffix", "input_extra"),
 }
-_REFUSED = sampling.REFUSED | dict.fromkeys(
-    ("image_data", "multimodal_data"), "send images to /v1/chat/completions"
-)
+_REFUSED = sampling.REFUSED | {
+    **dict.fromkeys(("image_data", "multimodal_data"), "send images to /v1/chat/completions"),
+    "logprobs": "use 'n_probs'",
+}
 
 
 async def completion(job: Job, body: Json) -> Json | Stream:

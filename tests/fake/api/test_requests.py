@@ -130,6 +130,8 @@ def test_engine_fields_cannot_lift_the_operators_limits(serve, path):
         (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
         (CHAT, {"guided_json": {"type": "object"}}, "guided_json"),
+        (CHAT, {"n_probs": 2}, "n_probs"),
+        (CHAT, {"include_stop_str_in_output": True}, "include_stop_str_in_output"),
         (CHAT, {"grammar": "x := 1"}, "grammar"),
         (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.schema"),
@@ -140,9 +142,11 @@ def test_engine_fields_cannot_lift_the_operators_limits(serve, path):
         (TEXT, {"prompt": [1, 1000]}, "prompt"),
         (TEXT, {"prompt": {"prompt_string": "a"}}, "prompt"),
         (TEXT, {"prompt": "a", "best_of": 3}, "best_of"),
+        ("/completion", {"prompt": "a", "logprobs": 2}, "logprobs"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
         ("/v1/responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
         ("/v1/responses", {"store": True}, "store"),
+        ("/v1/responses", {"input": "a", "n": 2}, "n"),
         ("/v1/responses", {"input": "a", "truncation": "auto"}, "truncation"),
         ("/v1/responses", {"input": [{"type": "item_reference"}]}, "input[0].type"),
         ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools[0].type"),
@@ -151,6 +155,27 @@ def test_engine_fields_cannot_lift_the_operators_limits(serve, path):
 def test_what_cannot_be_honoured_is_refused_by_name(api, path, body, param):
     assert error_of(api.post(path, **HI | body), 400)["param"] == param
     assert not api.backend.calls
+
+
+@pytest.mark.parametrize(
+    ("path", "ask"),
+    [
+        ("/v1/responses", {"input": "go", "max_output_tokens": 9}),
+        ("/v1/messages", HI | {"max_tokens": 9, "speed": "standard"}),
+    ],
+)
+def test_translated_routes_honour_and_refuse_what_chat_does(api, path, ask):
+    shared = {"max_completion_tokens": 3, "seed": 7, "min_p": 0.5, "stop": ["x"], "n": 1}
+    shared |= {"grammar": 'root ::= "a"', "reasoning_effort": "low"}
+    shared |= {"chat_template_kwargs": {"mood": "calm"}}
+    assert api.post(CHAT, **HI, **shared).status_code == 200
+    assert api.post(path, **ask, **shared).status_code == 200
+    direct, translated = api.backend.bodies()
+    assert (translated, translated["max_tokens"]) == (direct, 3)
+    for name, value in {"n": 2, "guided_regex": "a", "lora": [{"id": 0}]}.items():
+        refused = api.post(path, **ask, **{name: value})
+        assert refused.status_code == 400
+        assert refused.json()["error"]["message"].startswith(f"'{name}' is not supported")
 
 
 def test_prose_never_passes_for_a_required_call(api):
