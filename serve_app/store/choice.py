@@ -32,6 +32,8 @@ _QUANT = re.compile(
 )
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _ADAPTER = re.compile(r"(?<![a-z])(lora|adapter)(?![a-z])", re.IGNORECASE)
+# Heads for speculative decoding are published beside their model, under its name and quant tags.
+_DRAFT_HEAD = re.compile(r"(mtp|eagle3|dflash|dspark)(-|$)", re.IGNORECASE)
 
 
 def quant_of(name: str) -> str | None:
@@ -63,7 +65,8 @@ def choose(names: Iterable[str], tag: str | None, role: Role, where: object) -> 
     offered = candidates(names, role)
     if not offered:
         raise ModelError(f"{where} holds no GGUF {role}", code=ABSENT)
-    matches = [name for name in offered if _has_tag(name, tag)] if tag else _best(offered, role)
+    meant = offered if tag and _DRAFT_HEAD.match(tag) else _without_heads(offered)
+    matches = [name for name in meant if _has_tag(name, tag)] if tag else _best(meant, role)
     if not matches:
         raise ModelError(f"{where}: no file has the tag {tag}. {_choices(offered)}", code=ABSENT)
     if len(matches) > 1:
@@ -84,7 +87,7 @@ def projector_for(weights: str, names: Sequence[str], *, one_model: bool) -> str
     named = [n for n in found if _stem(n) == stem] or [
         n for n in found if _stem(n) and stem.startswith(_stem(n))
     ]
-    alone = one_model or {_stem(name) for name in candidates(names, "model")} <= {stem}
+    alone = one_model or set(map(_stem, _without_heads(candidates(names, "model")))) <= {stem}
     best = _best(named or (found if alone else []), "projector")
     if len(best) > 1:
         raise ConfigError(
@@ -92,6 +95,10 @@ def projector_for(weights: str, names: Sequence[str], *, one_model: bool) -> str
             f"{_choices(best)}"
         )
     return best[0] if best else None
+
+
+def _without_heads(names: list[str]) -> list[str]:
+    return [name for name in names if not _DRAFT_HEAD.match(_base(name))] or names
 
 
 def _best(names: list[str], role: Role) -> list[str]:

@@ -49,6 +49,17 @@ def test_other_ggufs_are_not_taken_for_the_model():
         pick(others[:3])
 
 
+@pytest.mark.parametrize("kind", ["mtp", "eagle3", "dflash", "dspark"])
+def test_a_draft_head_is_chosen_only_when_asked_for(kind):
+    model, heads = "m-Q8_0.gguf", [f"{kind}-m-Q4_0.gguf", f"{kind}-m-Q8_0.gguf"]
+    assert pick([model, *heads]) == pick([model, *heads], "Q8_0") == model
+    with pytest.raises(ModelError, match="no file has the tag Q4_0"):
+        pick([model, *heads], "Q4_0")
+    assert pick([model, heads[0]], kind) == pick(heads) == heads[0]
+    assert projector_for(model, [model, *heads, "mmproj.gguf"], one_model=False) == "mmproj.gguf"
+    assert pick([model, f"m-{kind}-Q4_0.gguf"]) == f"m-{kind}-Q4_0.gguf"
+
+
 def test_shards_are_one_choice_and_a_whole_file_is_preferred():
     split = ["Q8_0/m-00002-of-00002.gguf", "Q8_0/m-00001-of-00002.gguf"]
     assert pick(split) == pick(split[:1]) == split[1]
