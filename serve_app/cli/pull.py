@@ -10,6 +10,7 @@ from serve_app.cli.output import say
 from serve_app.config.file import load
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ConfigError
+from serve_app.store.source import shown
 
 
 def pull(
@@ -33,7 +34,8 @@ def pull(
         adopt_store(file)
         models = file.models
     else:
-        models = {target: ModelConfig.parse({"source": target, "revision": revision})}
+        # The name is printed for each node, and a URL may hold credentials.
+        models = {shown(target): ModelConfig.parse({"source": target, "revision": revision})}
 
     paths = []
     for model in models.values():
