@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def open_batch(
 ) -> Iterator[Batch]:
     """Checks the input against the output, and holds the output. Needs no endpoint yet."""
     with open_input(source) as entries:
-        if out.exists() and source.samefile(out):
+        if os.path.exists(out) and source.samefile(out):  # noqa: PTH110 - never raises
             raise ConfigError(f"{out} is the input; choose another --out")
         with (
             contextlib.closing(Journal(out)) as journal,

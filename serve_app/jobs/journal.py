@@ -30,7 +30,7 @@ class Journal:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            if self._created and not os.fstat(self._fd).st_size:
+            if self._created and not os.fstat(self._fd).st_size and _is_at(self._fd, self._real):
                 self._real.unlink()
         os.close(self._fd)
 
@@ -46,7 +46,7 @@ class Journal:
                         f"another `drover batch` is writing {self.path}; wait for it or stop it"
                     ) from None
                 # Its last holder may have replaced or removed the file before letting go.
-                if path.exists() and os.path.samestat(os.fstat(fd), path.stat()):
+                if _is_at(fd, path):
                     undo.pop_all()
                     return fd
 
@@ -121,7 +121,7 @@ class Journal:
         """Makes the lines outlive the machine, and checks that they are where the user expects."""
         with self._failing("write"):
             os.fsync(self._fd)
-            if not os.fstat(self._fd).st_nlink:
+            if not _is_at(self._fd, self._real):
                 raise DroverError(f"{self.path} was removed or replaced during the run")
 
     @contextlib.contextmanager
@@ -130,6 +130,10 @@ class Journal:
             yield
         except OSError as error:
             raise DroverError(f"cannot {verb} {self.path}: {error.strerror}") from None
+
+
+def _is_at(fd: int, path: Path) -> bool:
+    return path.exists() and os.path.samestat(os.fstat(fd), path.stat())
 
 
 def _lines(file: IO[bytes]) -> Iterator[bytes]:

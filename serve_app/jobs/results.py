@@ -70,7 +70,10 @@ def read_result(line: bytes) -> Result | None:
 def is_torn(tail: bytes, *, first: bool) -> bool:
     """Whether the end of a file could be one of these lines, cut short."""
     # After a power cut, blocks that were never written read as zeros.
-    written = tail.partition(b"\0")[0]
+    written, _, rest = tail.partition(b"\0")
     if tail.endswith(b"\n") or (first and not written):
+        return False
+    # UTF-16 and binary files have zeros too, and with no earlier line nothing says this is ours.
+    if first and len(written) < len(_START) and rest.strip(b"\0"):
         return False
     return _START.startswith(written[: len(_START)])

@@ -104,6 +104,7 @@ def test_a_full_disk_stops_the_run_with_whole_lines(batch):
         b"\0\0\0",
         b'{"id":"batch_req_1","custom_id":"c0","error":null}\n',
         b'{"id":"b"}',
+        '{"notes": 1}'.encode("utf-16-le"),
     ],
 )
 @pytest.mark.parametrize("options", [(), ("--retry-failed",)])
@@ -169,6 +170,25 @@ def test_an_output_removed_during_the_run_is_not_a_success(batch, endpoint):
     batch.write(*prompts(2))
     endpoint.fault = lambda body: batch.out.unlink(missing_ok=True)
     assert "was removed" in batch.run(status=1).err
+
+
+@pytest.mark.parametrize("status", [None, 401])
+def test_an_output_replaced_during_the_run_is_noticed_and_left_alone(batch, endpoint, status):
+    def save_with_a_backup(body):
+        batch.out.rename(batch.out.with_suffix(".bak"))
+        batch.out.write_text("notes")
+        return failure(status, "no_key") if status else None
+
+    batch.write(*prompts(1))
+    endpoint.fault = save_with_a_backup
+    assert ("API key" if status else "removed or replaced") in batch.run(status=1).err
+    assert batch.out.read_text() == "notes"
+
+
+def test_an_output_that_cannot_be_looked_at_is_explained(batch):
+    batch.write(*prompts(1))
+    batch.out = batch.out.with_name("x" * 300)
+    assert "cannot write" in batch.run(status=2).err
 
 
 def test_bad_lines_become_errors_once_and_can_be_repaired(batch, endpoint):
