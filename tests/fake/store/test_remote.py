@@ -172,5 +172,5 @@ def test_each_failure_has_its_message_and_leaves_nothing(world, web):
 
 def test_without_the_extra_the_remedy_is_named(world, web, monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
-    with pytest.raises(ConfigError, match=r"drover\[remote\]"):
+    with pytest.raises(ConfigError, match=r"pip install '\.\[remote\]'"):
         world.get(f"{web.url}/m.gguf")
