@@ -13,11 +13,12 @@ from urllib.parse import unquote, urlsplit
 
 from serve_app.config.bundle import active_bundle
 from serve_app.config.home import offline
+from serve_app.config.records import read_record
 from serve_app.engine.binary import Binary, probe
 from serve_app.engine.install import debian
 from serve_app.engine.install.export import export_engine
 from serve_app.engine.install.folder import Report, engines_folder, install_once, installed, locked
-from serve_app.engine.install.records import read_record, remembered, write_record
+from serve_app.engine.install.records import remembered, write_record
 from serve_app.errors import EngineError
 
 __all__ = ["default_engine", "export_engine", "find_engine", "managed_engine"]

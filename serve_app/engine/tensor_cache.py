@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from serve_app.config.home import drover_home
-from serve_app.engine.install.records import read_record, write_record
+from serve_app.config.records import read_record
+from serve_app.engine.install.records import write_record
 
 _KEEP_FREE = 2**30
 _KEEP_S = 30 * 86400

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from serve_app.config import records
 from serve_app.errors import ModelError
 
 FORMAT = 1
@@ -85,11 +86,8 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
 
 def read_record(path: Path) -> dict[str, Any] | None:
     """None if it is missing, damaged, or in a later release's format."""
-    try:
-        record = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
-    return record if isinstance(record, dict) and record.get("format") == FORMAT else None
+    record = records.read_record(path)
+    return record if record and record["format"] == FORMAT else None
 
 
 def discard(folder: Path) -> None:

@@ -5,10 +5,10 @@ import shutil
 import sys
 from pathlib import Path
 
+from serve_app.config.records import read_record
 from serve_app.engine.binary import RPC_NAMES, TOOLS, Binary, library_env
 from serve_app.engine.install.commands import run
 from serve_app.engine.install.folder import MANIFEST, Contents, seal, staging
-from serve_app.engine.install.records import read_record
 from serve_app.errors import EngineError
 
 

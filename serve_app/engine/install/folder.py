@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from serve_app.config.home import drover_home
+from serve_app.config.records import read_record
 from serve_app.engine.binary import check_runs
-from serve_app.engine.install.records import FORMAT, read_record, write_record
+from serve_app.engine.install.records import FORMAT, write_record
 from serve_app.errors import EngineError
 
 MANIFEST = "drover-engine.json"

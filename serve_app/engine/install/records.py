@@ -10,17 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from serve_app.config.home import drover_home
+from serve_app.config.records import read_record
 
 FORMAT = 1
-
-
-def read_record(path: Path) -> dict[str, Any] | None:
-    """The record, or None if it is absent or damaged."""
-    try:
-        record = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
-    return record if isinstance(record, dict) and isinstance(record.get("format"), int) else None
 
 
 def write_record(path: Path, fields: Mapping[str, Any]) -> None:
