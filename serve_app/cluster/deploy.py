@@ -13,7 +13,7 @@ from ray._private import ray_constants
 from ray._private.services import find_gcs_addresses
 from ray.serve._private.api import serve_start
 from ray.serve.config import gRPCOptions
-from ray.serve.context import _get_global_client
+from ray.serve.context import _get_global_client, _set_global_client
 from ray.serve.schema import ServeDeploySchema
 
 from serve_app.cluster import board, discovery
@@ -61,6 +61,7 @@ def _check_listening(address: str) -> None:
 
 
 def disconnect() -> None:
+    _set_global_client(None)  # Serve would go on using this cluster's controller.
     ray.shutdown()
 
 

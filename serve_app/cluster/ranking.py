@@ -29,8 +29,8 @@ class Holders:
         self._size = size
         self._replicas: OrderedDict[str, str] = OrderedDict()
 
-    def note(self, prefixes: Sequence[str], replica: str) -> None:
-        for prefix in (*prefixes[:1], *prefixes[-8:]):
+    def note(self, prefixes: Sequence[str], affinity: str, replica: str) -> None:
+        for prefix in (*prefixes[:1], *prefixes[-8:], f"affinity {affinity}"):
             self._replicas[prefix] = replica
             self._replicas.move_to_end(prefix)
         while len(self._replicas) > self._size:
@@ -45,15 +45,15 @@ class Holders:
             key=lambda r: hashlib.md5(f"{affinity}/{r}".encode(), usedforsecurity=False).digest(),
         )
         has_history = len(prefixes) > 2
-        for depth in range(len(prefixes), 0, -1):
-            holder = self._replicas.get(prefixes[depth - 1], "")
-            if holder not in replicas:
-                continue
-            if depth == 1 and has_history:
-                break  # Another ingress routed the earlier turns, by the order above.
-            order.remove(holder)
-            order.insert(0, holder)
-            break
+        clues = [*reversed(prefixes[1:]), f"affinity {affinity}"]
+        # A first message may be everyone's system prompt. A conversation of which nothing else is
+        # known came through another ingress, which used the order above.
+        clues += () if has_history else prefixes[:1]
+        for clue in clues:
+            if (holder := self._replicas.get(clue, "")) in replicas:
+                order.remove(holder)
+                order.insert(0, holder)
+                break
         return Preference(order, own=has_history)
 
 

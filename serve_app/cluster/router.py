@@ -102,7 +102,9 @@ class CacheRouter(RequestRouter):
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: object
     ) -> None:
         if envelope := _envelope(pending_request):
-            self._holders.note(envelope.call.prefixes, replica_id.unique_id)
+            call = envelope.call
+            if call.affinity:
+                self._holders.note(call.prefixes, call.affinity, replica_id.unique_id)
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
         self._sent[replica_id] = max(0, self._sent[replica_id] - 1)

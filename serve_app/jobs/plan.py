@@ -58,7 +58,7 @@ class Plan:
             raise ConfigError(f"no line of {self._source.path} is a request; {fault}")
 
     def _add(self, item: Item, number: int) -> Item:
-        name = None if item.custom_id is None else digest(item.custom_id.encode())
+        name = _stored(item.custom_id)
         if self._db.execute(_ADD, (number, item.line, name, item.key, None)).rowcount:
             return item
         (first,) = self._db.execute("SELECT line FROM items WHERE id = ?", (name,)).fetchone()
@@ -68,11 +68,16 @@ class Plan:
 
     def resume(self, journal: Journal, *, retry_failed: bool) -> None:
         """Ticks off what the output holds. It is changed only once all of it proves to be ours."""
-        dropped = False
+        dropped, related, stranger = False, False, None
         with _scratch():
             for line, result, _ in journal.read():
                 if result.failed and retry_failed:
                     dropped = True
+                    known = "SELECT 1 FROM items WHERE key = ? OR id = ?"
+                    if self._db.execute(known, (result.key, _stored(result.custom_id))).fetchone():
+                        related = True
+                    elif result.custom_id is not None:
+                        stranger = stranger or line
                     continue
                 tick = "UPDATE items SET done = 1 WHERE key = ? AND NOT done"
                 if not self._db.execute(tick, (result.key,)).rowcount:
@@ -80,6 +85,11 @@ class Plan:
                     raise ConfigError(f"{journal.path}:{line}: {why}")
                 self.failed += result.failed
                 self.succeeded += not result.failed
+        if stranger and not related and not self.succeeded:
+            raise ConfigError(
+                f"{journal.path}:{stranger}: this file holds only errors, and none is for a "
+                f"request in {self._source.path}; choose another --out"
+            )
         if dropped:
             journal.drop_failures()
         journal.mend()
@@ -130,3 +140,7 @@ def _scratch() -> Iterator[None]:
             f"cannot keep the input's index in the temporary folder: {error}; "
             "free some space there, or set TMPDIR"
         ) from None
+
+
+def _stored(custom_id: str | None) -> bytes | None:
+    return None if custom_id is None else digest(custom_id.encode())

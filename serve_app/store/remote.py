@@ -10,7 +10,7 @@ from serve_app.errors import DroverError
 from serve_app.store import disk
 from serve_app.store.request import Found, Request, require_network
 from serve_app.store.shelf import Entry, Shelf, digest
-from serve_app.store.source import RemoteSource
+from serve_app.store.source import RemoteSource, is_gguf
 from serve_app.store.verify import verify_model
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ def identity(source: RemoteSource) -> str:
         return digest(source.url, source.tag)
     query = url.query.split("&")
     kept = [pair for pair in query if pair and not _SIGNATURE.fullmatch(pair.partition("=")[0])]
+    if not is_gguf(url.path):
+        kept = query  # In /download?token=A, the token may be all that names the file.
     return digest(url.scheme, url.hostname, url.port, url.path, *sorted(kept))
 
 

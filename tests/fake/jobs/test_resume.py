@@ -128,6 +128,15 @@ def test_the_output_of_other_requests_is_left_alone(batch, entries, model):
     assert batch.out.read_bytes() == content
 
 
+def test_the_errors_of_another_batch_are_left_alone(batch):
+    batch.write({"custom_id": "theirs"})
+    batch.run(status=1)
+    content = batch.out.read_bytes()
+    batch.write(*prompts(2))
+    assert "holds only errors" in batch.run("--retry-failed", status=2).err
+    assert batch.out.read_bytes() == content
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [

@@ -1,5 +1,7 @@
 from collections import Counter
 
+import pytest
+
 from serve_app.cluster.ranking import Candidate, Holders, choose
 
 REPLICAS = ["a", "b", "c", "d"]
@@ -21,14 +23,14 @@ def test_a_popular_system_prompt_spreads_evenly():
         prefixes = ("system", f"question {number}")
         liked = holders.prefer(REPLICAS, prefixes, prefixes[-1])
         chosen = pick({r: loads[r] for r in liked.order}, liked.own)
-        holders.note(prefixes, chosen)
+        holders.note(prefixes, prefixes[-1], chosen)
         loads[chosen] += 1
     assert set(loads.values()) == {3}
 
 
 def test_a_shared_prefix_is_followed_when_that_costs_nothing():
     holders = Holders()
-    holders.note(("system", "one"), "c")
+    holders.note(("system", "one"), "one", "c")
     assert holders.prefer(REPLICAS, ("system", "two"), "two").order[0] == "c"
 
 
@@ -48,18 +50,19 @@ def test_failed_replicas_are_a_last_resort():
     assert pick({"a": 0}, avoid={"a"}) == "a"
 
 
-def test_a_follow_up_goes_where_its_last_turn_went():
+@pytest.mark.parametrize("opening", [("s", "q1"), ("q1",)])
+def test_a_follow_up_goes_where_its_last_turn_went(opening):
     holders = Holders()
     elsewhere = holders.prefer(REPLICAS, (), "opening").order[-1]
-    holders.note(("s", "q1"), elsewhere)
-    liked = holders.prefer(REPLICAS, ("s", "q1", "a1", "q2"), "opening")
+    holders.note(opening, "opening", elsewhere)
+    liked = holders.prefer(REPLICAS, (*opening, "a1", "q2"), "opening")
     assert liked.own and liked.order[0] == elsewhere
 
 
 def test_another_ingress_finds_the_conversation_without_being_told():
     first, second = Holders(), Holders()
-    first.note(("s", "someone else"), "a")
-    second.note(("s", "someone else"), "b")
+    first.note(("s", "someone else"), "someone else", "a")
+    second.note(("s", "someone else"), "someone else", "b")
     for number in range(50):
         opening = (f"s{number}", f"q{number}")
         began_on = first.prefer(REPLICAS, opening, opening[-1]).order[0]
@@ -80,6 +83,6 @@ def test_old_prefixes_are_forgotten():
     holders = Holders(size=2)
     unlikely = holders.prefer(REPLICAS, (), "x").order[-1]
     for prefix in ("one", "two", "three"):
-        holders.note((prefix,), unlikely)
+        holders.note((prefix,), prefix, unlikely)
     assert holders.prefer(REPLICAS, ("three",), "x").order[0] == unlikely
     assert holders.prefer(REPLICAS, ("one",), "x").order[0] != unlikely
