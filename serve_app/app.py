@@ -29,6 +29,10 @@ def build_ingress(args: dict[str, Any]) -> serve.Application:
     from serve_app.cluster.ingress import Ingress
 
     config = IngressConfig.parse(args)
+    options: dict[str, Any] = {"num_cpus": 0, "runtime_env": _runtime_env()}
+    if not config.autoscaling:
+        # A lone ingress would take every open request down with a worker node.
+        options["resources"] = {"node:__internal_head__": 0.001}
     deployment: serve.Deployment = serve.deployment(
         serve.ingress()(Ingress),
         name="Ingress",
@@ -36,7 +40,7 @@ def build_ingress(args: dict[str, Any]) -> serve.Application:
         # The API has its own limits per model and per key, and answers them in OpenAI's shape.
         max_ongoing_requests=100_000,
         max_constructor_retry_count=3,
-        ray_actor_options={"num_cpus": 0, "runtime_env": _runtime_env()},
+        ray_actor_options=options,
         **_lifecycle(config.drain_timeout_s),
     )
     if scaling := ingress_scaling(config.autoscaling):

@@ -32,7 +32,8 @@ def identity(source: RemoteSource) -> str:
     query = url.query.split("&")
     kept = [pair for pair in query if pair and not _SIGNATURE.fullmatch(pair.partition("=")[0])]
     if not is_gguf(url.path):
-        kept = query  # In /download?token=A, the token may be all that names the file.
+        # In /download?token=A, the token may be all that names the file.
+        kept += [pair for pair in query if pair.lower().startswith("token=")]
     return digest(url.scheme, url.hostname, url.port, url.path, *sorted(kept))
 
 
