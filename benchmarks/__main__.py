@@ -8,7 +8,7 @@ from pathlib import Path
 
 from serve_app.cluster.local import QUIET
 
-PARTS = ("throughput", "relay", "routing", "idling", "nodes")
+PARTS = ("throughput", "relay", "routing", "idling", "batch", "nodes")
 
 
 def main():
@@ -40,6 +40,8 @@ def main():
                 on_drover.routing(results, cluster, number)
             if "throughput" in parts:
                 on_drover.throughput(results, cluster, launches)
+            if "batch" in parts:
+                on_drover.batch(results, cluster)
             if "relay" in parts:
                 on_drover.relay(results, cluster)
         if "throughput" in parts:

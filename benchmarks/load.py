@@ -82,6 +82,22 @@ async def tokens_per_second(target, concurrency, requests, tokens=64):
         return sum(generated) / (time.perf_counter() - began)
 
 
+async def unstreamed_tokens_per_second(target, bodies, concurrency):
+    waiting = iter(bodies)
+
+    async def client(http):
+        generated = 0
+        for body in waiting:
+            async with http.post(f"{target.url}/v1/chat/completions", json=body) as response:
+                generated += (await response.json())["usage"]["completion_tokens"]
+        return generated
+
+    async with session() as http:
+        began = time.perf_counter()
+        generated = await asyncio.gather(*(client(http) for _ in range(concurrency)))
+        return sum(generated) / (time.perf_counter() - began)
+
+
 async def idle_first_token_ms(target, requests=150):
     times = []
     async with session() as http:

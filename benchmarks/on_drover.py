@@ -51,8 +51,6 @@ def throughput(results, cluster, launches):
         with deployed(cluster, model_app("chat", cpus=threads, context=4096)) as target:
             measures.throughput(results, "Drover", target, threads)
             launches[threads] = engine_launch(cluster, "chat")
-            if threads == 1:
-                batch(results, cluster, target)
     with deployed(cluster, model_app("single", slots=1)) as target:
         results.add(
             "idle slot between queued requests, ms",
@@ -79,18 +77,20 @@ def relay(results, cluster):
             measures.relay(results, "Drover", instant, paced)
 
 
-def batch(results, cluster, target, lines=24):
-    """Its time runs from its first request to its last reply, as the direct client's does."""
-    asked = {"model": target.model, "max_tokens": 64, "temperature": 0}
-    source, out = cluster.folder / "in.jsonl", cluster.folder / "out.jsonl"
-    source.write_text(
-        "".join(json.dumps(asked | {"messages": load.story(n)}) + "\n" for n in range(lines))
-    )
-    printed = cluster.run("drover", "batch", source, "--out", out, "--url", target.url)
-    rate = re.findall(r"([\d,.]+) tokens/s", printed.stdout + printed.stderr)[-1]
-    results.add("batch, tokens/s", "Drover batch", float(rate.replace(",", "")))
-    direct = asyncio.run(load.tokens_per_second(target, 8, lines))
-    results.add("batch, tokens/s", "8 direct clients", direct)
+def batch(results, cluster, lines=24):
+    """The rate of its closing summary, beside clients that send the same bodies."""
+    asked = {"model": "bulk", "max_tokens": 64, "temperature": 0}
+    bodies = [asked | {"messages": load.story(n)} for n in range(lines)]
+    source = cluster.folder / "in.jsonl"
+    source.write_text("".join(json.dumps(body) + "\n" for body in bodies))
+    with deployed(cluster, model_app("bulk")) as target:
+        for attempt in range(2):
+            out = cluster.folder / f"out-{attempt}.jsonl"
+            summary = cluster.run("drover", "batch", source, "--out", out, "--url", target.url)
+            (rate,) = re.findall(r"generated in .*: ([\d,.]+) tokens/s", summary.stdout)
+            results.add("batch, tokens/s", "Drover batch", float(rate.replace(",", "")))
+            direct = asyncio.run(load.unstreamed_tokens_per_second(target, bodies, 8))
+            results.add("batch, tokens/s", "8 direct clients", direct)
 
 
 def several_nodes(results, cluster):

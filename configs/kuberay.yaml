@@ -29,8 +29,9 @@ spec:
         args:
           default_model: chat
           drain_timeout_s: 300
+          autoscaling: {min_replicas: 2, max_replicas: 2}
         deployments:
-          - {name: Ingress, num_replicas: 2, max_replicas_per_node: 1}
+          - {name: Ingress, max_replicas_per_node: 1}
       - name: chat
         route_prefix: null
         import_path: serve_app:build_model

@@ -111,6 +111,15 @@ class Job:
 
     def call(self, order: Order) -> AbstractAsyncContextManager[Reply]:
         """One attempt. Pass its reply to `accept`, and an EngineLost to `recover`."""
+        if self.model.config.speculates and (
+            order.body.get("logprobs") or order.body.get("n_probs")
+        ):
+            raise BadRequest(
+                f"'{self.name}' uses speculative decoding, with which the engine gives no "
+                "log-probabilities for most tokens. Leave them out, or use a model without it.",
+                code="unsupported_parameter",
+                param="logprobs",
+            )
         self._replica = ""
         call = Call(
             order.path,

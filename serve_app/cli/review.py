@@ -117,6 +117,9 @@ def _warnings(file: ServeFile) -> Iterator[str]:
     for app in file.apps:
         if app["name"] in file.models or app["name"] in file.ingresses:
             for index, override in enumerate(_overrides(app)):
+                if app["name"] in file.ingresses and override.get("num_replicas") not in (None, 1):
+                    where = file.at(app["name"], "deployments", index, "num_replicas")
+                    yield f"{where}: all of these need the head node; args.autoscaling spreads them"
                 for key in override.keys() & _DISCARDED.keys():
                     where = file.at(app["name"], "deployments", index, key)
                     yield f"{where}: this `{key}` {_DISCARDED[key]}"

@@ -1,5 +1,6 @@
 """The `args` of a model application."""
 
+from itertools import pairwise
 from typing import Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
@@ -94,6 +95,12 @@ class ModelConfig(Settings):
     """Nodes that one replica's layers are divided between. `cpus` and `gpus` count for each."""
     trusted_network: bool = Field(default=False, validate_default=True)
     """Needed for `nodes` above 1: whoever can reach those nodes may be given control of them."""
+
+    @property
+    def speculates(self) -> bool:
+        words = " ".join(self.engine_args).replace("=", " ").replace("_", "-").split()
+        kinds = [value for flag, value in pairwise(words) if flag == "--spec-type"]
+        return bool(self.draft) or any(kind != "none" for kind in kinds)
 
     def kv_tokens(self, context: int) -> int:
         """Tokens in the KV cache of all slots. Where the engine chooses, the least it would."""

@@ -16,7 +16,7 @@ class Tuning:
 
 PROFILES: Mapping[Profile, Tuning] = {
     # Running streams get one token per batch, so a small batch keeps them moving behind a prompt.
-    "low_latency": Tuning({"--batch-size": "256", "--ubatch-size": "256"}),
+    "low_latency": Tuning({"--batch-size": "128", "--ubatch-size": "128"}),
     "balanced": Tuning({"--batch-size": "512", "--ubatch-size": "512"}),
     "throughput": Tuning({"--batch-size": "2048", "--ubatch-size": "512"}),
 }

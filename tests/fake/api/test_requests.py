@@ -311,3 +311,13 @@ def test_no_damage_to_a_request_is_a_5xx(serve, path):
 
     damage()
     api.wait_until_idle()
+
+
+@pytest.mark.parametrize("setting", [{"draft": "a/b"}, {"engine_args": "--spec-type=ngram-simple"}])
+def test_logprobs_are_refused_where_speculation_would_leave_them_out(serve, setting):
+    api = serve(model(**setting))
+    assert error_of(api.post(CHAT, logprobs=True, **HI), 400)["param"] == "logprobs"
+    assert (
+        error_of(api.post(TEXT, prompt="go", logprobs=1, stream=True), 400)["param"] == "logprobs"
+    )
+    assert api.post(CHAT, **HI).status_code == 200

@@ -108,6 +108,12 @@ def test_an_override_warns_of_what_it_discards(drover):
     assert status == 0 and "c.yaml:18: smollm2: this `autoscaling_config` replaces" in printed
 
 
+def test_more_ingress_replicas_by_override_warn_that_they_share_the_head(drover):
+    more = "args: {}\n    deployments: [{name: Ingress, num_replicas: 2}]"
+    status, printed = drover(changed("args: {}", more))
+    assert status == 0 and "all of these need the head node" in printed
+
+
 def test_a_missing_file_and_bad_usage_are_status_2(drover):
     assert drover("", "check", "nope.yaml") == (
         2,
