@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
 from serve_app.api.backend import Model, Reply
-from serve_app.cluster import board, discovery, worker
+from serve_app.cluster import board, controller, discovery, spare, worker
 from serve_app.cluster.arbiter import Arbiter
 from serve_app.cluster.fleet import Fleet
 from serve_app.cluster.line import Line
@@ -20,6 +20,8 @@ from serve_app.errors import EngineLost, Unavailable
 
 logger = logging.getLogger("drover.ingress")
 _CALM_S, _CHANGING_S, _URGENT_S = 2.0, 0.5, 0.1
+# From zero, Serve takes one round to decide, one to schedule, and one to start the constructor.
+_UNTIL_STARTED_S = (0.005, 0, 0.04, 0.02, 0.02, 0.04, 0.04, 0.08)
 
 
 class ServeBackend:
@@ -35,6 +37,7 @@ class ServeBackend:
         self._arbiter = Arbiter(replica)
         self._published: Traffic | None = None
         self._nudge = asyncio.Event()
+        self._hurry: asyncio.Task[None] | None = None
         self._adopt(fleet)
 
     def models(self) -> Sequence[Model]:
@@ -54,7 +57,7 @@ class ServeBackend:
         deadline = asyncio.get_running_loop().time() + timeout_s
         with line.counted():
             while True:
-                self._nudge.set()
+                self._await_start(line)
                 left_s = deadline - asyncio.get_running_loop().time()
                 try:
                     assignment = await line.assign("facts", None, left_s)
@@ -76,7 +79,7 @@ class ServeBackend:
         view = line.view
         assert view is not None
         if not view.running:
-            self._nudge.set()
+            self._await_start(line)
         # One event loop relays every stream, so the more there are, the less often each sends.
         window_s = min(0.5, max(0.05, self._streams * 0.001))
         envelope = Envelope(call, view.config.slots, avoid, self._peers > 1, view.unready, window_s)
@@ -99,6 +102,11 @@ class ServeBackend:
             finally:
                 self._streams -= 1
                 line.release(assignment)
+
+    def _await_start(self, line: Line) -> None:
+        self._nudge.set()
+        if line.view and not line.view.replicas and (not self._hurry or self._hurry.done()):
+            self._hurry = asyncio.create_task(controller.hurry(_UNTIL_STARTED_S))
 
     def _line(self, model: str) -> Line:
         line = self._lines.get(model)
@@ -159,7 +167,14 @@ class ServeBackend:
         for key in fleet.litter:
             board.remove(key)
         discovery.end_unborn(fleet)
-        return self._arbiter.step(fleet, demands)
+        changed = self._arbiter.step(fleet, demands)
+        here = [node for node in fleet.nodes if node.id == worker.node_id()]
+        if not any(demand.in_flight for demand in demands.values()) and any(
+            not model.floor and not model.replicas and any(map(model.need.suits, here))
+            for model in fleet.models.values()
+        ):
+            spare.keep_one()
+        return changed
 
     def _adopt(self, fleet: Fleet) -> None:
         lost = self.fleet.actors - fleet.actors

@@ -74,6 +74,16 @@ class Cap(Record):
     """The ingress replica that gave the order, and that lifts it."""
 
 
+class Spare(Record):
+    """The idle worker that a node keeps for the next replica."""
+
+    env: str
+    """A digest of its runtime environment."""
+    asked_at: float
+    pid: int = 0
+    """Zero until it has started."""
+
+
 class Usage(Record):
     """One model's traffic through one ingress replica."""
 

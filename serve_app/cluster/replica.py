@@ -10,7 +10,7 @@ from typing import Any
 
 from ray import serve
 
-from serve_app.cluster import board, worker
+from serve_app.cluster import board, controller, spare, worker
 from serve_app.cluster.bringup import plan_engine
 from serve_app.cluster.members import RemotePeer, enlist
 from serve_app.cluster.metrics import EngineMetrics
@@ -25,6 +25,9 @@ logger = logging.getLogger("drover.replica")
 _MAX_BACKOFF_S = 30
 _FAILURES_TO_REPORT = 3
 _FAILURES_TO_GIVE_UP = 6
+# Serve sends a replica nothing until its controller has seen that the constructor is done.
+_UNTIL_ROUTED_S = (0.01, 0.02, 0.04)
+_IDLE_S = 2
 
 
 class Replica:
@@ -44,11 +47,13 @@ class Replica:
         self._held = contextlib.ExitStack()
         self._peers: list[RemotePeer] = []
         self._retired = ""
+        self._owes_spare = self._config.autoscaling.get("min_replicas") == 0
         self._changed = asyncio.Event()
         self._publisher = asyncio.create_task(self._publish())
 
         self._engine = await self._start_until_it_works(args)
         self._note(reason="", ready_at=time.time())
+        self._announcer = asyncio.create_task(controller.hurry(_UNTIL_ROUTED_S))
 
     async def _start_until_it_works(self, args: dict[str, Any]) -> Supervisor:
         # After three failed constructors Serve would give up for good, so this one never fails.
@@ -102,7 +107,7 @@ class Replica:
         self._note(members=(member, *[await peer.join() for peer in self._peers]))
         report(f"loading {plan.weights.name}")
         engine = Supervisor(plan, peers=self._peers, on_change=self._changed.set)
-        await engine.start()
+        await asyncio.gather(engine.start(), asyncio.to_thread(controller.connect))
         try:
             proven = Proven(args=args, facts=engine.facts)
             await asyncio.to_thread(board.put, f"proven/{self._name}", proven)
@@ -167,6 +172,10 @@ class Replica:
             try:
                 await asyncio.to_thread(self._exchange, card if card != published else None)
                 published = card
+                # A worker's start takes a core for seconds, so it waits for a pause.
+                if self._owes_spare and _idle(card):
+                    self._owes_spare = False
+                    await asyncio.to_thread(spare.keep_one, replace=True)
             except Exception as error:
                 logger.debug("Ray's store did not answer: %r", error)
             with contextlib.suppress(TimeoutError):
@@ -177,3 +186,8 @@ class Replica:
         if card:
             board.put(f"card/{self._id}", card)
         self._retired = self._retired or board.get(f"retire/{self._id}") or ""
+
+
+def _idle(card: Card) -> bool:
+    quiet_s = time.time() - max(card.last_used, card.ready_at)
+    return card.ready_at > 0 and not card.busy and quiet_s >= _IDLE_S

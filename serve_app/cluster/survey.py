@@ -57,7 +57,7 @@ def survey(
         details["http_options"]["port"],
         ingresses,
         traffic={owner: traffic for owner, traffic in notices.traffic.items() if owner in alive},
-        litter=tuple(key for key in notices.keys if _is_litter(key, notices, models, alive)),
+        litter=tuple(key for key in notices.keys if _is_litter(key, notices, models, nodes, alive)),
         actors=frozenset(card.actor for replica, card in notices.cards.items() if replica in alive),
         deleting=tuple(deleting),
     )
@@ -70,13 +70,20 @@ def _mark(app: Details, deployment: str) -> Any:
 
 
 def _is_litter(
-    key: str, notices: Notices, models: Mapping[str, ModelView], alive: Collection[str]
+    key: str,
+    notices: Notices,
+    models: Mapping[str, ModelView],
+    nodes: tuple[Node, ...],
+    alive: Collection[str],
 ) -> bool:
     kind, name, *rest = key.split("/", 3)
     if kind in ("card", "traffic", "retire"):
         return name not in alive
     if kind == "cap":
         return name not in models or notices.caps[name].owner not in alive
+    if kind == "spare":
+        wanted = any(not model.floor or not model.listed for model in models.values())
+        return not wanted or all(node.id != name for node in nodes)
     if kind == "pin" and name in models:
         model = models[name]
         return model.listed and rest[0] != model.digest

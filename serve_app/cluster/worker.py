@@ -1,6 +1,7 @@
 """What a Drover process needs to know of the Ray worker that it runs in."""
 
 import logging
+from typing import Any
 
 import ray
 
@@ -19,10 +20,13 @@ def node_id() -> str:
     return ray.get_runtime_context().get_node_id()
 
 
-def node_cpus() -> float:
+def node() -> dict[str, Any]:
     here = node_id()
-    nodes = ray.nodes()
-    return float(next(n["Resources"].get("CPU", 0) for n in nodes if n["NodeID"] == here))
+    return dict(next(node for node in ray.nodes() if node["NodeID"] == here))
+
+
+def node_cpus() -> float:
+    return float(node()["Resources"].get("CPU", 0))
 
 
 def node_address() -> str:
