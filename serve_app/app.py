@@ -121,4 +121,4 @@ def _runtime_env() -> dict[str, Any]:
     # A deployment's own runtime_env replaces its application's, which is the one this runs in.
     inherited = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
     ours = {name: os.environ.get(name, "0") for name in _ONE_LOOP}
-    return inherited | {"env_vars": spare.HOOK | inherited.get("env_vars", {}) | ours}
+    return inherited | {"env_vars": spare.variables() | inherited.get("env_vars", {}) | ours}

@@ -53,7 +53,9 @@ class Replica:
 
         self._engine = await self._start_until_it_works(args)
         self._note(reason="", ready_at=time.time())
-        self._announcer = asyncio.create_task(controller.hurry(_UNTIL_ROUTED_S))
+        # Requests wait only for a model's first replica, and a large fleet's rounds are long.
+        if context.rank and context.rank.rank == 0:
+            self._hurry = asyncio.create_task(controller.hurry(_UNTIL_ROUTED_S))
 
     async def _start_until_it_works(self, args: dict[str, Any]) -> Supervisor:
         # After three failed constructors Serve would give up for good, so this one never fails.

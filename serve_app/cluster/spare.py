@@ -8,7 +8,10 @@ import contextlib
 import gc
 import hashlib
 import importlib
+import logging
 import os
+import subprocess
+import sys
 import threading
 import time
 
@@ -19,12 +22,19 @@ from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 from serve_app.cluster import board, worker
 from serve_app.cluster.records import Spare
 
-HOOK = {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: f"{__name__}.prepare"}
-"""Variables that a replica's runtime environment needs for this."""
+logger = logging.getLogger("drover.scaling")
+_HOOK = {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: f"{__name__}.prepare"}
 _MODULES = ("ray.serve._private.replica", "serve_app.cluster.replica")
 _START_S = 60
 _LIFE_S = 24 * 3600
 _WATCH_S = 1
+
+
+def variables() -> dict[str, str]:
+    """What a runtime environment needs for its workers to have a spare."""
+    # A hook runs before the driver's path is known, and a worker that can't import it ends.
+    probe = subprocess.run([sys.executable, "-P", "-c", "import serve_app"], capture_output=True)
+    return {} if probe.returncode else dict(_HOOK)
 
 
 def keep_one(*, replace: bool = False) -> None:
@@ -32,30 +42,34 @@ def keep_one(*, replace: bool = False) -> None:
 
     A node has one at most, so `replace` says whether one with another environment must give way.
     """
-    if not HOOK.items() <= os.environ.items():
-        return  # The application has a hook of its own.
+    if not _HOOK.items() <= os.environ.items():
+        return
     serialized = ray.get_runtime_context().get_runtime_env_string()
     env = hashlib.sha256(serialized.encode()).hexdigest()[:16]
-    spare = _listed()
-    if spare and _exists(spare) and (spare.env == env or not replace):
-        return
-    board.put(_key(), Spare(env=env, asked_at=time.time()))
-    _prestart(serialized)
+    try:
+        spare = _listed()
+        if not (spare and _exists(spare) and (spare.env == env or not replace)):
+            board.put(_key(), Spare(env=env, asked_at=time.time()))
+            _prestart(serialized)
+    except Exception as error:
+        logger.warning("No spare worker, so a start from zero will be slower: %r", error)
 
 
 def prepare() -> None:
     """Runs first in each of Drover's workers. The one that was asked for becomes the spare."""
+    chosen = False
     # Ray ends a worker whose hook raises, and this one may have been started for a replica.
     with contextlib.suppress(Exception):
         spare = _listed()
         if spare and not spare.pid and _exists(spare):
             board.put(_key(), spare.model_copy(update={"pid": os.getpid()}))
-            threading.Thread(target=_wait_for_use, daemon=True).start()
+            chosen = True
             for module in _MODULES:
                 importlib.import_module(module)
             # Serve ends a replica's start with a full collection, which need not visit all this.
             gc.collect()
             gc.freeze()
+    threading.Thread(target=_end_unless_used, args=(chosen,), daemon=True).start()
 
 
 def _key() -> str:
@@ -73,19 +87,20 @@ def _exists(spare: Spare) -> bool:
     return spare.pid != os.getpid() and psutil.pid_exists(spare.pid)
 
 
-def _wait_for_use() -> None:
-    """Ends this process if it is unused and no longer the node's spare."""
-    deadline = time.monotonic() + _LIFE_S
+def _end_unless_used(chosen: bool) -> None:
+    deadline = time.monotonic() + (_LIFE_S if chosen else _START_S)
+    installed = os.path.getmtime(__file__)
     while True:
         time.sleep(_WATCH_S)
         with contextlib.suppress(Exception):  # Ray's store may be away.
-            spare = _listed()
-            listed = spare is not None and spare.pid == os.getpid()
+            listed = chosen and (spare := _listed()) and spare.pid == os.getpid()
+            # After an upgrade in place, what it has imported is the old release.
+            outdated = os.path.getmtime(__file__) != installed
             if not ray._private.worker.global_worker.actor_id.is_nil():
                 if listed:
                     board.remove(_key())
                 return
-            if not listed or time.monotonic() > deadline:
+            if (chosen and not listed) or outdated or time.monotonic() > deadline:
                 os._exit(0)
 
 
@@ -103,5 +118,5 @@ def _prestart(runtime_env: str) -> None:
         keep_alive_duration_secs=_LIFE_S,
         num_workers=1,
     )
-    with init_grpc_channel(address) as channel:
+    with init_grpc_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         node_manager_pb2_grpc.NodeManagerServiceStub(channel).PrestartWorkers(request, timeout=3)
