@@ -19,7 +19,7 @@ from serve_app.errors import BadRequest
 _KNOWN = sampling.KNOWN | {
     *("messages", "tools", "tool_choice", "parallel_tool_calls", "logprobs", "top_logprobs"),
     *("reasoning_effort", "reasoning_format", "thinking_budget_tokens", "chat_template_kwargs"),
-    *("reasoning_budget_tokens", "modalities", "web_search_options", "verbosity"),
+    *("reasoning_budget_tokens", "reasoning", "modalities", "web_search_options", "verbosity"),
 }
 _REFUSED = sampling.REFUSED | {
     "functions": "use 'tools'",
@@ -122,7 +122,14 @@ def _logprobs(fields: Fields) -> int | None:
 def _reasoning(fields: Fields) -> Json:
     request: Json = {}
     variables = dict(fields.child("chat_template_kwargs").values)
-    if effort := fields.text("reasoning_effort"):
+    grouped = fields.child("reasoning")  # OpenRouter's spelling, which many chat clients send.
+    if grouped.flag("exclude"):
+        raise grouped.unsupported("exclude", "leave out the reply's 'reasoning_content' yourself")
+    if "enabled" in grouped:
+        variables.setdefault("enable_thinking", grouped.flag("enabled"))
+    if (budget := grouped.integer("max_tokens", -1, INT_MAX)) is not None:
+        request["thinking_budget_tokens"] = budget
+    if effort := fields.text("reasoning_effort") or grouped.text("effort"):
         # Older builds pass only `chat_template_kwargs` to the template.
         given = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
         variables = given | variables

@@ -97,13 +97,20 @@ async def _generate(
     sampling.fit_sampling(request, job.model.config, facts)
     order = Order(path, request, 1, prefixes.of_text(opening).keyed(cache_key))
     make = partial(NativeGeneration, job, order, timings)
+
+    def encode(events: list[Json]) -> bytes:
+        return data_events([_picked(event, wanted) for event in events])
+
     if stream:
-        return Stream(follow(make(), data_events, bytes))
+        return Stream(follow(make(), encode, bytes))
     _, (reply,) = await collect(make)
-    return _picked(reply, wanted) if wanted else reply
+    return _picked(reply, wanted)
 
 
 def _picked(reply: Json, paths: list[str]) -> Json:
+    """As in llama.cpp, the choice applies to a whole reply and to a stream's last event."""
+    if not (paths and reply.get("stop")):
+        return reply
     picked = {}
     for path in paths:
         value: Any = reply

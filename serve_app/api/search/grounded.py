@@ -34,7 +34,10 @@ class GroundedChat:
     async def handle(self, job: Job, body: Json) -> Json | Stream:
         if body.get(OPTIONS) is None:
             return await self.plain.handle(job, body)
-        size = Fields(body).child(OPTIONS).choice("search_context_size", _COUNTS, "medium")
+        options = Fields(body).child(OPTIONS)
+        size = options.choice("search_context_size", _COUNTS, "medium")
+        if "user_location" in options:
+            raise options.unsupported("user_location", "name the place in the question")
         body = {key: value for key, value in body.items() if key != OPTIONS}
         await chat.prepare(job, body)  # A request that would be refused spends no search.
         messages = list(body["messages"])

@@ -147,6 +147,7 @@ def test_engine_fields_cannot_lift_the_operators_limits(serve, path):
         ("/v1/responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
         ("/v1/responses", {"store": True}, "store"),
         ("/v1/responses", {"input": "a", "n": 2}, "n"),
+        (CHAT, {"reasoning": {"exclude": True}}, "reasoning.exclude"),
         ("/v1/responses", {"input": "a", "truncation": "auto"}, "truncation"),
         ("/v1/responses", {"input": [{"type": "item_reference"}]}, "input[0].type"),
         ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools[0].type"),
@@ -176,6 +177,21 @@ def test_translated_routes_honour_and_refuse_what_chat_does(api, path, ask):
         refused = api.post(path, **ask, **{name: value})
         assert refused.status_code == 400
         assert refused.json()["error"]["message"].startswith(f"'{name}' is not supported")
+
+
+@pytest.mark.parametrize(
+    ("grouped", "plain"),
+    [
+        ({"effort": "low"}, {"reasoning_effort": "low"}),
+        ({"enabled": False}, {"reasoning_effort": "none"}),
+        ({"max_tokens": 9, "exclude": False}, {"thinking_budget_tokens": 9}),
+    ],
+)
+def test_a_reasoning_object_is_the_same_as_the_plain_fields(api, grouped, plain):
+    for body in ({"reasoning": grouped}, plain, {}):
+        assert api.post(CHAT, **HI, **body).status_code == 200
+    first, second, without = api.backend.bodies()
+    assert first == second != without
 
 
 def test_prose_never_passes_for_a_required_call(api):

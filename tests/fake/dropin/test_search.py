@@ -153,6 +153,7 @@ def test_the_free_tiers_limits_are_shared_between_ingresses():
     [
         {"web_search_options": {"search_context_size": "huge"}},
         {"web_search_options": True},
+        {"web_search_options": {"user_location": {"approximate": {"country": "GB"}}}},
         {"temperature": "hot"},
         {"messages": [{"role": "system", "content": "No question."}]},
         {"messages": user("word " * 3000)},

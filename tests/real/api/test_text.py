@@ -49,6 +49,8 @@ def test_fill_in_the_middle(api):
     native = {"input_prefix": "def f(", "input_suffix": "):", "response_fields": wanted}
     reply = api.post("/infill", model="tools", n_predict=1, **native).json()
     assert reply == dict(zip(wanted, (whole.usage.prompt_tokens, 1), strict=True))
+    *pieces, last = api.events("/infill", model="tools", n_predict=1, **native)
+    assert last == reply and all("content" in piece for piece in pieces)
 
 
 def test_llm_ls(api):
