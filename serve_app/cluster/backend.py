@@ -164,17 +164,11 @@ class ServeBackend:
         if traffic != self._published:
             board.put(f"traffic/{self._replica}", traffic)
             self._published = traffic
-        for key in fleet.litter:
-            board.remove(key)
-        discovery.end_unborn(fleet)
-        changed = self._arbiter.step(fleet, demands)
-        here = [node for node in fleet.nodes if node.id == worker.node_id()]
-        if not any(demand.in_flight for demand in demands.values()) and any(
-            not model.floor and not model.replicas and any(map(model.need.suits, here))
-            for model in fleet.models.values()
-        ):
+        discovery.tidy(fleet)
+        # Replicas leave a spare behind, so this is for a model that has not run yet.
+        if not any(d.in_flight for d in demands.values()) and fleet.awaits_start(worker.node_id()):
             spare.keep_one()
-        return changed
+        return self._arbiter.step(fleet, demands)
 
     def _adopt(self, fleet: Fleet) -> None:
         lost = self.fleet.actors - fleet.actors

@@ -23,7 +23,7 @@ from serve_app.config.file import ServeFile
 from serve_app.errors import ConfigError, DroverError
 
 _LOCK_S = 15
-CLUSTER_GONE = (ray.exceptions.RayError, ConnectionError, KeyError)
+CLUSTER_GONE = (ray.exceptions.RayError, ConnectionError)
 
 
 def connect(address: str, *, logs: bool = False) -> None:
@@ -78,7 +78,7 @@ def add(file: ServeFile) -> list[str]:
             controller_options=schema.controller_options,
         )
     with _one_at_a_time():
-        details, fleet = discovery.serve_details(30), discovery.look(30)
+        details, fleet = discovery.look_closely(30)
         live = _declared(details)
         adopted = [app["name"] for app in file.apps if _left_behind(app, live)]
         skipped = {*adopted, *(file.ingresses if fleet.ingresses else ())}
@@ -128,13 +128,17 @@ def remove(names: Collection[str], hurry: Callable[[], bool]) -> None:
     first = set(names) & discovery.look(30).ingresses.keys()
     for group in (first, set(names) - first):
         with _one_at_a_time():
-            details = discovery.serve_details(30)
+            if not (details := discovery.serve_details(30)):
+                return  # Serve has been shut down.
             kept = [app for app in _declared(details) if app["name"] not in group]
             apply({"target_capacity": details.get("target_capacity"), "applications": kept})
             for name in group:
                 board.remove(f"launcher/{name}")
-        while not hurry() and group & discovery.serve_details(30)["applications"].keys():
-            discovery.end_unborn(discovery.look(30))
+        while not hurry():
+            details, fleet = discovery.look_closely(30)
+            discovery.tidy(fleet)
+            if group.isdisjoint(details.get("applications", ())):
+                break
             time.sleep(0.1)
 
 

@@ -24,6 +24,11 @@ def serve_details(timeout_s: float = 3) -> Details:
 
 
 def look(timeout_s: float = 3) -> Fleet:
+    return look_closely(timeout_s)[1]
+
+
+def look_closely(timeout_s: float) -> tuple[Details, Fleet]:
+    """The fleet, and the details that it was read from."""
     # The board comes first, so that whoever wrote on it has had time to reach Serve's list.
     notices = board.read()
     details = serve_details(timeout_s)
@@ -34,7 +39,7 @@ def look(timeout_s: float = 3) -> Fleet:
     for replica, actor in actors.items():
         if replica not in alive and state.actors(actor).get("State") == "ALIVE":
             alive.add(replica)
-    return survey(details, notices, nodes(), alive)
+    return details, survey(details, notices, nodes(), alive)
 
 
 def nodes() -> tuple[Node, ...]:
@@ -46,7 +51,13 @@ def nodes() -> tuple[Node, ...]:
     )
 
 
-def end_unborn(fleet: Fleet) -> None:
+def tidy(fleet: Fleet) -> None:
+    for key in fleet.litter:
+        board.remove(key)
+    _end_unborn(fleet)
+
+
+def _end_unborn(fleet: Fleet) -> None:
     """Ends the unwanted replicas that never got a place.
 
     Serve would wait the whole drain limit for them, and meanwhile they could take a place.

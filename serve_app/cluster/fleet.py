@@ -180,6 +180,11 @@ class Fleet:
     """The actor of every model replica, those of deleted models that still drain included."""
     deleting: tuple[str, ...] = ()
 
+    def awaits_start(self, node_id: str) -> bool:
+        """Whether a model at zero could start on that node."""
+        idle = [model for model in self.models.values() if not (model.floor or model.replicas)]
+        return any(m.need.suits(node) for node in self.nodes if node.id == node_id for m in idle)
+
 
 def unplaceable(need: Need, nodes: tuple[Node, ...]) -> str:
     if not any(need.suits(node) for node in nodes):

@@ -11,7 +11,7 @@ from ray._private.state import state as ray_state
 
 from serve_app.cluster import deploy, discovery
 from serve_app.cluster.fleet import Fleet, overbooked
-from serve_app.cluster.survey import Details, cause
+from serve_app.cluster.survey import Details, failure
 from serve_app.config.file import ServeFile
 from serve_app.errors import ConfigError, DroverError
 
@@ -42,7 +42,7 @@ def launched(
 
 def find_endpoint() -> str:
     """The ingress's URL, from any process that is connected to the cluster."""
-    return _endpoint(discovery.serve_details(30), discovery.look(30))
+    return _endpoint(*discovery.look_closely(30))
 
 
 def _endpoint(details: Details, fleet: Fleet) -> str:
@@ -64,7 +64,7 @@ def _endpoint(details: Details, fleet: Fleet) -> str:
 def _wait_until_serving(file: ServeFile, added: list[str], report: Callable[[str], None]) -> str:
     told: dict[str, str] = {}
     while True:
-        details, fleet = discovery.serve_details(30), discovery.look(30)
+        details, fleet = discovery.look_closely(30)
         waiting = {n: w for n in added if (w := _awaited(file, n, details, fleet)) is not None}
         for name, reason in waiting.items():
             if reason and told.get(name) != reason:
@@ -81,9 +81,8 @@ def _awaited(file: ServeFile, name: str, details: Details, fleet: Fleet) -> str 
     """None once the application serves, else what it waits for. Raises if it never will."""
     app, model = details["applications"][name], fleet.models.get(name)
     if model is None:
-        if app["status"] == "DEPLOY_FAILED":
-            messages = [d["message"] for d in app["deployments"].values()] + [app["message"]]
-            raise DroverError(f"{file.at(name)}: {cause(next(filter(None, messages)))}")
+        if why := failure(app):
+            raise DroverError(f"{file.at(name)}: {why}")
         return None if app["status"] == "RUNNING" else ""
     state, reason = model.model.state, model.model.reason
     if state == "failed":

@@ -90,11 +90,12 @@ def _is_litter(
     return kind in ("pin", "proven") and name not in models
 
 
-def _failure(app: Details) -> str:
+def failure(app: Details) -> str:
+    """Why Serve gave up on an application, if it did."""
     if app["status"] != "DEPLOY_FAILED":
         return ""
     messages = [d["message"] for d in app["deployments"].values() if d["status"] != "HEALTHY"]
-    return cause(next(filter(None, messages), app["message"]))
+    return cause(next(filter(None, messages), app["message"])) or "Serve gave no reason"
 
 
 def _unlisted_model(name: str, app: Details, notices: Notices, alive: Collection[str]) -> ModelView:
@@ -117,7 +118,7 @@ def _unlisted_model(name: str, app: Details, notices: Notices, alive: Collection
         floor=1,
         yields=False,
         listed=False,
-        failure=_failure(app),
+        failure=failure(app),
         created=created,
     )
 
@@ -142,7 +143,7 @@ def _model(
         target=deployment["target_num_replicas"],
         floor=scaling.get("min_replicas", deployment["target_num_replicas"]),
         yields=(scaling.get("policy") or {}).get("policy_function") == POLICY,
-        failure=_failure(app),
+        failure=failure(app),
         unplaceable=unplaceable(need, nodes),
         cap=notices.caps.get(name),
         created=int(app["last_deployed_time_s"]),
