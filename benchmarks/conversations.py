@@ -4,7 +4,8 @@ import asyncio
 import random
 import statistics
 
-from benchmarks.load import chat, session, user
+from benchmarks.load import chat, session
+from tests.support.api_clients import user
 
 WORDS = "river stone cloud apple house green light water music table night paper road bird".split()  # noqa: SIM905
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import aiohttp
 import orjson
 
+from tests.support.api_clients import user
 from tests.support.cluster import KEY
 
 
@@ -41,10 +42,6 @@ def post(http, target, messages, tokens, **more):
     body = {"model": target.model, "messages": messages, "max_tokens": tokens, "temperature": 0}
     body |= {"stream": True, "stream_options": {"include_usage": True}} | more
     return http.post(f"{target.url}/v1/chat/completions", data=orjson.dumps(body))
-
-
-def user(text):
-    return [{"role": "user", "content": text}]
 
 
 async def chat(http, target, messages, tokens, **more):

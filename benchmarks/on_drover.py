@@ -12,7 +12,8 @@ from benchmarks import load, measures
 from benchmarks.conversations import LongConversation, follow_ups
 from benchmarks.load import Target
 from tests.support import fake_engine
-from tests.support.cluster import Cluster, ingress_app, model_app, until
+from tests.support.cluster import Cluster, ingress_app, model_app
+from tests.support.waiting import until
 
 DEFAULT_ROUTER = "ray.serve._private.request_router:PowerOfTwoChoicesRequestRouter"
 

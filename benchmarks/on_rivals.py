@@ -8,7 +8,8 @@ import tempfile
 from benchmarks import load, measures, rivals
 from benchmarks.load import Target
 from tests.support import assets, fake_engine
-from tests.support.cluster import ROOT, Cluster, until
+from tests.support.cluster import ROOT, Cluster
+from tests.support.waiting import until
 
 
 def throughput(results, launches):

@@ -14,7 +14,7 @@ import rattler
 from benchmarks.load import Target
 from serve_app.cluster.local import free_port
 from serve_app.config.home import drover_home
-from tests.support.cluster import until
+from tests.support.waiting import until
 
 OLLAMA = drover_home() / "benchmarks" / "ollama"
 

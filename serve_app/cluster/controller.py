@@ -17,9 +17,13 @@ def connect() -> None:
 async def hurry(pauses_s: Iterable[float]) -> None:
     """One round after each pause. Should this fail, the controller's own rounds do the same."""
     with contextlib.suppress(Exception):
-        client = await asyncio.to_thread(_get_global_client)
-        assert client is not None
         for pause_s in pauses_s:
             await asyncio.sleep(pause_s)
-            # A round never yields, so it can't overlap another. The arguments only time recovery.
-            await client._controller.run_control_loop_step.remote(0, math.inf, 0)
+            await run_round()
+
+
+async def run_round() -> None:
+    client = await asyncio.to_thread(_get_global_client)
+    assert client is not None
+    # A round never yields, so it can't overlap another. The arguments only time a recovery.
+    await client._controller.run_control_loop_step.remote(0, math.inf, 0)

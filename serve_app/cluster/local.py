@@ -33,7 +33,6 @@ _DEFAULTS = {
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_event_stats": "0",
     # Ray would keep an idle worker for each CPU, of a kind that no replica can use.
-    "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
 

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import ray
@@ -89,13 +90,13 @@ def _exists(spare: Spare) -> bool:
 
 def _end_unless_used(chosen: bool) -> None:
     deadline = time.monotonic() + (_LIFE_S if chosen else _START_S)
-    installed = os.path.getmtime(__file__)
+    installed = Path(__file__).stat().st_mtime
     while True:
         time.sleep(_WATCH_S)
         with contextlib.suppress(Exception):  # Ray's store may be away.
             listed = chosen and (spare := _listed()) and spare.pid == os.getpid()
             # After an upgrade in place, what it has imported is the old release.
-            outdated = os.path.getmtime(__file__) != installed
+            outdated = Path(__file__).stat().st_mtime != installed
             if not ray._private.worker.global_worker.actor_id.is_nil():
                 if listed:
                     board.remove(_key())

@@ -13,7 +13,8 @@ import pytest
 
 from tests.support import assets
 from tests.support.api_clients import CHAT, TEXT, Streamed, events_in, user
-from tests.support.cluster import Cluster, alive, ingress_app, model_app, until
+from tests.support.cluster import Cluster, alive, ingress_app, model_app
+from tests.support.waiting import until
 
 REQUESTS, CLIENTS, DEADLINE_S = 500, 6, 900
 # The model goes on counting, so a repeated or lost token shows in the text.

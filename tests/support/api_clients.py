@@ -1,7 +1,6 @@
 """Real clients and strict checks for any Drover endpoint, given only its URL."""
 
 import json
-import time
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,14 +16,6 @@ TEXT = "/v1/completions"
 
 def user(text):
     return [{"role": "user", "content": text}]
-
-
-def wait_until(condition, timeout_s=20):
-    deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.005)
-    return value
 
 
 def events_in(lines):

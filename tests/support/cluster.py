@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,18 +20,11 @@ from serve_app.config.document import Document
 from serve_app.config.file import INGRESS_PATH, MODEL_PATH, parse
 from tests.support import assets
 from tests.support.api_clients import CHAT, TEXT, Clients, Streamed, events_in, user
+from tests.support.waiting import until
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
 KEY = "cluster-test-key"
-
-
-def until(condition, timeout_s=90, what=None):
-    deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"never happened: {what() if what else condition}"
-        time.sleep(0.15)
-    return value
 
 
 def alive(pid):

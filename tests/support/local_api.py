@@ -17,7 +17,8 @@ from serve_app.config.model import ModelConfig
 from serve_app.engine.plan import Plan
 from serve_app.engine.supervisor import Supervisor
 from serve_app.errors import EngineLost
-from tests.support.api_clients import Clients, wait_until
+from tests.support.api_clients import Clients
+from tests.support.waiting import until
 
 
 @cache
@@ -40,12 +41,12 @@ class LocalApi(Clients):
 
     def record(self, response):
         wanted = response.headers["x-request-id"]
-        (found,) = wait_until(lambda: [r for r in self.records if r.request_id == wanted])
+        (found,) = until(lambda: [r for r in self.records if r.request_id == wanted])
         return found
 
     def wait_until_idle(self):
-        wait_until(lambda: not any(self.service.open_requests().values()))
-        wait_until(lambda: self.service.buffered == 0)
+        until(lambda: not any(self.service.open_requests().values()))
+        until(lambda: self.service.buffered == 0)
         run(asyncio.sleep(0))
 
 

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.api_clients import wait_until
 from tests.support.batch_endpoint import failure
 from tests.support.batches import prompts
+from tests.support.waiting import until
 
 IMPATIENT = ("--patience", "0.05")
 OUTAGES = {
@@ -50,7 +50,7 @@ def test_an_endpoint_that_restarts_is_waited_for(batch, endpoint):
     gone = threading.Event()
 
     def restart():
-        wait_until(lambda: batch.written() == 10)
+        until(lambda: batch.written() == 10)
         endpoint.stop()
         endpoint.allowance = float("inf")
         endpoint.fault = lambda body: None if gone.is_set() else gone.set() or failure(404)

@@ -7,7 +7,8 @@ from serve_app.errors import ConfigError, EngineError, ModelError
 from serve_app.store.convert import plan
 from serve_app.store.inventory import list_store
 from tests.support import checkpoints
-from tests.support.store import contents, put, state_of, wait_until
+from tests.support.store import contents, put, state_of
+from tests.support.waiting import until
 
 REPO = "org/Tiny"
 
@@ -39,7 +40,7 @@ def test_concurrent_replicas_share_one_conversion(world, hub, files):
     hub.flowing.clear()
     with ThreadPoolExecutor(4) as pool:
         models = [pool.submit(world.get, f"{REPO}:Q8_0") for _ in range(4)]
-        wait_until(lambda: sum("waiting for the conversion" in n for n in world.notes) == 3)
+        until(lambda: sum("waiting for the conversion" in n for n in world.notes) == 3)
         hub.flowing.set()
     assert len({model.result().weights for model in models}) == 1
     assert world.quantized == ["Q8_0"]

@@ -16,7 +16,8 @@ from serve_app.errors import ModelError
 from serve_app.store import lease as leases
 from serve_app.store.inventory import list_store, prune_store
 from serve_app.store.lease import lease
-from tests.support.store import model_bytes, path_from, put, wait_until
+from tests.support.store import model_bytes, path_from, put
+from tests.support.waiting import until
 
 REPO, DATA = "org/repo", model_bytes()
 OTHER_HOST = "import socket; socket.gethostname = lambda: 'far-away'"
@@ -66,7 +67,7 @@ def test_a_killed_download_neither_blocks_nor_poisons(world, stalled_hub):
     assert stalled_hub.stalled.wait(30)
     assert list_store() == prune_store() == []
     child.kill()
-    wait_until(lambda: [item.kind for item in list_store()] == ["leftover"], timeout_s=5)
+    until(lambda: [item.kind for item in list_store()] == ["leftover"], timeout_s=5)
     stalled_hub.flowing.set()
     assert world.get(REPO).weights.read_bytes() == DATA
     assert not world.said("waiting")
@@ -83,7 +84,7 @@ def test_a_dead_holder_on_another_host_as_another_user(world, stalled_hub, share
     world.get("org/warm-up")  # imports all that a download needs, while this user still can
     with unprivileged(), ThreadPoolExecutor() as pool:
         model = pool.submit(world.get, REPO)
-        wait_until(lambda: world.said("on far-away") or model.done())
+        until(lambda: world.said("on far-away") or model.done())
         assert not model.done(), model.result()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(leases, "STALE_AFTER_S", 0.1)
@@ -129,7 +130,7 @@ def test_a_slow_holder_keeps_its_lease_whatever_this_nodes_clock_says(tmp_path, 
     with lease(tmp_path, "key", print) as scratch:
         owner = scratch.with_name("owner.json")
         started = owner.stat().st_mtime
-        wait_until(lambda: owner.stat().st_mtime > started + 0.6)
+        until(lambda: owner.stat().st_mtime > started + 0.6)
         assert not leases.is_abandoned(scratch.parent)
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support import assets, fake_engine
-from tests.support.cluster import Cluster, ingress_app, model_app, until
+from tests.support.cluster import Cluster, ingress_app, model_app
+from tests.support.waiting import until
 
 STANDING = ("ingress", "smollm2", "minilm")
 

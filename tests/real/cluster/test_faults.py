@@ -7,7 +7,8 @@ import psutil
 import ray
 
 from tests.support.api_clients import CHAT, TEXT, user
-from tests.support.cluster import alive, counted, midstream, model_app, traffic, until
+from tests.support.cluster import alive, counted, midstream, model_app, traffic
+from tests.support.waiting import until
 
 
 def test_streams_survive_a_dead_engine_a_frozen_one_and_a_dead_replica(cluster):

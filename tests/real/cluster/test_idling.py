@@ -3,7 +3,8 @@
 import time
 
 from tests.support.api_clients import CHAT, TEXT, user
-from tests.support.cluster import alive, model_app, traffic, until
+from tests.support.cluster import alive, model_app, traffic
+from tests.support.waiting import until
 
 DOCUMENT = " ".join(f"Fact {n} is that {n} comes before {n + 1}." for n in range(25))
 

@@ -3,7 +3,8 @@
 import subprocess
 
 from tests.support.api_clients import TEXT
-from tests.support.cluster import BIN, alive, ingress_app, midstream, model_app, until
+from tests.support.cluster import BIN, alive, ingress_app, midstream, model_app
+from tests.support.waiting import until
 
 
 def test_it_reuses_the_ingress_and_removes_only_its_own_apps(shared):

@@ -8,8 +8,9 @@ import pytest
 from serve_app.cluster import discovery
 from tests.support import assets
 from tests.support.api_clients import CHAT, user
-from tests.support.cluster import counted, until
+from tests.support.cluster import counted
 from tests.support.configs import KUBERAY, serve_file
+from tests.support.waiting import until
 
 
 def ingress_replicas(cluster, count):

@@ -7,7 +7,8 @@ import psutil
 
 from tests.support import assets, fake_engine
 from tests.support.api_clients import TEXT, error_of
-from tests.support.cluster import model_app, until
+from tests.support.cluster import model_app
+from tests.support.waiting import until
 
 
 def engine(cluster, name):

@@ -13,8 +13,9 @@ from ray._private.authentication.http_token_authentication import get_auth_heade
 from serve_app.cluster.local import QUIET
 from tests.support import monitoring
 from tests.support.api_clients import CHAT, user
-from tests.support.cluster import BIN, until
+from tests.support.cluster import BIN
 from tests.support.monitoring import total
+from tests.support.waiting import until
 
 PROMPT = "A sentence that no log may hold."
 

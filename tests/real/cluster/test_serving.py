@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from tests.support.api_clients import CHAT, TEXT, error_of, user
-from tests.support.cluster import until
+from tests.support.waiting import until
 
 
 def card(cluster):

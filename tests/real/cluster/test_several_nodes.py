@@ -6,7 +6,8 @@ import signal
 import psutil
 
 from tests.support.api_clients import CHAT, user
-from tests.support.cluster import alive, midstream, model_app, until
+from tests.support.cluster import alive, midstream, model_app
+from tests.support.waiting import until
 
 
 def serving(cluster, condition=lambda replica: True):

@@ -3,7 +3,8 @@
 import shutil
 
 from tests.support.api_clients import TEXT, error_of
-from tests.support.cluster import alive, counted, midstream, model_app, traffic, until
+from tests.support.cluster import alive, counted, midstream, model_app, traffic
+from tests.support.waiting import until
 
 
 def test_with_room_the_replacement_warms_first_and_a_bad_update_changes_nothing(cluster):

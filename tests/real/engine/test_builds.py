@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import tarfile
 import time
@@ -15,6 +14,7 @@ import gguf
 import psutil
 import pytest
 
+from serve_app.cluster.local import free_port
 from serve_app.engine import hardware
 from serve_app.engine.arguments import environment
 from serve_app.engine.binary import TOOLS, cpu_features, probe, quantize, vector_warning
@@ -45,11 +45,6 @@ def running(argv, env, port):
     finally:
         process.kill()
         process.wait()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def capital_of_france(port):

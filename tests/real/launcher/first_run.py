@@ -14,7 +14,8 @@ import psutil
 import pytest
 
 from tests.support.api_clients import CHAT, TEXT, Clients, Streamed, events_in, user
-from tests.support.cluster import BIN, ROOT, alive, until
+from tests.support.cluster import BIN, ROOT, alive
+from tests.support.waiting import until
 
 URL = "http://127.0.0.1:8000"
 WORDS = ["river", "stone", "cloud", "apple", "house", "green", "light", "water", "music", "table"]

@@ -20,7 +20,7 @@ from serve_app.errors import ModelError
 from serve_app.store.fit import memory_needed
 from serve_app.store.verify import verify_file
 from tests.support import checkpoints
-from tests.support.store import wait_until
+from tests.support.waiting import until
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def serving(engine, weights):
         argv, env = [*engine.command(), *flags], {**os.environ, **engine.env}
         with log.open("w") as out, subprocess.Popen(argv, env=env, stderr=out) as process:
             try:
-                wait_until(ready, timeout_s=120)
+                until(ready, timeout_s=120)
                 yield partial(call, "/completion"), log, process
             finally:
                 process.kill()
