@@ -35,7 +35,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-logo
 
 soak: setup
-	$(BIN)/pytest -qs tests/soak/chaos.py
+	$(BIN)/pytest -qs tests/soak
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -18,7 +18,10 @@ from pathlib import Path
 
 import psutil
 import ray
+from ray._common.network_utils import build_address  # type: ignore[attr-defined]
+from ray._private.grpc_utils import init_grpc_channel
 from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+from ray.core.generated import node_manager_pb2, node_manager_pb2_grpc
 
 from serve_app.cluster import board, worker
 from serve_app.cluster.records import Spare
@@ -106,15 +109,11 @@ def _end_unless_used(chosen: bool) -> None:
 
 
 def _prestart(runtime_env: str) -> None:
-    from ray._common.network_utils import build_address
-    from ray._private.grpc_utils import init_grpc_channel
-    from ray.core.generated import common_pb2, node_manager_pb2, node_manager_pb2_grpc
-
     node = worker.node()
     address = build_address(node["NodeManagerAddress"], node["NodeManagerPort"])
     # With no job, it outlives the driver that deployed the application.
-    request = node_manager_pb2.PrestartWorkersRequest(
-        language=common_pb2.PYTHON,
+    request = node_manager_pb2.PrestartWorkersRequest(  # type: ignore[attr-defined]
+        language="PYTHON",
         runtime_env_info={"serialized_runtime_env": runtime_env},
         keep_alive_duration_secs=_LIFE_S,
         num_workers=1,

@@ -18,7 +18,7 @@ from serve_app.engine.plan import Plan
 from serve_app.engine.supervisor import Supervisor
 from serve_app.errors import EngineLost
 from tests.support.api_clients import Clients
-from tests.support.waiting import until
+from tests.support.waiting import soon
 
 
 @cache
@@ -41,12 +41,12 @@ class LocalApi(Clients):
 
     def record(self, response):
         wanted = response.headers["x-request-id"]
-        (found,) = until(lambda: [r for r in self.records if r.request_id == wanted])
+        (found,) = soon(lambda: [r for r in self.records if r.request_id == wanted])
         return found
 
     def wait_until_idle(self):
-        until(lambda: not any(self.service.open_requests().values()))
-        until(lambda: self.service.buffered == 0)
+        soon(lambda: not any(self.service.open_requests().values()))
+        soon(lambda: self.service.buffered == 0)
         run(asyncio.sleep(0))
 
 

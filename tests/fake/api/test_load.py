@@ -12,7 +12,7 @@ from serve_app.errors import Unavailable
 from tests.support.api_clients import CHAT, Streamed, error_of, events_in, user
 from tests.support.scripted_backend import TEXT as SCRIPT
 from tests.support.scripted_backend import Raw, model
-from tests.support.waiting import until
+from tests.support.waiting import soon
 
 BATCH = {"x-drover-priority": "batch"}
 KEYS = "keys: [{name: a, key: a}, {name: b, key: b}, {name: c, key: c, max_concurrent: 2}]"
@@ -35,7 +35,7 @@ def begin():
         connections.append(connection)
         head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\n{lines}content-length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
-        until(lambda: sum(api.service.open_requests().values()) > before or answered(connection))
+        soon(lambda: sum(api.service.open_requests().values()) > before or answered(connection))
         return connection
 
     yield send
@@ -85,7 +85,7 @@ def test_one_key_cannot_fill_the_queue_or_pass_its_concurrency(serve, begin, tmp
     assert status(third) == 429
     assert not answered(begin(api, as_key("b")))
     first.close()
-    until(lambda: api.backend.running == 19)
+    soon(lambda: api.backend.running == 19)
     assert not answered(begin(api, as_key("c")))
     assert {r.code for r in api.records} == {
         "queue_full",
@@ -108,11 +108,11 @@ def test_batch_work_is_held_in_order_apart_from_interactive_work(serve, begin):
     assert not any(map(answered, live))
     backend.released.add(1)
     assert status(batch[1]) == 200
-    until(lambda: batch_order() == "0123")
+    soon(lambda: batch_order() == "0123")
     batch[4].close()
-    until(lambda: any(record.status == 499 for record in api.records))
+    soon(lambda: any(record.status == 499 for record in api.records))
     backend.resize(2)
-    until(lambda: batch_order() == "0123567")
+    soon(lambda: batch_order() == "0123567")
     backend.hold = False
     api.wait_until_idle()
     assert sum(record.background for record in api.records) == 9
@@ -143,12 +143,12 @@ def test_a_client_that_leaves_cancels_its_call(api, begin, stream, queued):
 
     api.backend.hold, api.backend.plan = queued, [Raw(200, stalling())]
     connection = begin(api, stream=stream)
-    until(lambda: api.backend.running == 1)
+    soon(lambda: api.backend.running == 1)
     flowing = stream and not queued
     if flowing:
         assert status(connection) == 200
     connection.close()
-    (record,) = until(lambda: api.records)
+    (record,) = soon(lambda: api.records)
     assert (record.status, record.code, record.model) == (499, "client_left", "m")
     assert record.generated_tokens == (2 if flowing else 0)
     assert (api.backend.running, api.service.buffered) == (0, 0)
@@ -166,7 +166,7 @@ def test_a_reader_that_stalls_holds_the_engine_back_and_is_dropped(serve, begin)
 
     api.backend.plan = [Raw(200, flood())]
     begin(api, stream=True)
-    assert until(lambda: api.records)[0].status == 499
+    assert soon(lambda: api.records)[0].status == 499
     assert len(produced) < 300
     assert api.backend.running == 0
 

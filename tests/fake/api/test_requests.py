@@ -16,7 +16,7 @@ from serve_app.api.routes import chat
 from tests.support.api_clients import CHAT, TEXT, error_of, user
 from tests.support.api_samples import SAMPLES, places
 from tests.support.scripted_backend import PROMPT_TOKENS, TOKENS, Raw, model
-from tests.support.waiting import until
+from tests.support.waiting import soon
 
 HI = {"messages": user("go")}
 
@@ -270,7 +270,7 @@ def test_unfinished_bodies_are_bounded_in_bytes_and_time(serve):
     with socket.create_connection(("127.0.0.1", api.http.base_url.port), 10) as connection:
         head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: 1000\r\n\r\n"
         connection.sendall(head.encode() + b" " * 990)
-        until(lambda: api.service.buffered == 990)
+        soon(lambda: api.service.buffered == 990)
         assert error_of(api.post(CHAT, **HI), 429)["code"] == "server_busy"
         assert connection.recv(12) == b"HTTP/1.1 408"
     assert api.post(CHAT, **HI).status_code == 200

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.batch_endpoint import failure
 from tests.support.batches import prompts
-from tests.support.waiting import until
+from tests.support.waiting import soon
 
 IMPATIENT = ("--patience", "0.05")
 OUTAGES = {
@@ -50,7 +50,7 @@ def test_an_endpoint_that_restarts_is_waited_for(batch, endpoint):
     gone = threading.Event()
 
     def restart():
-        until(lambda: batch.written() == 10)
+        soon(lambda: batch.written() == 10)
         endpoint.stop()
         endpoint.allowance = float("inf")
         endpoint.fault = lambda body: None if gone.is_set() else gone.set() or failure(404)

@@ -11,7 +11,7 @@ from serve_app.cli import batch as command
 from serve_app.jobs import sender
 from tests.support.batch_endpoint import failure
 from tests.support.batches import prompts
-from tests.support.waiting import until
+from tests.support.waiting import soon
 
 
 def run_held(batch, endpoint, watch, *options):
@@ -33,9 +33,9 @@ def run_held(batch, endpoint, watch, *options):
 
 def test_more_requests_are_opened_as_replicas_are_added(batch, endpoint, monkeypatch):
     def scale():
-        until(lambda: endpoint.open == 8)
+        soon(lambda: endpoint.open == 8)
         endpoint.replicas = 9
-        until(lambda: endpoint.open == 40)
+        soon(lambda: endpoint.open == 40)
 
     monkeypatch.setattr(sender, "_LOOK_S", 0.02)
     batch.write(*prompts(100))
@@ -49,7 +49,7 @@ def test_open_requests_are_bounded_in_number_and_size(batch, endpoint, monkeypat
     monkeypatch.setattr(sender, "MAX_BYTES", 3500 if by_size else 10**6)
     batch.write(*prompts(30, pad="x" * 1000))
     options = () if by_size else ("--concurrency", "3")
-    run_held(batch, endpoint, lambda: until(lambda: endpoint.open == 3), *options)
+    run_held(batch, endpoint, lambda: soon(lambda: endpoint.open == 3), *options)
     assert endpoint.peak == 3
 
 
@@ -64,7 +64,7 @@ def test_429s_shrink_the_load_to_what_fits_and_are_waited_out(batch, endpoint):
 
     endpoint.fault = admit
     batch.write(*prompts(100))
-    run_held(batch, endpoint, lambda: until(lambda: len(refused) >= 5), "--patience", "0.01")
+    run_held(batch, endpoint, lambda: soon(lambda: len(refused) >= 5), "--patience", "0.01")
     batch.assert_complete(100)
     sent = endpoint.prompts()
     for first in refused:

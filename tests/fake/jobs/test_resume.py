@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.batch_endpoint import failure
 from tests.support.batches import prompts
-from tests.support.waiting import until
+from tests.support.waiting import soon
 
 
 def test_results_are_in_openais_format(batch, endpoint):
@@ -35,7 +35,7 @@ def test_killed_runs_lose_nothing_and_repeat_nothing(batch, endpoint):
         endpoint.seen.clear()
         with batch.spawn() as process:
             try:
-                until(lambda n=reached: batch.written() >= n)
+                soon(lambda n=reached: batch.written() >= n)
             finally:
                 process.kill()
         assert not finished & set(endpoint.prompts())
@@ -53,7 +53,7 @@ def test_a_second_run_is_refused_and_a_signal_stops_the_first_cleanly(batch, end
     endpoint.allowance = 5
     with batch.spawn() as process:
         try:
-            until(lambda: batch.written() == 5)
+            soon(lambda: batch.written() == 5)
             assert "another `drover batch` is writing" in batch.run(status=1).err
         finally:
             process.send_signal(signal.SIGTERM)

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.api_clients import CHAT, TEXT, Streamed, events_in, user
-from tests.support.waiting import until
+from tests.support.waiting import soon
 
 COUNTED = "".join(f", {n}" for n in range(6, 40))
 PREFILL = {"role": "assistant", "content": "1, 2, 3, 4, 5"}
@@ -34,7 +34,7 @@ def test_a_long_request_holds_up_no_other_and_stops_when_its_client_leaves(api):
     with api.open(TEXT, **ASK[TEXT], max_tokens=480, ignore_eos=True) as background:
         assert api.whole(TEXT, **ASK[TEXT], max_tokens=1).choices
         assert api.service.open_requests()["chat"] == 1
-    until(lambda: api.backend.snapshot("chat").busy == 0, timeout_s=3)
+    soon(lambda: api.backend.snapshot("chat").busy == 0, timeout_s=3)
     record = api.record(background)
     assert record.status == 499
     assert 0 < record.generated_tokens < 480

@@ -2,11 +2,37 @@
 
 import time
 
+import psutil
+
+from serve_app.cluster import board, controller
+from serve_app.cluster.records import Spare
 from tests.support.api_clients import CHAT, TEXT, user
 from tests.support.cluster import alive, model_app, traffic
 from tests.support.waiting import until
 
 DOCUMENT = " ".join(f"Fact {n} is that {n} comes before {n + 1}." for n in range(25))
+
+
+def spare_on(node, after=None):
+    """Waits for the node's spare worker, and returns its pid."""
+
+    def listed():
+        text = board.get(f"spare/{node}")
+        return text and (pid := Spare.model_validate_json(text).pid) != after and pid
+
+    pid = until(listed)
+    until(lambda: psutil.Process(pid).cpu_percent(0.3) < 10)  # It has done its imports.
+    return pid
+
+
+def worker_of(cluster, name):
+    (replica,) = cluster.details()["applications"][name]["deployments"]["Replica"]["replicas"]
+    return replica["pid"]
+
+
+async def test_the_controller_can_be_made_to_run_a_round(shared):
+    await controller.run_round()
+    assert shared.details()["applications"]["smollm2"]["status"] == "RUNNING"
 
 
 def test_a_model_sleeps_then_goes_to_zero_and_keeps_its_prompt_cache(cluster, tmp_path):
@@ -32,9 +58,16 @@ def test_a_model_sleeps_then_goes_to_zero_and_keeps_its_prompt_cache(cluster, tm
     woken, cached = turn()
     assert woken == first and cached > 300
 
+    node = cluster.view("lazy").replicas[0].node
     cluster.wait("lazy", lambda view: not view.replicas)
+    spare = spare_on(node)
     fresh, cached = turn()
     assert fresh != first and cached > 300
+    assert worker_of(cluster, "lazy") == spare
+
+    following = spare_on(node, after=spare)
+    cluster.drop("lazy")
+    until(lambda: not alive(following), 30)
 
 
 def test_two_models_that_each_need_the_whole_node_take_turns(cluster):
@@ -51,14 +84,20 @@ def test_two_models_that_each_need_the_whole_node_take_turns(cluster):
         assert reply.status_code == 200, reply.text
         return time.monotonic() - began
 
-    cold, switch = timed("day"), timed("night")
+    spare = spare_on(cluster.head.id)
+    cold = timed("day")
+    assert worker_of(cluster, "day") == spare
+    spare_on(cluster.head.id, after=spare)
+    switch = timed("night")
     print(f"start from zero {cold:.1f} s, switch {switch:.1f} s")
     assert switch < 2 * cold + 2
     assert cluster.view("day").replicas == ()
 
     # Both are now busy without pause, so neither is ever idle.
-    with traffic(cluster, "night", 2, 0.02) as nights, traffic(cluster, "day", 2, 0.02) as days:
-        until(lambda: days)
+    with traffic(cluster, "night", 4, 0.02) as nights, traffic(cluster, "day", 4, 0.02) as days:
+        (day,) = cluster.wait("day", lambda v: v.running and v.running[0].card.ready_at).running
+        cluster.wait("day", lambda view: day.id not in [r.id for r in view.running])
+        turn_s = time.time() - day.card.ready_at
         until(lambda: len(set(nights)) == 2)
-    turn = days.count(days[0])
-    assert turn > 10, "a turn must be long enough to be worth the start"
+    assert day.id in days
+    assert turn_s >= 2, "a turn must last `switch_after_s`, to be worth the start"

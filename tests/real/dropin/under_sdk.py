@@ -10,7 +10,7 @@ from tests.support import assets
 from tests.support.api_clients import Streamed, events_in, user
 from tests.support.dropin import runpod_command, serving_extras
 from tests.support.local_api import EngineBackend
-from tests.support.waiting import until
+from tests.support.waiting import soon
 
 JOB = {"messages": user("What is the capital of France?"), "max_tokens": 10, "temperature": 0}
 
@@ -33,7 +33,7 @@ def main():
             assert "completed successfully" in printed and "Paris" in printed, printed
 
             sdk = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)
-            until(lambda: answers(sdk), 60)
+            soon(lambda: answers(sdk), 60)
             job = sdk.post("/run", json={"input": JOB | {"stream": True}}).json()
             parts = [part["output"] for part in sdk.post(f"/stream/{job['id']}").json()["stream"]]
             assert len(parts) > 4

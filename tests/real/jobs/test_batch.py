@@ -12,7 +12,7 @@ from serve_app.jobs.endpoint import Endpoint
 from tests.support.batches import SETTINGS, Batches, prompts, read_results
 from tests.support.examples import examples, run_shell
 from tests.support.local_api import EngineBackend, serving
-from tests.support.waiting import until
+from tests.support.waiting import soon
 
 KEY = "batch-test-key"
 FRANCE = {"prompt": "Berlin is the capital of Germany. The capital of France is"}
@@ -88,7 +88,7 @@ def test_an_interactive_request_passes_a_batch_that_outlives_its_engine(batch, a
     api.records.clear()
 
     def meanwhile():
-        until(batch.written)
+        soon(batch.written)
         before = len(api.records)
         reply = api.post("/v1/completions", prompt="Hi", max_tokens=1)
         passed_by = api.records.index(api.record(reply)) - before

@@ -14,7 +14,7 @@ from tests.support.browser import chromium
 from tests.support.fleets import fleet, replica, showing, traffic, varied, view
 from tests.support.local_api import EngineBackend
 from tests.support.scripted_backend import TEXT, Raw, ScriptedBackend, model
-from tests.support.waiting import until
+from tests.support.waiting import soon
 
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b> &amp; </p>'
 expect.set_options(timeout=30_000)
@@ -142,7 +142,7 @@ def test_a_reply_streams_and_stop_ends_its_generation(page, api):
     expect(say(page, "One").locator(".text")).to_have_text("ha ha")
     page.get_by_role("button", name="Stop").click()
     expect(page.locator(".foot")).to_have_text("Stopped.")
-    until(lambda: api.backend.running == 0)
+    soon(lambda: api.backend.running == 0)
 
     expect(say(page, "Two").locator(".error")).to_contain_text("there is no room")
     expect(page.get_by_label("Message")).to_have_value("Two")

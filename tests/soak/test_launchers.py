@@ -1,0 +1,51 @@
+"""`drover serve` and `drover batch` in the cases that need a cluster of their own."""
+
+import os
+import ssl
+import subprocess
+
+import httpx
+import psutil
+import yaml
+
+from serve_app.cluster.local import free_port
+from tests.support.batches import read_results
+from tests.support.cluster import BIN, alive, ingress_app, model_app
+from tests.support.examples import examples, run_shell
+
+
+def test_with_a_certificate_it_speaks_only_tls(tmp_path):
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
+    names = ["-subj", "/CN=drover", "-addext", "subjectAltName=IP:127.0.0.1"]
+    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1", *names]
+    subprocess.run([*make, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    tls = {"ssl_keyfile": str(key), "ssl_certfile": str(certificate)}
+    config = {
+        "http_options": {"host": "127.0.0.1", "port": port} | tls,
+        "applications": [ingress_app(), model_app("chat")],
+    }
+    (tmp_path / "tls.yaml").write_text(yaml.safe_dump(config))
+    command = [BIN / "drover", "serve", tmp_path / "tls.yaml"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
+        try:
+            url = f"https://127.0.0.1:{port}/v1"
+            assert url in next(line for line in launcher.stdout if "serving" in line)
+            family = psutil.Process(launcher.pid).children(recursive=True)
+            trust = ssl.create_default_context(cafile=certificate)
+            body = {"model": "chat", "prompt": "a", "max_tokens": 1}
+            reply = httpx.post(f"{url}/completions", json=body, verify=trust, trust_env=False)
+            assert reply.status_code == 200
+        finally:
+            launcher.terminate()
+    assert launcher.returncode == 0
+    assert not any(alive(process.pid) for process in family)
+
+
+def test_a_batch_with_a_config_starts_and_ends_its_own_cluster(tmp_path):
+    before = set(psutil.pids())
+    script = examples("jobs.md")["config"].replace("8000", str(free_port()))
+    run_shell(script, tmp_path, os.environ)
+    (result,) = read_results(tmp_path / "night.out.jsonl")
+    assert result["response"]["body"]["choices"][0]["text"]
+    left = [p for p in psutil.process_iter(["name"]) if p.pid not in before and alive(p.pid)]
+    assert not [p for p in left if p.info["name"].startswith(("ray", "gcs", "llama", "haproxy"))]
