@@ -33,6 +33,8 @@ def main():
     results, launches, parts = Results(), {}, options.parts
     for number in range(options.rounds):
         print(f"Round {number + 1} of {options.rounds}", flush=True)
+        if "idling" in parts:
+            on_rivals.idling(results)
         with on_drover.drover_cluster() as cluster:
             if "idling" in parts:
                 on_drover.idling(results, cluster, number)
@@ -46,8 +48,6 @@ def main():
                 on_drover.relay(results, cluster)
         if "throughput" in parts:
             on_rivals.throughput(results, launches)
-        if "idling" in parts:
-            on_rivals.idling(results)
         if "relay" in parts:
             on_rivals.relay(results)
         if "nodes" in parts:

@@ -6,6 +6,7 @@ import time
 from benchmarks import load
 
 STUB_RATE = 100
+COLD_STARTS = 5
 REQUESTS = {1: 8, 4: 12, 16: 20}
 
 

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
 import tempfile
+import time
 
 import psutil
 
@@ -15,6 +17,8 @@ from tests.support import fake_engine
 from tests.support.cluster import Cluster, ingress_app, model_app
 from tests.support.waiting import until
 
+PAUSE_S = 6
+"""Between one model's reply and the request for another."""
 DEFAULT_ROUTER = "ray.serve._private.request_router:PowerOfTwoChoicesRequestRouter"
 
 
@@ -127,20 +131,34 @@ def routing(results, cluster, seed):
 def idling(results, cluster, seed):
     idle = {"cpus": 2, "context": 4096, "replicas": (0, 1), "sleep_after_s": 1}
     idle["scaling"] = {"downscale_to_zero_delay_s": 4}
-    tiers = {
-        "from zero": lambda view: not view.replicas,
-        "asleep": lambda view: view.model.state == "asleep",
-    }
+
+    def reach(name, tier):
+        if tier == "asleep":
+            cluster.wait(name, lambda view: view.model.state == "asleep")
+        else:
+            cluster.wait(name, lambda view: not view.replicas)
+            until(lambda: cluster.listed()[name]["state"] == "idle")
+
     with deployed(cluster, model_app("lazy", **idle)) as target:
         asyncio.run(load.first_token_s(target))
-        for tier in ("from zero", "asleep") * 2:
-            cluster.wait("lazy", tiers[tier])
+        for tier in ("from zero", "asleep") * measures.COLD_STARTS:
+            reach("lazy", tier)
             measures.cold_start(results, f"Drover, {tier}", target)
+
+    whole = {"cpus": os.cpu_count(), "context": 4096, "replicas": (0, 1)}
+    with (
+        deployed(cluster, model_app("day", **whole)) as day,
+        deployed(cluster, model_app("night", **whole)) as night,
+    ):
+        asyncio.run(load.first_token_s(day))
+        for target in (night, day, night):
+            time.sleep(PAUSE_S)
+            measures.cold_start(results, "Drover, taking another model's place", target)
 
     store = cluster.folder / f"caches-{seed}"
     with deployed(cluster, model_app("saved", kv_store=str(store), **idle)) as target:
         conversation, measure = LongConversation(target, seed), "2,000-token prompt, s"
         results.add(measure, "computed", asyncio.run(conversation.prompt_s()))
         for tier in ("asleep", "from zero"):
-            cluster.wait("saved", tiers[tier])
+            reach("saved", tier)
             results.add(measure, f"Drover, {tier}", asyncio.run(conversation.prompt_s()))

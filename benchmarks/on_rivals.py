@@ -8,8 +8,15 @@ import tempfile
 from benchmarks import load, measures, rivals
 from benchmarks.load import Target
 from tests.support import assets, fake_engine
+from tests.support.api_clients import CHAT, user
 from tests.support.cluster import ROOT, Cluster
 from tests.support.waiting import until
+
+OLLAMAS = {"Ollama": {}, "Ollama, 4 parallel": {"OLLAMA_NUM_PARALLEL": "4"}}
+RELAYS = {
+    "plain Serve relay": {},
+    "plain relay, Serve's fastest settings": {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"},
+}
 
 
 def throughput(results, launches):
@@ -17,17 +24,18 @@ def throughput(results, launches):
         taskset = ["taskset", "--cpu-list", ",".join(map(str, cores))]
         with rivals.bare([*taskset, *assets.binary().command(), *flags], env) as target:
             measures.throughput(results, "llama-server", target, threads)
-    for server, settings in (("Ollama", {}), ("Ollama, 4 parallel", {"OLLAMA_NUM_PARALLEL": "4"})):
+    for server, settings in OLLAMAS.items():
         with rivals.ollama(assets.gguf(assets.CHAT), **settings) as target:
             measures.throughput(results, server, target, os.cpu_count(), levels=(1, 4))
 
 
 def idling(results):
-    with rivals.ollama(assets.gguf(assets.CHAT)) as target:
-        asyncio.run(load.first_token_s(target))
-        for _ in range(3):
-            rivals.unload(target)
-            measures.cold_start(results, "Ollama, unloaded", target)
+    for server, settings in OLLAMAS.items():
+        with rivals.ollama(assets.gguf(assets.CHAT), **settings) as target:
+            asyncio.run(load.first_token_s(target))
+            for _ in range(measures.COLD_STARTS):
+                rivals.unload(target)
+                measures.cold_start(results, f"{server}, unloaded", target)
 
 
 def relay(results):
@@ -46,10 +54,17 @@ def relay(results):
         paced = stack.enter_context(rivals.bare([*stub, "--fake-tps", str(measures.STUB_RATE)]))
         measures.relay(results, "no relay", instant, paced)
 
-        cluster = stack.enter_context(Cluster(folder, env={"PYTHONPATH": str(ROOT)}))
         urls = {"instant": instant.url, "paced": paced.url}
-        cluster.start(
-            {"name": "plain", "import_path": "benchmarks.plain_relay:build", "args": urls}
-        )
-        until(lambda: cluster.details()["applications"]["plain"]["status"] == "RUNNING")
-        measures.relay(results, "plain Serve relay", *(Target(cluster.url, name) for name in urls))
+        app = {"name": "plain", "import_path": "benchmarks.plain_relay:build", "args": urls}
+        for server, env in RELAYS.items():
+            with Cluster(folder, haproxy=bool(env), env=env | {"PYTHONPATH": str(ROOT)}) as cluster:
+                cluster.start(app)
+                _wait_for_relay(cluster)
+                measures.relay(results, server, *(Target(cluster.url, name) for name in urls))
+
+
+def _wait_for_relay(cluster):
+    until(lambda: cluster.details()["applications"]["plain"]["status"] == "RUNNING")
+    until(
+        lambda: cluster.clients("instant").post(CHAT, messages=user("Hi"), max_tokens=1).is_success
+    )
