@@ -7,7 +7,7 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from serve_app.cluster import spare
+from serve_app.cluster import preload
 from serve_app.cluster.fleet import Need
 from serve_app.cluster.scaling import ingress_scaling, max_ongoing, model_scaling
 from serve_app.cluster.survey import MARK
@@ -121,4 +121,5 @@ def _runtime_env() -> dict[str, Any]:
     # A deployment's own runtime_env replaces its application's, which is the one this runs in.
     inherited = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
     ours = {name: os.environ.get(name, "0") for name in _ONE_LOOP}
-    return inherited | {"env_vars": spare.variables() | inherited.get("env_vars", {}) | ours}
+    env = inherited | {"env_vars": inherited.get("env_vars", {}) | ours}
+    return env | {"env_vars": env["env_vars"] | preload.variables(env)}

@@ -105,7 +105,7 @@ class ServeBackend:
 
     def _await_start(self, line: Line) -> None:
         self._nudge.set()
-        if line.view and not line.view.replicas and (not self._hurry or self._hurry.done()):
+        if line.view and line.view.at_zero and (not self._hurry or self._hurry.done()):
             self._hurry = asyncio.create_task(controller.hurry(_UNTIL_STARTED_S))
 
     def _line(self, model: str) -> Line:
@@ -165,8 +165,9 @@ class ServeBackend:
             board.put(f"traffic/{self._replica}", traffic)
             self._published = traffic
         discovery.tidy(fleet)
-        # Replicas leave a spare behind, so this is for a model that has not run yet.
-        if not any(d.in_flight for d in demands.values()) and fleet.awaits_start(worker.node_id()):
+        # A model at zero has no process of its own to ask for one.
+        quiet = not any(demand.in_flight for demand in demands.values())
+        if quiet and fleet.can_use_spare(worker.node_id(), spare.own_env()):
             spare.keep_one()
         return self._arbiter.step(fleet, demands)
 

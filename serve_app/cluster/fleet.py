@@ -102,6 +102,8 @@ class ModelView:
     unplaceable: str = ""
     cap: Cap | None = None
     created: int = 0
+    worker_env: str = ""
+    """Its replicas can start in a spare worker whose environment has this digest."""
 
     @cached_property
     def running(self) -> list[ReplicaView]:
@@ -129,6 +131,11 @@ class ModelView:
     def kept(self) -> int:
         """Its placed replicas, less the extra ones of an update, which no cap would stop."""
         return len(self.placed) if self.target is None else min(len(self.placed), self.target)
+
+    @property
+    def at_zero(self) -> bool:
+        """It has no replica only because nothing has asked for one."""
+        return self.listed and not (self.replicas or self.floor or self.held or self.failure)
 
     @property
     def held(self) -> bool:
@@ -180,10 +187,13 @@ class Fleet:
     """The actor of every model replica, those of deleted models that still drain included."""
     deleting: tuple[str, ...] = ()
 
-    def awaits_start(self, node_id: str) -> bool:
-        """Whether a model at zero could start on that node."""
-        idle = [model for model in self.models.values() if not (model.floor or model.replicas)]
-        return any(m.need.suits(node) for node in self.nodes if node.id == node_id for m in idle)
+    def can_use_spare(self, node_id: str, env: str) -> bool:
+        """Whether a model that is at zero could start in such a spare worker."""
+        here = [node for node in self.nodes if node.id == node_id]
+        return any(
+            model.at_zero and model.worker_env == env and any(map(model.need.suits, here))
+            for model in self.models.values()
+        )
 
 
 def unplaceable(need: Need, nodes: tuple[Node, ...]) -> str:

@@ -27,7 +27,7 @@ _FAILURES_TO_REPORT = 3
 _FAILURES_TO_GIVE_UP = 6
 # Serve sends a replica nothing until its controller has seen that the constructor is done.
 _UNTIL_ROUTED_S = (0.01, 0.02, 0.04)
-_IDLE_S = 2
+_PAUSE_S = 2
 
 
 class Replica:
@@ -47,15 +47,16 @@ class Replica:
         self._held = contextlib.ExitStack()
         self._peers: list[RemotePeer] = []
         self._retired = ""
-        self._owes_spare = self._config.autoscaling.get("min_replicas") == 0
         self._changed = asyncio.Event()
-        self._publisher = asyncio.create_task(self._publish())
+        self._tasks = [asyncio.create_task(self._publish())]
 
         self._engine = await self._start_until_it_works(args)
         self._note(reason="", ready_at=time.time())
         # Requests wait only for a model's first replica, and a large fleet's rounds are long.
         if context.rank and context.rank.rank == 0:
-            self._hurry = asyncio.create_task(controller.hurry(_UNTIL_ROUTED_S))
+            self._tasks.append(asyncio.create_task(controller.hurry(_UNTIL_ROUTED_S)))
+        if self._config.autoscaling.get("min_replicas") == 0:
+            self._tasks.append(asyncio.create_task(self._keep_spare()))
 
     async def _start_until_it_works(self, args: dict[str, Any]) -> Supervisor:
         # After three failed constructors Serve would give up for good, so this one never fails.
@@ -142,7 +143,8 @@ class Replica:
             raise DroverError(f"The engine keeps failing here: {now.reason}")
 
     async def __del__(self) -> None:
-        self._publisher.cancel()
+        for task in self._tasks:
+            task.cancel()
         if self._engine:
             await self._engine.stop()
         await asyncio.to_thread(self._held.close)
@@ -174,10 +176,6 @@ class Replica:
             try:
                 await asyncio.to_thread(self._exchange, card if card != published else None)
                 published = card
-                # A worker's start takes a core for seconds, so it waits for a pause.
-                if self._owes_spare and _idle(card):
-                    self._owes_spare = False
-                    await asyncio.to_thread(spare.keep_one, replace=True)
             except Exception as error:
                 logger.debug("Ray's store did not answer: %r", error)
             with contextlib.suppress(TimeoutError):
@@ -189,7 +187,13 @@ class Replica:
             board.put(f"card/{self._id}", card)
         self._retired = self._retired or board.get(f"retire/{self._id}") or ""
 
-
-def _idle(card: Card) -> bool:
-    quiet_s = time.time() - max(card.last_used, card.ready_at)
-    return card.ready_at > 0 and not card.busy and quiet_s >= _IDLE_S
+    async def _keep_spare(self) -> None:
+        """A worker's start takes a core for seconds, so it waits for a pause in the calls."""
+        first = True
+        while True:
+            await asyncio.sleep(_PAUSE_S / 4 if first else _PAUSE_S)
+            card = self._current_card()
+            if not card.busy and time.time() - max(card.last_used, card.ready_at) >= _PAUSE_S:
+                # Only once, or two models with different environments would take turns for ever.
+                await asyncio.to_thread(spare.keep_one, replace=first)
+                first = False

@@ -1,16 +1,12 @@
 """One idle Ray worker on a node, with its imports done, for the next start from zero.
 
 Ray gives an actor an idle worker only if that has the same runtime environment and has never run
-anything. So the spare comes from the node's raylet, and prepares itself in its set-up hook.
+anything. So the spare comes from the node's raylet, and `preload.py` prepares it.
 """
 
 import contextlib
-import gc
-import hashlib
-import importlib
 import logging
 import os
-import subprocess
 import sys
 import threading
 import time
@@ -20,25 +16,21 @@ import psutil
 import ray
 from ray._common.network_utils import build_address  # type: ignore[attr-defined]
 from ray._private.grpc_utils import init_grpc_channel
-from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 from ray.core.generated import node_manager_pb2, node_manager_pb2_grpc
 
 from serve_app.cluster import board, worker
 from serve_app.cluster.records import Spare
 
 logger = logging.getLogger("drover.scaling")
-_HOOK = {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: f"{__name__}.prepare"}
-_MODULES = ("ray.serve._private.replica", "serve_app.cluster.replica")
+ENV_VARIABLE = "_DROVER_WORKER_ENV"
+"""Holds a digest of the runtime environment, in those that can have a spare."""
 _START_S = 60
 _LIFE_S = 24 * 3600
 _WATCH_S = 1
 
 
-def variables() -> dict[str, str]:
-    """What a runtime environment needs for its workers to have a spare."""
-    # A hook runs before the driver's path is known, and a worker that can't import it ends.
-    probe = subprocess.run([sys.executable, "-P", "-c", "import serve_app"], capture_output=True)
-    return {} if probe.returncode else dict(_HOOK)
+def own_env() -> str:
+    return os.environ.get(ENV_VARIABLE, "")
 
 
 def keep_one(*, replace: bool = False) -> None:
@@ -46,34 +38,30 @@ def keep_one(*, replace: bool = False) -> None:
 
     A node has one at most, so `replace` says whether one with another environment must give way.
     """
-    if not _HOOK.items() <= os.environ.items():
+    if not (env := own_env()):
         return
-    serialized = ray.get_runtime_context().get_runtime_env_string()
-    env = hashlib.sha256(serialized.encode()).hexdigest()[:16]
     try:
         spare = _listed()
         if not (spare and _exists(spare) and (spare.env == env or not replace)):
             board.put(_key(), Spare(env=env, asked_at=time.time()))
-            _prestart(serialized)
+            _prestart(ray.get_runtime_context().get_runtime_env_string())
     except Exception as error:
         logger.warning("No spare worker, so a start from zero will be slower: %r", error)
 
 
-def prepare() -> None:
-    """Runs first in each of Drover's workers. The one that was asked for becomes the spare."""
-    chosen = False
-    # Ray ends a worker whose hook raises, and this one may have been started for a replica.
-    with contextlib.suppress(Exception):
+def claim() -> bool:
+    """Whether this new worker is the spare that was asked for."""
+    with contextlib.suppress(Exception):  # Ray's store may be away.
         spare = _listed()
-        if spare and not spare.pid and _exists(spare):
+        if spare and not spare.pid and spare.env == own_env() and _exists(spare):
             board.put(_key(), spare.model_copy(update={"pid": os.getpid()}))
-            chosen = True
-            for module in _MODULES:
-                importlib.import_module(module)
-            # Serve ends a replica's start with a full collection, which need not visit all this.
-            gc.collect()
-            gc.freeze()
-    threading.Thread(target=_end_unless_used, args=(chosen,), daemon=True).start()
+            return True
+    return False
+
+
+def watch(chosen: bool) -> None:
+    """Ends this worker if it gets no actor and is not, or no longer, a good spare."""
+    threading.Thread(target=_watch, args=(chosen, _sources()), daemon=True).start()
 
 
 def _key() -> str:
@@ -91,20 +79,30 @@ def _exists(spare: Spare) -> bool:
     return spare.pid != os.getpid() and psutil.pid_exists(spare.pid)
 
 
-def _end_unless_used(chosen: bool) -> None:
+def _sources() -> dict[str, float]:
+    """Drover's imported files, and when each was written."""
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith("serve_app.")]
+    return {module.__file__: _written(module.__file__) for module in modules if module.__file__}
+
+
+def _written(file: str) -> float:
+    with contextlib.suppress(OSError):
+        return Path(file).stat().st_mtime
+    return 0.0
+
+
+def _watch(chosen: bool, sources: dict[str, float]) -> None:
     deadline = time.monotonic() + (_LIFE_S if chosen else _START_S)
-    installed = Path(__file__).stat().st_mtime
     while True:
         time.sleep(_WATCH_S)
         with contextlib.suppress(Exception):  # Ray's store may be away.
             listed = chosen and (spare := _listed()) and spare.pid == os.getpid()
-            # After an upgrade in place, what it has imported is the old release.
-            outdated = Path(__file__).stat().st_mtime != installed
+            upgraded = any(_written(file) != when for file, when in sources.items())
             if not ray._private.worker.global_worker.actor_id.is_nil():
                 if listed:
                     board.remove(_key())
                 return
-            if (chosen and not listed) or outdated or time.monotonic() > deadline:
+            if (chosen and not listed) or upgraded or time.monotonic() > deadline:
                 os._exit(0)
 
 

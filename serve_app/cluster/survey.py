@@ -16,6 +16,7 @@ from serve_app.cluster.fleet import (
 )
 from serve_app.cluster.records import digest
 from serve_app.cluster.scaling import POLICY
+from serve_app.cluster.spare import ENV_VARIABLE
 from serve_app.config.file import kind_of
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ConfigError
@@ -147,7 +148,14 @@ def _model(
         unplaceable=unplaceable(need, nodes),
         cap=notices.caps.get(name),
         created=int(app["last_deployed_time_s"]),
+        worker_env=_worker_env(deployment),
     )
+
+
+def _worker_env(deployment: Details) -> str:
+    options = deployment["deployment_config"].get("ray_actor_options") or {}
+    variables = (options.get("runtime_env") or {}).get("env_vars") or {}
+    return str(variables.get(ENV_VARIABLE, ""))
 
 
 def _parsed(args: Mapping[str, Any]) -> ModelConfig:
