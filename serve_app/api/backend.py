@@ -1,6 +1,6 @@
 """What the API needs from whatever runs the models."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -43,9 +43,11 @@ class Backend(Protocol):
         """Known facts at once; otherwise start the model for them, or raise Unavailable."""
 
     def call(
-        self, model: str, call: Call, avoid: frozenset[str] = frozenset()
+        self, model: str, call: Call, avoid: frozenset[str], taken: Callable[[str], None]
     ) -> AbstractAsyncContextManager[Reply]:
         """Wait for a slot and the engine's status line, preferring replicas not in `avoid`.
+
+        `taken` is told the replica that has the call, which may be long before that replies.
 
         Raises EngineLost, or Unavailable when `call.timeout_s` passes without a slot or the
         model cannot start. Leaving the context, or being cancelled, stops the generation.

@@ -133,7 +133,11 @@ class Job:
             affinity=order.prefixes.affinity,
             timeout_s=self._time_left(),
         )
-        return self._backend.call(self.model.name, call, self._avoid)
+        return self._backend.call(self.model.name, call, self._avoid, self._taken)
+
+    def _taken(self, replica: str) -> None:
+        # Keep-alive comments send a stream's headers while a long prompt is still being read.
+        self.record.replica = replica
 
     async def accept(self, reply: Reply) -> None:
         self._replica = self.record.replica = reply.replica

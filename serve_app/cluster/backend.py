@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 
 from serve_app.api.backend import Model, Reply
@@ -73,7 +73,7 @@ class ServeBackend:
 
     @contextlib.asynccontextmanager
     async def call(
-        self, model: str, call: Call, avoid: frozenset[str] = frozenset()
+        self, model: str, call: Call, avoid: frozenset[str], taken: Callable[[str], None]
     ) -> AsyncIterator[Reply]:
         line = self._line(model)
         view = line.view
@@ -87,7 +87,9 @@ class ServeBackend:
         with line.counted():
             assignment = await line.assign("call", envelope, timeout_s)
             self._streams += 1
-            replica = next((r.id for r in view.replicas if r.actor == assignment.actor), "")
+            # A router other than Drover's leaves the envelope as it is.
+            by_actor = (r.id for r in view.replicas if r.actor == assignment.actor)
+            taken(replica := envelope.taken_by or next(by_actor, ""))
             try:
                 first: Message = await assignment.next()
                 replica = first.replica

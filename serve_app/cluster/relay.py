@@ -25,6 +25,8 @@ class Envelope:
     """The replicas that are not ready, and what they are instead."""
     window_s: float = 0.05
     waited_s: float = 0.0
+    taken_by: str = ""
+    """The router sets these two."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -102,7 +102,7 @@ class CacheRouter(RequestRouter):
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: object
     ) -> None:
         if envelope := _envelope(pending_request):
-            call = envelope.call
+            envelope.taken_by, call = replica_id.unique_id, envelope.call
             if call.affinity:
                 self._holders.note(call.prefixes, call.affinity, replica_id.unique_id)
 

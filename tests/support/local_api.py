@@ -122,9 +122,10 @@ class EngineBackend:
         return self._engines[model][1].facts
 
     @asynccontextmanager
-    async def call(self, model, call, avoid=frozenset()):
+    async def call(self, model, call, avoid, taken):
         supervisor = self._engines[model][1]
         replica = f"{model}-{supervisor.snapshot().restarts}"
+        taken(replica)
         try:
             async with supervisor.call(call) as (head, body):
                 yield Reply(head, replica, body)

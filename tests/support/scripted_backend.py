@@ -49,6 +49,7 @@ class ScriptedBackend:
         """What happens to each next call: an error, a Cut or a Raw. Then calls go well."""
         self.calls, self.avoided, self.woken = [], [], []
         self.running = 0
+        self.takes_at_once = False
         self.hold = False
         self.released = set()
         """While `hold` is set, the numbers of the calls that may go on."""
@@ -72,13 +73,15 @@ class ScriptedBackend:
         return model().facts
 
     @asynccontextmanager
-    async def call(self, name, call, avoid=frozenset()):
+    async def call(self, name, call, avoid, taken):
         number = len(self.calls)
         self.calls.append(call)
         self.avoided.append(avoid)
         step = self.plan.pop(0) if self.plan else None
         self.running += 1
         try:
+            if self.takes_at_once:
+                taken(f"r{number}")
             while self.hold and number not in self.released:
                 await asyncio.sleep(0.002)
             if isinstance(step, Exception):

@@ -171,15 +171,17 @@ def test_a_reader_that_stalls_holds_the_engine_back_and_is_dropped(serve, begin)
     assert api.backend.running == 0
 
 
-def test_silence_is_filled_with_comments(serve):
+@pytest.mark.parametrize("replica", [None, "r0"])
+def test_silence_is_filled_with_comments(serve, replica):
     api = holding(serve, keepalive_s=0.02)
+    api.backend.takes_at_once = bool(replica)
     with api.open(CHAT, messages=user("go")) as response:
         lines = filter(None, response.iter_lines())
         assert [next(lines), next(lines)] == [": keep-alive"] * 2
         api.backend.hold = False
         assert Streamed.of(list(events_in(lines))).text() == SCRIPT
     assert response.headers["x-accel-buffering"] == "no"
-    assert "x-drover-replica" not in response.headers
+    assert response.headers.get("x-drover-replica") == replica
 
 
 def test_a_failure_after_comments_is_an_error_event(serve):
