@@ -5,6 +5,7 @@ import hmac
 import ipaddress
 import logging
 import os
+import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from serve_app.config.ingress import IngressConfig
 from serve_app.errors import ConfigError, Unauthorized
 
 RELOAD_S = 1.0
+PATIENCE_S = 0.1
+STALLED_S = 30.0
 logger = logging.getLogger(__name__)
 
 
@@ -41,6 +44,7 @@ class Keyring:
         self._stamp = self._file_stamp()
         self._named = self._index(read_keys(self._path) if self._path else ())
         self._checked = time.monotonic()
+        self._reader: threading.Thread | None = None
         self.required = bool(self._plain or self._path)
 
     def __len__(self) -> int:
@@ -85,14 +89,25 @@ class Keyring:
         return (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) if stat else ()
 
     def _reload(self) -> None:
-        if not self._path or time.monotonic() - self._checked < RELOAD_S:
+        """The file may be on a mount that stalls, which must not stop the caller's event loop."""
+        waited_s = time.monotonic() - self._checked
+        if not self._path or waited_s < RELOAD_S:
             return
-        self._checked = time.monotonic()
+        if not (self._reader and self._reader.is_alive()):
+            self._checked = time.monotonic()
+            self._reader = threading.Thread(target=self._read, args=(self._path,), daemon=True)
+            self._reader.start()
+            self._reader.join(PATIENCE_S)
+        elif waited_s > STALLED_S and self._named:
+            self._named = {}
+            logger.error("Refusing every key from the key file: reading %s has stalled", self._path)
+
+    def _read(self, path: Path) -> None:
         stamp = self._file_stamp()
         if stamp == self._stamp and self._named:
             return
         try:
-            self._named = self._index(read_keys(self._path))
+            self._named = self._index(read_keys(path))
         except ConfigError as error:
             self._named = {}
             if stamp != self._stamp:

@@ -1,4 +1,5 @@
 import socket
+import threading
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from serve_app.config.ingress import IngressConfig
 from serve_app.errors import ConfigError
 from tests.support.api_clients import CHAT, error_of, user
 from tests.support.scripted_backend import ScriptedBackend, model
+from tests.support.waiting import soon
 
 KEYS = """\
 keys:
@@ -24,6 +26,7 @@ def ask(api, key, **body):
 @pytest.fixture
 def key_file(tmp_path, monkeypatch):
     monkeypatch.setattr(keys, "RELOAD_S", 0)
+    monkeypatch.setattr(keys, "PATIENCE_S", 10)
     path = tmp_path / "keys.yaml"
     path.write_text(KEYS)
     return path
@@ -91,6 +94,19 @@ def test_the_file_reloads_and_fails_closed(serve, key_file, damage, caplog):
     assert caplog.text.count("Refusing every key") == 1
     key_file.write_text(KEYS)
     assert ask(api, "sk-ann").status_code == 200
+
+
+def test_a_stalled_key_file_blocks_nothing_and_then_fails_closed(serve, key_file, monkeypatch):
+    api, mounted = serve(api_keys_file=str(key_file)), threading.Event()
+    stamp = keys.Keyring._file_stamp
+    monkeypatch.setattr(keys.Keyring, "_file_stamp", lambda self: mounted.wait(60) and stamp(self))
+    monkeypatch.setattr(keys, "PATIENCE_S", 0.01)
+    assert [ask(api, "sk-ann").status_code for _ in range(2)] == [200, 200]
+    assert api.http.get("/health").status_code == 200
+    monkeypatch.setattr(keys, "STALLED_S", 0)
+    assert "key file" in error_of(ask(api, "sk-ann"), 401)["message"]
+    mounted.set()
+    soon(lambda: ask(api, "sk-ann").status_code == 200)
 
 
 def test_an_open_host_needs_a_key_or_a_decision(monkeypatch):
