@@ -40,7 +40,8 @@ def pull(
     paths = []
     for model in models.values():
         # This machine need not be a node, so staging is left to the nodes.
-        prepared = fetch(model.model_copy(update={"staging": None}), refresh=refresh)
+        unstaged = model.model_copy(update={"staging": None})
+        prepared = fetch(unstaged, refresh=refresh, runs_here=False)
         paths.append(prepared.weights)
         prepared.release()
     if stage:

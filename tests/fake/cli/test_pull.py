@@ -2,14 +2,19 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+
 import serve_app.cluster
+from serve_app.cli import fetch
 from serve_app.cli.pull import pull
+from serve_app.config.file import load
+from serve_app.errors import EngineError
 
 
 def test_the_name_that_nodes_report_holds_no_credentials(monkeypatch):
     url, sent = "https://me:SECRET@models.test/m.gguf?sig=SECRET", {}
     prepared = SimpleNamespace(weights=Path("m.gguf"), release=lambda: None)
-    fetching = SimpleNamespace(fetch=lambda config, refresh: prepared)
+    fetching = SimpleNamespace(fetch=lambda config, **_: prepared)
     spread = SimpleNamespace(prepare_on_nodes=lambda models, **_: sent.update(models))
     deploy = SimpleNamespace(connect=lambda address: None)
     monkeypatch.setitem(sys.modules, "serve_app.cli.fetch", fetching)
@@ -19,3 +24,24 @@ def test_the_name_that_nodes_report_holds_no_credentials(monkeypatch):
     assert {name: model.source for name, model in sent.items()} == {
         "https://models.test/m.gguf": url
     }
+
+
+def test_a_gpu_model_is_fetched_on_a_machine_without_a_gpu(
+    monkeypatch, capsys, tmp_path, engine, chat_gguf
+):
+    def find_engine(gpu=False, **_):
+        if gpu:
+            raise EngineError("this node has no NVIDIA driver")
+        return engine
+
+    monkeypatch.setattr(fetch, "find_engine", find_engine)
+    file = tmp_path / "gpu.yaml"
+    file.write_text(
+        "applications: [{name: m, route_prefix: null, import_path: 'serve_app:build_model', "
+        f"args: {{source: '{chat_gguf}', gpus: 1}}}}]"
+    )
+    pull(str(file))
+    printed = capsys.readouterr()
+    assert printed.out.strip() == str(chat_gguf) and "no NVIDIA driver" in printed.err
+    with pytest.raises(EngineError):
+        fetch.fetch(load(file).models["m"], refresh=False)
