@@ -27,12 +27,13 @@ class Document:
 def read_document(path: Path) -> Document:
     text = read_text(path)
     try:
+        text = _serve_config_in(text) or text
         lines: dict[KeyPath, int] = {}
         _index(yaml.compose(text, yaml.SafeLoader), (), lines, str(path), set())
         return Document(str(path), yaml.safe_load(text), lines)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        problem = error.problem
+        problem = ", ".join(filter(None, (error.context, error.problem)))
         if "\t" in "".join(text.split("\n")[line : line + 1]):
             problem = "YAML does not allow a tab here; use spaces"
         raise ConfigError(f"{path}:{line + 1}: {problem}") from None
@@ -43,6 +44,20 @@ def read_document(path: Path) -> Document:
         ) from None
     except (RecursionError, ValueError) as error:
         raise ConfigError(f"{path}: this is not a usable YAML file: {error}") from None
+
+
+def _serve_config_in(text: str) -> str | None:
+    """A RayService's config, moved down so that its lines have the file's numbers."""
+    for manifest in yaml.compose_all(text, yaml.SafeLoader):
+        config = _child(_child(manifest, "spec"), "serveConfigV2")
+        if isinstance(config, yaml.ScalarNode):
+            return "\n" * (config.start_mark.line + (config.style == "|")) + str(config.value)
+    return None
+
+
+def _child(node: yaml.Node | None, name: str) -> yaml.Node | None:
+    pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+    return next((value for key, value in pairs if key.value == name), None)
 
 
 def _index(

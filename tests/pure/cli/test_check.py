@@ -145,3 +145,11 @@ def test_errors_keep_their_fields_between_processes():
         "queue_full",
         2,
     )
+
+
+def test_a_rayservice_is_read_with_its_own_line_numbers(drover):
+    text = (ROOT / "configs/kuberay.yaml").read_text()
+    assert drover(text)[0] == 0
+    line = text[: text.index(" source:")].count("\n") + 1
+    status, printed = drover(text.replace(" source:", " sourse:", 1))
+    assert status == 2 and f"c.yaml:{line}: " in printed and "did you mean 'source'" in printed

@@ -8,7 +8,8 @@ from ray.serve.schema import ServeDeploySchema
 
 from serve_app.cli.review import review
 from serve_app.cluster.fleet import Need, Node
-from tests.support.configs import FOLDER, KUBERAY, manifests, serve_file
+from serve_app.config.file import load
+from tests.support.configs import FOLDER, KUBERAY, manifests
 
 SPEC = manifests()["RayService"]["spec"]
 CLUSTER = SPEC["rayClusterConfig"]
@@ -37,7 +38,7 @@ def node(name):
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.yaml")), ids=lambda path: path.name)
 def test_it_is_valid_with_no_warning_and_documented(path):
-    file = serve_file(path)
+    file = load(path)
     assert len(ServeDeploySchema.model_validate(file.data).applications) == len(file.models) + 1
     assert review(file) == []
     assert f"`{path.name}`" in (FOLDER.parent / "docs/deployment.md").read_text()
@@ -45,14 +46,14 @@ def test_it_is_valid_with_no_warning_and_documented(path):
 
 def test_the_single_machine_configs_fit_what_they_promise():
     def total(name, key):
-        return sum(getattr(model, key) for model in serve_file(FOLDER / name).models.values())
+        return sum(getattr(model, key) for model in load(FOLDER / name).models.values())
 
     assert (total("cpu.yaml", "cpus"), total("cpu.yaml", "gpus")) == (2, 0)
     assert total("gpu.yaml", "gpus") == total("shared-gpu.yaml", "gpus") == 1
 
 
 def test_each_model_has_one_worker_group_and_none_fits_the_head():
-    models = serve_file(KUBERAY).models
+    models = load(KUBERAY).models
     homes = {n: [g for g in GROUPS if Need.of(m).suits(node(g))] for n, m in models.items()}
     assert homes == {"chat": ["gpu"], "embed": ["cpu"]}
     assert GROUPS["gpu"]["maxReplicas"] > models["chat"].autoscaling["max_replicas"]
@@ -61,7 +62,7 @@ def test_each_model_has_one_worker_group_and_none_fits_the_head():
 
 @pytest.mark.parametrize("name", GROUPS)
 def test_a_pod_outlives_its_drain_and_has_the_volume_and_the_secrets(name):
-    file, pod, env = serve_file(KUBERAY), GROUPS[name]["template"]["spec"], variables(GROUPS[name])
+    file, pod, env = load(KUBERAY), GROUPS[name]["template"]["spec"], variables(GROUPS[name])
     drain = max(app.drain_timeout_s for app in (*file.models.values(), *file.ingresses.values()))
     node_drain = int(env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
     assert drain < node_drain < pod["terminationGracePeriodSeconds"]

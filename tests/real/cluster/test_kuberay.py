@@ -6,10 +6,11 @@ import signal
 import pytest
 
 from serve_app.cluster import discovery
+from serve_app.config.file import load
 from tests.support import assets
 from tests.support.api_clients import CHAT, user
 from tests.support.cluster import counted
-from tests.support.configs import KUBERAY, serve_file
+from tests.support.configs import KUBERAY
 from tests.support.waiting import until
 
 
@@ -28,7 +29,7 @@ def ingress_replicas(cluster, count):
 
 @pytest.fixture
 def deployed(cluster, fake):
-    apps = {app["name"]: app for app in serve_file(KUBERAY).apps}
+    apps = {app["name"]: app for app in load(KUBERAY).apps}
     apps["chat"]["args"]["source"] = assets.CHAT
     apps["chat"]["runtime_env"] = {"env_vars": fake}  # The GPUs here are only declared.
     apps["embed"]["args"]["source"] = assets.EMBED
