@@ -12,7 +12,7 @@ from serve_app.engine.find import find_engine
 from serve_app.engine.group import check_group
 from serve_app.engine.pinning import claim_cpus, default_claims_folder
 from serve_app.engine.plan import Plan
-from serve_app.store.fit import require_fit
+from serve_app.store.fit import require_cache_fit, require_fit
 from serve_app.store.prepare import Pins, PreparedModel, prepare
 
 logger = logging.getLogger("drover.replica")
@@ -24,12 +24,12 @@ def context_for(config: ModelConfig, trained: int | None) -> int:
 
 
 def check_fit(config: ModelConfig, model: PreparedModel) -> None:
-    if config.gpus or config.nodes > 1:
-        return  # Most of it will live in another memory, which the engine's plan fits it to.
-    tokens = config.kv_tokens(context_for(config, model.header.trained_context))
-    require_fit(
-        model, tokens=tokens, prompt_cache=config.prompt_cache, available=hardware.total_memory()
-    )
+    memory = {"prompt_cache": config.prompt_cache, "available": hardware.total_memory()}
+    if not config.gpus and config.nodes == 1:
+        tokens = config.kv_tokens(context_for(config, model.header.trained_context))
+        require_fit(model, tokens=tokens, **memory)
+    elif model.header.task == "generate":
+        require_cache_fit(**memory)  # The engine's plan fits the rest to the other memories.
 
 
 def plan_engine(

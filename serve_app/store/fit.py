@@ -26,6 +26,15 @@ def require_fit(model: PreparedModel, *, tokens: int, prompt_cache: int, availab
     )
 
 
+def require_cache_fit(*, prompt_cache: int, available: int) -> None:
+    """For a model whose weights are on GPUs or other nodes. Its prompt cache is always here."""
+    if prompt_cache + _ENGINE > available:
+        raise ModelError(
+            f"the prompt cache and the engine need about {human(prompt_cache + _ENGINE)}, and "
+            f"{human(available)} is available. Lower `prompt_cache`"
+        )
+
+
 def _parts(model: PreparedModel, tokens: int, prompt_cache: int) -> dict[str, int]:
     headers = filter(None, (model.header, model.draft_header))
     return {

@@ -210,3 +210,10 @@ def test_a_share_too_small_for_a_layer_is_refused_with_figures():
 def test_vulkan_is_held_to_the_grant():
     cards = [card("Vulkan0"), card("Vulkan1")]
     assert gpu.granted(make_plan(NEW, gpus=1), cards, {"CUDA_VISIBLE_DEVICES": "1"}) == cards[1:]
+
+
+def test_a_profile_sets_the_batch_unless_the_user_does():
+    profiles = ("low_latency", "balanced", "throughput")
+    assert [value_of(argv(profile=p), "--batch-size") for p in profiles] == ["128", "512", "2048"]
+    args = argv(profile="throughput", engine_args="-b 64")
+    assert value_of(args, "-b", "--batch-size") == "64" and "2048" not in args

@@ -1,5 +1,6 @@
 import pytest
 
+from serve_app.cluster.bringup import check_fit
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ModelError
 from serve_app.store.fit import memory_needed, require_fit
@@ -69,6 +70,14 @@ def test_a_model_that_cannot_fit_gets_the_figures(tmp_path):
     figures = r"3\.6 GiB .*1,048,576 tokens 3\.0 GiB, prompt cache 512\.0 MiB.*1\.0 GiB is avail"
     with pytest.raises(ModelError, match=f"{figures}.*Lower `context`"):
         require_fit(small, **sizes, available=2**30)
+
+
+@pytest.mark.parametrize("away", [{"gpus": 1}, {"nodes": 2, "trusted_network": True}])
+def test_the_prompt_cache_must_fit_the_node_wherever_the_weights_are(tmp_path, away):
+    config, small = {"source": "m.gguf", "context": 2**24} | away, model(tmp_path)
+    check_fit(ModelConfig.parse(config), small)
+    with pytest.raises(ModelError, match="Lower `prompt_cache`"):
+        check_fit(ModelConfig.parse(config | {"prompt_cache": 2**50}), small)
 
 
 def test_a_draft_model_has_a_cache_of_its_own(tmp_path):
