@@ -24,7 +24,7 @@ _DISCARDED = {
     ),
     "request_router_config": "replaces the router that keeps calls with their prompt caches",
     "graceful_shutdown_timeout_s": "replaces `drain_timeout_s`",
-    "max_ongoing_requests": "replaces the limit that follows from `slots` and `max_queued`",
+    "max_ongoing_requests": "replaces the limit that follows from `slots`",
 }
 
 
