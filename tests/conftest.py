@@ -7,6 +7,8 @@ from tests.support import assets
 
 # Ray reads these when it is imported, which a test module may do.
 os.environ.update(QUIET)
+# Threads that spin while they wait would cost the tests beside them far more than they gain.
+os.environ["OMP_NUM_THREADS"] = "1"
 # The developer's own cluster and keys are none of the tests' business.
 for name in ("RAY_ADDRESS", "DROVER_API_KEYS", "DROVER_API_KEY", "DROVER_URL", "DROVER_BUNDLE"):
     os.environ.pop(name, None)

@@ -1,11 +1,16 @@
 """Cases too slow for `make test`, on a cluster as `drover serve` sets it up."""
 
+import os
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
+import ray
 
+from serve_app.engine import supervisor
 from tests.support import fake_engine
-from tests.support.api_clients import TEXT
+from tests.support.api_clients import TEXT, events_in
 from tests.support.cluster import (
     BIN,
     Cluster,
@@ -29,13 +34,24 @@ SCALING = {
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    with Cluster(folder, haproxy=True, num_cpus=8, labels={"role": "first"}) as cluster:
+    head = {"num_cpus": 8, "num_gpus": 2, "labels": {"role": "first"}}
+    with Cluster(folder, haproxy=True, **head) as cluster:
         cluster.start(ingress_app(autoscaling=SCALING))
         until(lambda: cluster.details()["applications"]["ingress"]["status"] == "RUNNING")
         yield cluster
 
 
-def test_the_ingress_scales_with_its_load_and_loses_no_request(cluster):
+@pytest.fixture(scope="module")
+def fake(cluster):
+    return {"DROVER_LLAMA_SERVER": str(fake_engine.launcher(cluster.folder))}
+
+
+def ask(cluster, name):
+    reply = cluster.clients(name).post(TEXT, prompt="a", max_tokens=1)
+    assert reply.status_code == 200, reply.text
+
+
+def test_the_ingress_scales_with_its_load_and_loses_no_request(cluster, fake):
     def states():
         ingress = cluster.details()["applications"]["ingress"]["deployments"]["Ingress"]
         return [replica["state"] for replica in ingress["replicas"]]
@@ -44,7 +60,6 @@ def test_the_ingress_scales_with_its_load_and_loses_no_request(cluster):
         reports = cluster.notices().traffic.values()
         return sum(report.models["paced"].requests > 0 for report in reports)
 
-    fake = {"DROVER_LLAMA_SERVER": str(fake_engine.launcher(cluster.folder))}
     cluster.put(model_app("paced", env=fake, slots=32, engine_args="--fake-tps 20"))
     cluster.ready("paced")
     with traffic(cluster, "paced"), midstream(cluster, "paced", 800) as seen:
@@ -69,7 +84,7 @@ def test_the_next_launcher_takes_over_what_a_killed_one_left(cluster):
                 end(run)
 
     left = serve_until(subprocess.Popen.kill)
-    assert cluster.clients("guest").post(TEXT, prompt="a", max_tokens=1).status_code == 200
+    ask(cluster, "guest")
     assert serve_until(subprocess.Popen.terminate) == left
     assert not any(map(alive, left.values()))
     assert "guest" not in cluster.details()["applications"]
@@ -87,3 +102,73 @@ def test_a_stream_outlives_the_whole_node_of_a_member(cluster):
         members = cluster.ready("wide").running[0].card.members
         assert [member.node_id for member in members] == [cluster.head.id, heir.id]
         cluster.drop("wide")
+
+
+def test_a_node_keeps_one_spare_worker_for_as_long_as_a_model_may_need_it(cluster, fake):
+    node, lazy = cluster.head.id, {"replicas": (0, 1), "scaling": {"downscale_delay_s": 4}}
+    cluster.put(model_app("plain", **lazy), model_app("gpu", gpus=1, env=fake, **lazy))
+    until(lambda: {"plain", "gpu"} <= cluster.listed().keys())
+    first = cluster.spare(node)
+    ask(cluster, "plain")
+    assert cluster.worker("plain") == first
+
+    # A model with another environment can't use the next one, and leaves its own in its place.
+    second = cluster.spare(node, after=first)
+    ask(cluster, "gpu")
+    assert cluster.worker("gpu") != second
+    third = cluster.spare(node, after=second)
+    until(lambda: not alive(second), 10)
+    cluster.wait("gpu", lambda view: not view.replicas)
+    ask(cluster, "gpu")
+    assert cluster.worker("gpu") == third
+    cluster.ready("gpu")
+    (pid,) = cluster.engines("gpu").values()
+    assert fake_engine.inspect(pid)["env"]["CUDA_VISIBLE_DEVICES"] in ("0", "1")
+
+    outdated = cluster.spare(node, after=third)
+    source = Path(supervisor.__file__)
+    before = source.stat()
+    source.touch()  # As an upgrade in place would.
+    until(lambda: not alive(outdated), 10)
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    last = cluster.spare(node, after=outdated)
+    cluster.drop("plain", "gpu")
+    until(lambda: not alive(last), 30)
+
+
+def test_a_scale_down_lets_streams_finish_until_the_drain_limit(cluster, fake):
+    scaling = {"initial_replicas": 2, "target_ongoing_requests": 100, "downscale_delay_s": 10}
+    pair = {"env": fake, "engine_args": "--fake-tps 20", "slots": 1, "scaling": scaling}
+    cluster.put(model_app("pair", replicas=(1, 2), **pair))
+    cluster.ready("pair", 2)
+    engines = cluster.engines("pair")
+    with midstream(cluster, "pair", 400) as one, midstream(cluster, "pair", 400) as other:
+        assert {one.replica, other.replica} == engines.keys()
+        cluster.wait("pair", lambda view: any(r.stopping for r in view.replicas))
+        assert all(map(alive, engines.values()))
+    assert one.stream.text() == other.stream.text() == counted(400)
+    assert not [line for line in cluster.logged('"pair"') if '"failovers":0' not in line]
+
+    cluster.put(model_app("hasty", env=fake, engine_args="--fake-tps 5", drain_timeout_s=1))
+    cluster.ready("hasty")
+    (pid,) = cluster.engines("hasty").values()
+    with cluster.clients("hasty").open(TEXT, prompt="a", max_tokens=500, ignore_eos=True) as reply:
+        cluster.drop("pair", "hasty")
+        *texts, last = events_in(reply.iter_lines())
+    assert 0 < len(texts) < 100 and "has been removed" in last["error"]["message"]
+    until(lambda: not alive(pid), 10)
+
+
+def test_a_killed_controller_comes_back_and_no_request_notices(cluster):
+    cluster.put(model_app("steady"))
+    cluster.ready("steady")
+    engines = cluster.engines("steady")
+    actor = cluster.details()["controller_info"]["actor_id"]
+    with traffic(cluster, "steady"):
+        os.kill(ray._private.state.actors(actor)["Pid"], signal.SIGKILL)
+        cluster.put(model_app("later", replicas=(0, 1)))
+        until(lambda: cluster.listed().get("later", {}).get("state") == "idle")
+        ask(cluster, "later")
+    assert cluster.engines("steady") == engines
+    cluster.drop("steady", "later")

@@ -16,6 +16,7 @@ import yaml
 
 from serve_app.cluster import board, deploy, discovery
 from serve_app.cluster.local import LocalNode, free_port
+from serve_app.cluster.records import Spare
 from serve_app.config.document import Document
 from serve_app.config.file import INGRESS_PATH, MODEL_PATH, parse
 from tests.support import assets
@@ -181,6 +182,22 @@ class Cluster:
         """The lines of Serve's logs that hold the text."""
         files = Path(self.head.logs, "serve").glob("replica_*.log")
         return [line for file in files for line in file.read_text().splitlines() if text in line]
+
+    def spare(self, node, after=None):
+        """Waits for the node's spare worker, and returns its pid."""
+
+        def listed():
+            text = board.get(f"spare/{node}")
+            return text and (pid := Spare.model_validate_json(text).pid) != after and pid
+
+        pid = until(listed)
+        until(lambda: psutil.Process(pid).cpu_percent(0.3) < 10)  # It has done its imports.
+        return pid
+
+    def worker(self, name):
+        """The pid of the model's only replica."""
+        (replica,) = self.details()["applications"][name]["deployments"]["Replica"]["replicas"]
+        return replica["pid"]
 
     def engines(self, name):
         """The engine's pid for each running replica."""

@@ -2,32 +2,12 @@
 
 import time
 
-import psutil
-
-from serve_app.cluster import board, controller
-from serve_app.cluster.records import Spare
+from serve_app.cluster import controller
 from tests.support.api_clients import CHAT, TEXT, user
 from tests.support.cluster import alive, model_app, traffic
 from tests.support.waiting import until
 
 DOCUMENT = " ".join(f"Fact {n} is that {n} comes before {n + 1}." for n in range(25))
-
-
-def spare_on(node, after=None):
-    """Waits for the node's spare worker, and returns its pid."""
-
-    def listed():
-        text = board.get(f"spare/{node}")
-        return text and (pid := Spare.model_validate_json(text).pid) != after and pid
-
-    pid = until(listed)
-    until(lambda: psutil.Process(pid).cpu_percent(0.3) < 10)  # It has done its imports.
-    return pid
-
-
-def worker_of(cluster, name):
-    (replica,) = cluster.details()["applications"][name]["deployments"]["Replica"]["replicas"]
-    return replica["pid"]
 
 
 async def test_the_controller_can_be_made_to_run_a_round(shared):
@@ -60,19 +40,16 @@ def test_a_model_sleeps_then_goes_to_zero_and_keeps_its_prompt_cache(cluster, tm
 
     node = cluster.view("lazy").replicas[0].node
     cluster.wait("lazy", lambda view: not view.replicas)
-    spare = spare_on(node)
+    spare = cluster.spare(node)
     fresh, cached = turn()
     assert fresh != first and cached > 300
-    assert worker_of(cluster, "lazy") == spare
-
-    following = spare_on(node, after=spare)
-    cluster.drop("lazy")
-    until(lambda: not alive(following), 30)
+    assert cluster.worker("lazy") == spare
 
 
 def test_two_models_that_each_need_the_whole_node_take_turns(cluster):
     whole = {"on": "small", "cpus": 2, "replicas": (0, 1), "switch_after_s": 2}
     whole["engine_args"] = "--threads 1"  # Two would spin against everything else on two cores.
+    whole["env"] = {"UNLIKE": "the ingress"}  # So that neither of the timed starts has a spare.
     cluster.put(model_app("day", **whole), model_app("night", **whole))
     until(
         lambda: [cluster.listed().get(n, {}).get("state") for n in ("day", "night")] == ["idle"] * 2
@@ -84,11 +61,7 @@ def test_two_models_that_each_need_the_whole_node_take_turns(cluster):
         assert reply.status_code == 200, reply.text
         return time.monotonic() - began
 
-    spare = spare_on(cluster.head.id)
-    cold = timed("day")
-    assert worker_of(cluster, "day") == spare
-    spare_on(cluster.head.id, after=spare)
-    switch = timed("night")
+    cold, switch = timed("day"), timed("night")
     print(f"start from zero {cold:.1f} s, switch {switch:.1f} s")
     assert switch < 2 * cold + 2
     assert cluster.view("day").replicas == ()

@@ -137,7 +137,6 @@ async def test_every_slot_starts_with_the_warmup_prompt_and_every_thread_is_pinn
 async def test_a_conversation_outlives_its_engine(build, tokens, chat_gguf, tmp_path):
     store = {"dir": str(tmp_path), "min_tokens": 64}
     config = {"slots": 2, "context": 2304, "kv_store": store, "sleep_after_s": 0.2}
-    config["plan"] = {"threads": 2 if tokens > 1000 else 1}
     plan, turns = make_plan(assets.binary(build), chat_gguf, **config), [story(tokens)]
 
     async def talk(supervisor):
