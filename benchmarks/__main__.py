@@ -18,7 +18,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out"))
     options = parser.parse_args()
     os.environ.update(QUIET)  # Before Ray is imported.
-    from benchmarks import on_drover, on_rivals, rivals
+    from benchmarks import on_drover, on_rivals, rivals, throughput
     from benchmarks.results import Results
     from tests.support import assets
 
@@ -30,7 +30,7 @@ def main():
         "ray": version("ray"),
         "rounds": options.rounds,
     }
-    results, launches, parts = Results(), {}, options.parts
+    results, parts = Results(), options.parts
     for number in range(options.rounds):
         print(f"Round {number + 1} of {options.rounds}", flush=True)
         if "idling" in parts:
@@ -41,13 +41,12 @@ def main():
             if "routing" in parts:
                 on_drover.routing(results, cluster, number)
             if "throughput" in parts:
-                on_drover.throughput(results, cluster, launches)
+                throughput.measure(results, cluster)
+                on_drover.slot_gap(results, cluster)
             if "batch" in parts:
                 on_drover.batch(results, cluster)
             if "relay" in parts:
                 on_drover.relay(results, cluster)
-        if "throughput" in parts:
-            on_rivals.throughput(results, launches)
         if "relay" in parts:
             on_rivals.relay(results)
         if "nodes" in parts:

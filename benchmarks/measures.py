@@ -7,13 +7,6 @@ from benchmarks import load
 
 STUB_RATE = 100
 COLD_STARTS = 5
-REQUESTS = {1: 8, 4: 12, 16: 20}
-
-
-def throughput(results, server, target, threads, levels=(1, 4, 16)):
-    for clients in levels:
-        rate = asyncio.run(load.tokens_per_second(target, clients, REQUESTS[clients]))
-        results.add(f"tokens/s, {threads} engine threads, concurrency {clients}", server, rate)
 
 
 def relay(results, server, instant, paced):

@@ -41,21 +41,7 @@ def deployed(cluster, app):
     until(lambda: name not in cluster.details()["applications"])
 
 
-def engine_launch(cluster, name):
-    """The flags, environment and cores of the model's engine, to run the bare one alike."""
-    (pid,) = cluster.engines(name).values()
-    process = psutil.Process(pid)
-    flags = process.cmdline()[process.cmdline().index("--model") :]
-    for private in ("--host", "--slot-save-path"):
-        del flags[flags.index(private) : flags.index(private) + 2]
-    return flags, process.environ(), process.cpu_affinity()
-
-
-def throughput(results, cluster, launches):
-    for threads in (1, 2):
-        with deployed(cluster, model_app("chat", cpus=threads, context=4096)) as target:
-            measures.throughput(results, "Drover", target, threads)
-            launches[threads] = engine_launch(cluster, "chat")
+def slot_gap(results, cluster):
     with deployed(cluster, model_app("single", slots=1)) as target:
         results.add(
             "idle slot between queued requests, ms",

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import tempfile
 
 from benchmarks import load, measures, rivals
@@ -12,25 +11,14 @@ from tests.support.api_clients import CHAT, user
 from tests.support.cluster import ROOT, Cluster
 from tests.support.waiting import until
 
-OLLAMAS = {"Ollama": {}, "Ollama, 4 parallel": {"OLLAMA_NUM_PARALLEL": "4"}}
 RELAYS = {
     "plain Serve relay": {},
     "plain relay, Serve's fastest settings": {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"},
 }
 
 
-def throughput(results, launches):
-    for threads, (flags, env, cores) in launches.items():
-        taskset = ["taskset", "--cpu-list", ",".join(map(str, cores))]
-        with rivals.bare([*taskset, *assets.binary().command(), *flags], env) as target:
-            measures.throughput(results, "llama-server", target, threads)
-    for server, settings in OLLAMAS.items():
-        with rivals.ollama(assets.gguf(assets.CHAT), **settings) as target:
-            measures.throughput(results, server, target, os.cpu_count(), levels=(1, 4))
-
-
 def idling(results):
-    for server, settings in OLLAMAS.items():
+    for server, settings in rivals.OLLAMAS.items():
         with rivals.ollama(assets.gguf(assets.CHAT), **settings) as target:
             asyncio.run(load.first_token_s(target))
             for _ in range(measures.COLD_STARTS):

@@ -17,6 +17,7 @@ from serve_app.config.home import drover_home
 from tests.support.waiting import until
 
 OLLAMA = drover_home() / "benchmarks" / "ollama"
+OLLAMAS = {"Ollama": {}, "Ollama, 4 parallel": {"OLLAMA_NUM_PARALLEL": "4"}}
 
 
 def _answers(url):
