@@ -18,7 +18,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out"))
     options = parser.parse_args()
     os.environ.update(QUIET)  # Before Ray is imported.
-    from benchmarks import on_drover, on_rivals, rivals, throughput
+    from benchmarks import idling, on_drover, on_rivals, rivals, throughput
     from benchmarks.results import Results
     from tests.support import assets
 
@@ -33,11 +33,9 @@ def main():
     results, parts = Results(), options.parts
     for number in range(options.rounds):
         print(f"Round {number + 1} of {options.rounds}", flush=True)
-        if "idling" in parts:
-            on_rivals.idling(results)
         with on_drover.drover_cluster() as cluster:
             if "idling" in parts:
-                on_drover.idling(results, cluster, number)
+                idling.measure(results, cluster, number)
             if "routing" in parts:
                 on_drover.routing(results, cluster, number)
             if "throughput" in parts:

@@ -6,7 +6,6 @@ import time
 from benchmarks import load
 
 STUB_RATE = 100
-COLD_STARTS = 5
 
 
 def relay(results, server, instant, paced):
@@ -17,10 +16,6 @@ def relay(results, server, instant, paced):
         share = asyncio.run(load.delivered_percent(paced, streams, STUB_RATE))
         results.add(f"{streams} streams x {STUB_RATE} tokens/s, % delivered", server, share)
         asyncio.run(load.first_token_s(paced))  # Waits out the backlog.
-
-
-def cold_start(results, server, target):
-    results.add("first token from cold, s", server, asyncio.run(load.first_token_s(target)))
 
 
 async def slot_gap_ms(target, requests=64):

@@ -3,22 +3,18 @@
 import asyncio
 import contextlib
 import json
-import os
 import re
 import tempfile
-import time
 
 import psutil
 
 from benchmarks import load, measures
-from benchmarks.conversations import LongConversation, follow_ups
+from benchmarks.conversations import follow_ups
 from benchmarks.load import Target
 from tests.support import fake_engine
 from tests.support.cluster import Cluster, ingress_app, model_app
 from tests.support.waiting import until
 
-PAUSE_S = 6
-"""Between one model's reply and the request for another."""
 DEFAULT_ROUTER = "ray.serve._private.request_router:PowerOfTwoChoicesRequestRouter"
 
 
@@ -39,6 +35,18 @@ def deployed(cluster, app):
     yield Target(cluster.url, name)
     cluster.drop(name)
     until(lambda: name not in cluster.details()["applications"])
+
+
+@contextlib.contextmanager
+def frozen(cluster):
+    """An idle Ray takes CPU time, which must not count against a rival."""
+    with contextlib.ExitStack() as thaw:
+        for process in psutil.Process(cluster.head.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+                thaw.callback(process.resume)
+        yield
+    cluster.details()  # Its backlog is not part of the next turn.
 
 
 def slot_gap(results, cluster):
@@ -112,39 +120,3 @@ def routing(results, cluster, seed):
             cached, first_token_s = asyncio.run(follow_ups(target, seed))
         results.add("follow-up turns, % of reusable tokens cached", server, cached)
         results.add("follow-up turns, mean first token, s", server, first_token_s)
-
-
-def idling(results, cluster, seed):
-    idle = {"cpus": 2, "context": 4096, "replicas": (0, 1), "sleep_after_s": 1}
-    idle["scaling"] = {"downscale_to_zero_delay_s": 4}
-
-    def reach(name, tier):
-        if tier == "asleep":
-            cluster.wait(name, lambda view: view.model.state == "asleep")
-        else:
-            cluster.wait(name, lambda view: not view.replicas)
-            until(lambda: cluster.listed()[name]["state"] == "idle")
-
-    with deployed(cluster, model_app("lazy", **idle)) as target:
-        asyncio.run(load.first_token_s(target))
-        for tier in ("from zero", "asleep") * measures.COLD_STARTS:
-            reach("lazy", tier)
-            measures.cold_start(results, f"Drover, {tier}", target)
-
-    whole = {"cpus": os.cpu_count(), "context": 4096, "replicas": (0, 1)}
-    with (
-        deployed(cluster, model_app("day", **whole)) as day,
-        deployed(cluster, model_app("night", **whole)) as night,
-    ):
-        asyncio.run(load.first_token_s(day))
-        for target in (night, day, night):
-            time.sleep(PAUSE_S)
-            measures.cold_start(results, "Drover, taking another model's place", target)
-
-    store = cluster.folder / f"caches-{seed}"
-    with deployed(cluster, model_app("saved", kv_store=str(store), **idle)) as target:
-        conversation, measure = LongConversation(target, seed), "2,000-token prompt, s"
-        results.add(measure, "computed", asyncio.run(conversation.prompt_s()))
-        for tier in ("asleep", "from zero"):
-            reach("saved", tier)
-            results.add(measure, f"Drover, {tier}", asyncio.run(conversation.prompt_s()))

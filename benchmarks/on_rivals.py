@@ -1,12 +1,11 @@
 """The parts of a round that run on other servers, with no Drover running."""
 
-import asyncio
 import contextlib
 import tempfile
 
-from benchmarks import load, measures, rivals
+from benchmarks import measures, rivals
 from benchmarks.load import Target
-from tests.support import assets, fake_engine
+from tests.support import fake_engine
 from tests.support.api_clients import CHAT, user
 from tests.support.cluster import ROOT, Cluster
 from tests.support.waiting import until
@@ -15,15 +14,6 @@ RELAYS = {
     "plain Serve relay": {},
     "plain relay, Serve's fastest settings": {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"},
 }
-
-
-def idling(results):
-    for server, settings in rivals.OLLAMAS.items():
-        with rivals.ollama(assets.gguf(assets.CHAT), **settings) as target:
-            asyncio.run(load.first_token_s(target))
-            for _ in range(measures.COLD_STARTS):
-                rivals.unload(target)
-                measures.cold_start(results, f"{server}, unloaded", target)
 
 
 def relay(results):

@@ -7,7 +7,7 @@ import os
 import psutil
 
 from benchmarks import load, rivals
-from benchmarks.on_drover import deployed
+from benchmarks.on_drover import deployed, frozen
 from tests.support import assets
 from tests.support.cluster import model_app
 
@@ -41,9 +41,9 @@ def _turn(results, cluster, drover, others, threads, clients):
     ours = rate("Drover", drover)
     for server, target in others.items():
         if clients == 4 or server == "llama-server":
-            with _frozen(cluster):
+            with frozen(cluster):
                 theirs = rate(server, target)
-            results.add(f"Drover's tokens/s over {server}'s, {setting}", "Drover", ours / theirs)
+            results.add(f"Drover's tokens/s over the other's, {setting}", server, ours / theirs)
 
 
 def _bare_twin(cluster, name):
@@ -55,15 +55,3 @@ def _bare_twin(cluster, name):
         del flags[flags.index(private) : flags.index(private) + 2]
     taskset = ["taskset", "--cpu-list", ",".join(map(str, engine.cpu_affinity()))]
     return rivals.bare([*taskset, *assets.binary().command(), *flags], engine.environ())
-
-
-@contextlib.contextmanager
-def _frozen(cluster):
-    """An idle Ray takes CPU time, which must not count against a rival."""
-    with contextlib.ExitStack() as thaw:
-        for process in psutil.Process(cluster.head.process.pid).children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.suspend()
-                thaw.callback(process.resume)
-        yield
-    cluster.details()  # Its backlog is not part of the next turn.
