@@ -83,13 +83,15 @@ def batch(results, cluster, lines=24):
     source = cluster.folder / "in.jsonl"
     source.write_text("".join(json.dumps(body) + "\n" for body in bodies))
     with deployed(cluster, model_app("bulk")) as target:
-        for attempt in range(2):
+        for attempt in range(3):
             out = cluster.folder / f"out-{attempt}.jsonl"
             summary = cluster.run("drover", "batch", source, "--out", out, "--url", target.url)
-            (rate,) = re.findall(r"generated in .*: ([\d,.]+) tokens/s", summary.stdout)
-            results.add("batch, tokens/s", "Drover batch", float(rate.replace(",", "")))
+            (shown,) = re.findall(r"generated in .*: ([\d,.]+) tokens/s", summary.stdout)
+            rate = float(shown.replace(",", ""))
+            results.add("batch, tokens/s", "Drover batch", rate)
             direct = asyncio.run(load.unstreamed_tokens_per_second(target, bodies, 8))
             results.add("batch, tokens/s", "8 direct clients", direct)
+            results.add("a batch's tokens/s over direct clients'", "Drover", rate / direct)
 
 
 def several_nodes(results, cluster):

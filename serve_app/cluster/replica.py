@@ -55,7 +55,7 @@ class Replica:
         # Requests wait only for a model's first replica, and a large fleet's rounds are long.
         if context.rank and context.rank.rank == 0:
             self._tasks.append(asyncio.create_task(controller.hurry(_UNTIL_ROUTED_S)))
-        if self._config.autoscaling.get("min_replicas") == 0:
+        if self._config.idles_at_zero:
             self._tasks.append(asyncio.create_task(self._keep_spare()))
 
     async def _start_until_it_works(self, args: dict[str, Any]) -> Supervisor:

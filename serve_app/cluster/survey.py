@@ -83,7 +83,11 @@ def _is_litter(
     if kind == "cap":
         return name not in models or notices.caps[name].owner not in alive
     if kind == "spare":
-        wanted = any(not model.floor or not model.listed for model in models.values())
+        # The replicas go by their `args`, and would ask again for one that is taken away.
+        wanted = any(
+            not (model.floor and model.listed) or model.config.idles_at_zero
+            for model in models.values()
+        )
         return not wanted or all(node.id != name for node in nodes)
     if kind == "pin" and name in models:
         model = models[name]

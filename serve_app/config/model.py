@@ -97,6 +97,10 @@ class ModelConfig(Settings):
     """Needed for `nodes` above 1: whoever can reach those nodes may be given control of them."""
 
     @property
+    def idles_at_zero(self) -> bool:
+        return self.autoscaling.get("min_replicas") in (0, "0")
+
+    @property
     def speculates(self) -> bool:
         words = " ".join(self.engine_args).replace("=", " ").replace("_", "-").split()
         kinds = [value for flag, value in pairwise(words) if flag == "--spec-type"]

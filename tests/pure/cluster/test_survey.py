@@ -1,0 +1,27 @@
+import pytest
+
+from serve_app.cluster.board import Notices
+from serve_app.cluster.survey import MARK, survey
+from tests.support.fleets import NODES
+
+
+def litter(asked, effective):
+    """With one model whose `args` ask for a minimum, which an override may change."""
+    args = {"source": "m.gguf", "autoscaling": {"min_replicas": asked}}
+    root = {"deployment_config": {"user_config": {MARK: args}}}
+    scaling = {"autoscaling_config": {"min_replicas": effective}}
+    replica = {"deployment_config": scaling, "replicas": [], "target_num_replicas": effective}
+    app = {"status": "RUNNING", "last_deployed_time_s": 0}
+    app["deployments"] = {"Model": root, "Replica": replica}
+    details = {"applications": {"m": app}, "http_options": {"host": "127.0.0.1", "port": 1}}
+    notices = Notices(keys=("spare/lost-node", f"spare/{NODES[0].id}"))
+    return survey(details, notices, NODES, ()).litter
+
+
+@pytest.mark.parametrize(("asked", "effective"), [(0, 0), (0, 2), (1, 0)])
+def test_a_spare_stays_while_anything_would_ask_for_it_again(asked, effective):
+    assert litter(asked, effective) == ("spare/lost-node",)
+
+
+def test_a_spare_goes_when_no_model_idles_at_zero():
+    assert len(litter(1, 1)) == 2
