@@ -13,7 +13,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && install -d -o 1000 -g 1000 /data /home/drover
 
-# pip compiles bytecode as it installs, which halves a replica's start from zero.
+# pip compiles bytecode as it installs, which halves the time that a worker takes to start.
 WORKDIR /opt/drover
 COPY requirements/serve.txt requirements/
 RUN python3 -m venv venv \

@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONFIG ?= configs/default.yaml
 BIN := .venv/bin
 UV := $(or $(shell command -v uv),.uv/bin/uv)
-# Bytecode halves a replica's start from zero.
+# Bytecode halves the time that a worker takes to start.
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode
 
 .PHONY: serve setup test test-cluster test-local lint soak bench lock clean
