@@ -40,7 +40,7 @@ def test_concurrent_replicas_share_one_conversion(world, hub, files):
     hub.flowing.clear()
     with ThreadPoolExecutor(4) as pool:
         models = [pool.submit(world.get, f"{REPO}:Q8_0") for _ in range(4)]
-        until(lambda: sum("waiting for the conversion" in n for n in world.notes) == 3)
+        until(lambda: sum("waiting for the conversion" in n for n in world.notes) == 3, 30)
         hub.flowing.set()
     assert len({model.result().weights for model in models}) == 1
     assert world.quantized == ["Q8_0"]

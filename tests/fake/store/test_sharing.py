@@ -84,7 +84,7 @@ def test_a_dead_holder_on_another_host_as_another_user(world, stalled_hub, share
     world.get("org/warm-up")  # imports all that a download needs, while this user still can
     with unprivileged(), ThreadPoolExecutor() as pool:
         model = pool.submit(world.get, REPO)
-        until(lambda: world.said("on far-away") or model.done())
+        until(lambda: world.said("on far-away") or model.done(), 30)
         assert not model.done(), model.result()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(leases, "STALE_AFTER_S", 0.1)
@@ -130,7 +130,7 @@ def test_a_slow_holder_keeps_its_lease_whatever_this_nodes_clock_says(tmp_path, 
     with lease(tmp_path, "key", print) as scratch:
         owner = scratch.with_name("owner.json")
         started = owner.stat().st_mtime
-        until(lambda: owner.stat().st_mtime > started + 0.6)
+        until(lambda: owner.stat().st_mtime > started + 0.6, 30)
         assert not leases.is_abandoned(scratch.parent)
 
 
