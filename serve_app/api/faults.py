@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 TEMPLATE_REFUSED = "template_refused"
 GAVE_UP = "failover_exhausted"
+REPLACEMENT = "\ufffd"
 
 _TYPES = {
     401: "authentication_error",
@@ -24,6 +25,8 @@ _TYPES = {
 }
 _TEMPLATE = re.compile(r"Jinja Exception: (.*)|While executing .*\nError: (.*)", re.DOTALL)
 _TOO_LONG = re.compile(r"input \((\d+) tokens\) is (?:too large|larger)")
+# These go on to quote the model's output, whose words must not be taken for the engine's.
+_UNPARSED = re.compile(r"Failed to parse input at pos \d+")
 # What the engine answers with a 500 although the request is at fault.
 _MISTAKE = re.compile(
     r"json\.exception\.type_error|json_schema|JSON schema|grammar|Failed to parse (messages|tool)"
@@ -40,6 +43,12 @@ class BodyTimeout(DroverError):
 class WrongMethod(DroverError):
     status = 405
     code = "method_not_allowed"
+
+
+class StrayByte(DroverError):
+    """The model wrote bytes that are not UTF-8, at which older engines give up."""
+
+    code = "engine_error"
 
 
 def openai_error(error: DroverError) -> Json:
@@ -99,6 +108,13 @@ def from_engine(status: int, reply: Any, context: int) -> DroverError:
     message = str(detail.get("message") or f"status {status}")
     if "n_prompt_tokens" in detail:
         return context_exceeded(detail.get("n_ctx") or context, detail["n_prompt_tokens"])
+    if _UNPARSED.match(message):
+        if REPLACEMENT in message:
+            return StrayByte(
+                "The model wrote bytes that are not UTF-8, and this build of llama.cpp stops at "
+                "them. Send the request again, or use a newer build."
+            )
+        return DroverError(f"The engine failed: {message[:1000]}", code="engine_error")
     if match := _TOO_LONG.search(message):
         return context_exceeded(context, int(match[1]))
     if match := _TEMPLATE.search(message):

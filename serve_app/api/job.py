@@ -171,7 +171,11 @@ class Job:
             )
         self.record.failovers = losses
         self._lost, self._lost_at = replica, now
-        self._deadline, self._pauses = now + timeout_s, 0
+        self.renew()
+
+    def renew(self) -> None:
+        """Give the next attempt a whole `queue_timeout_s`, since this one did get a slot."""
+        self._deadline, self._pauses = time.monotonic() + self.model.config.queue_timeout_s, 0
 
     async def fetch(self, order: Order) -> Any:
         """The engine's whole JSON reply, from whichever replica lives to give it."""

@@ -90,6 +90,13 @@ class EngineBackend:
         self._engines = {}
 
     def add(self, name, weights, task="generate", context=512, **settings):
+        given = settings.get("engine_args", [])
+        # So that a request with no seed of its own samples alike in every run.
+        settings["engine_args"] = [
+            "--seed",
+            "1",
+            *(given.split() if isinstance(given, str) else given),
+        ]
         config = ModelConfig.parse({"source": str(weights), "context": context} | settings)
 
         async def start():

@@ -53,6 +53,10 @@ class ChatGeneration(Generation):
     def finish(self, out: list[Json]) -> None:
         self._choice({}, {"index": 0, "finish_reason": "length"}, out)
 
+    def insert(self, text: str, out: list[Json]) -> None:
+        field = "reasoning_content" if self._reasoning and not self._content else "content"
+        self._choice({}, {"index": 0, "delta": {field: text}}, out)
+
     def continued(self) -> Json:
         messages = list(self.order.body["messages"])
         prefilled = messages[-1]["role"] == "assistant"

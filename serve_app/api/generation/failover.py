@@ -1,5 +1,6 @@
 """Running a generation to its end, on as many engines as that takes."""
 
+import itertools
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import TypeVar
@@ -12,6 +13,7 @@ from serve_app.api.sse import EventParser
 from serve_app.errors import BadRequest, DroverError, EngineLost
 
 G = TypeVar("G", bound=Generation)
+MAX_STRAY_BYTES = 16
 
 
 async def follow(
@@ -57,11 +59,11 @@ async def follow(
 async def collect(make: Callable[[], G]) -> tuple[G, list[Json]]:
     """All the events of a reply that is not streamed. A cut one starts again."""
     generation = make()
-    job = generation.job
+    job, streamed = generation.job, generation.needs_stream()
     while True:
         events: list[Json] = []
         try:
-            if generation.needs_stream() and (order := generation.next_order()):
+            if streamed and (order := generation.next_order()):
                 async with aclosing(_attempt(generation, order)) as batches:
                     async for batch in batches:
                         events += batch
@@ -74,6 +76,11 @@ async def collect(make: Callable[[], G]) -> tuple[G, list[Json]]:
             if error.code == faults.GAVE_UP:
                 raise
             await job.recover(error)
+        except faults.StrayByte:
+            if streamed or generation.obstacle():
+                raise
+            streamed = True  # Only a stream gives the text that came before it.
+            job.renew()
         except BadRequest as error:
             if not generation.repair(error):
                 raise
@@ -84,6 +91,39 @@ async def collect(make: Callable[[], G]) -> tuple[G, list[Json]]:
 
 
 async def _attempt(generation: Generation, order: Order) -> AsyncGenerator[list[Json], None]:
+    """Where the engine stops at a stray byte, this marks the place and has it go on."""
+    stray: faults.StrayByte | None = None
+    for strays in itertools.count():
+        try:
+            async with aclosing(_stream(generation, order)) as batches:
+                async for events in batches:
+                    yield events
+            return
+        except faults.StrayByte as error:
+            if strays == MAX_STRAY_BYTES or generation.obstacle():
+                raise
+            stray = error
+        except BadRequest as error:
+            if stray is None:
+                raise
+            if error.code != "context_length_exceeded":
+                raise stray from None
+            break
+        marks: list[Json] = []
+        generation.insert(faults.REPLACEMENT, marks)
+        if marks:
+            yield marks
+        if generation.stopped or not (onward := generation.next_order()):
+            break
+        order = onward
+        generation.job.renew()
+    if not generation.finished:
+        last: list[Json] = []
+        generation.finish(last)
+        yield last
+
+
+async def _stream(generation: Generation, order: Order) -> AsyncGenerator[list[Json], None]:
     job, parser = generation.job, EventParser()
     try:
         async with job.call(order) as reply:

@@ -42,6 +42,10 @@ class Generation(ABC):
         """Append the event of a reply that has run out of tokens."""
 
     @abstractmethod
+    def insert(self, text: str, out: list[Json]) -> None:
+        """Append the event of a token that the engine wrote and could not send."""
+
+    @abstractmethod
     def continued(self) -> Json:
         """The fields that make the engine start after the text already sent."""
 

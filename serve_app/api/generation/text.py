@@ -48,6 +48,9 @@ class TextGeneration(Generation):
     def finish(self, out: list[Json]) -> None:
         self.feed({"choices": [{"index": 0, "text": "", "finish_reason": "length"}]}, out)
 
+    def insert(self, text: str, out: list[Json]) -> None:
+        self.feed({"choices": [{"index": 0, "text": text}]}, out)
+
     def continued(self) -> Json:
         self._held.clear()
         return _after(self.order, "".join(self._text))
@@ -91,6 +94,9 @@ class NativeGeneration(Generation):
     def finish(self, out: list[Json]) -> None:
         self.feed({"index": 0, "content": "", "stop": True, "stop_type": "limit"}, out)
 
+    def insert(self, text: str, out: list[Json]) -> None:
+        self.feed({"index": 0, "content": text, "stop": False}, out)
+
     def continued(self) -> Json:
         return _after(self.order, "".join(self._text))
 
@@ -107,6 +113,15 @@ def merge_text(events: list[Json]) -> list[Json]:
         for name, values in (event["logprobs"] or {}).items():
             choice["logprobs"][name] += values
     return [choices[index] for index in sorted(choices)]
+
+
+def merge_native(events: list[Json]) -> Json:
+    """A whole reply."""
+    reply = events[-1] | {"content": "".join(event.get("content", "") for event in events)}
+    for name in ("tokens", "completion_probabilities"):
+        if items := [item for event in events for item in event.get(name, ())]:
+            reply[name] = items
+    return reply
 
 
 def _after(order: Order, text: str) -> Json:

@@ -6,7 +6,7 @@ from typing import Any
 from serve_app.api import prefixes
 from serve_app.api.body import Json
 from serve_app.api.generation.failover import collect, follow
-from serve_app.api.generation.text import NativeGeneration
+from serve_app.api.generation.text import NativeGeneration, merge_native
 from serve_app.api.job import Job, Order
 from serve_app.api.request import sampling
 from serve_app.api.request.fields import Fields
@@ -103,8 +103,8 @@ async def _generate(
 
     if stream:
         return Stream(follow(make(), encode, bytes))
-    _, (reply,) = await collect(make)
-    return _picked(reply, wanted)
+    _, events = await collect(make)
+    return _picked(merge_native(events), wanted)
 
 
 def _picked(reply: Json, paths: list[str]) -> Json:

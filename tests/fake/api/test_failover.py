@@ -1,3 +1,6 @@
+import json
+import re
+
 import anthropic
 import openai
 import pytest
@@ -16,6 +19,7 @@ from tests.support.scripted_backend import TEXT as SCRIPT
 
 ASK = {CHAT: {"messages": user("go")}, TEXT: {"prompt": "go"}}
 EVERY_EVENT = range(len(TOKENS) + 5)
+MARK = "\ufffd"
 WEATHER = [{"type": "function", "function": {"name": "weather"}}]
 
 
@@ -181,6 +185,47 @@ def test_a_request_that_crashes_engines_is_given_up(api, stream):
     assert error_of(response, 503)["code"] == "failover_exhausted"
     assert response.headers["x-should-retry"] == "false"
     assert len(api.backend.calls) == 3
+
+
+def unparsed(output):
+    return json.dumps(
+        {"error": {"code": 500, "message": f"Failed to parse input at pos 0: {output}"}}
+    )
+
+
+def stray_after(api, path, count):
+    """The stream of an older engine whose model writes a stray byte after that many events."""
+    pieces = api.backend.recite(path, ASK.get(path, ASK[TEXT]) | {"stream": True})
+    return Raw(200, [*pieces[:count], f"data: {unparsed(MARK)}\n\n".encode()])
+
+
+@pytest.mark.parametrize("path", [CHAT, TEXT, "/completion"])
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_reply_goes_on_after_a_stray_byte(api, path, stream):
+    api.backend.script = [("content", text) for text in ("a", "b", MARK, "c")]
+    refused = [] if stream else [Raw(500, [unparsed(f"ab{MARK}c").encode()])]
+    arm(api, *refused, stray_after(api, path, 4 if path == CHAT else 3))
+    response = api.post(path, stream=stream, **ASK.get(path, ASK[TEXT]))
+    assert "".join(re.findall(r'"(?:content|text)":"([^"]*)"', response.text)) == f"ab{MARK}c"
+    record = api.record(response)
+    assert (record.status, record.failovers) == (200, 0)
+    assert (record.prompt_tokens, record.generated_tokens) == (PROMPT_TOKENS, 4)
+    assert not any(api.backend.avoided)
+
+
+def test_stray_bytes_that_cannot_be_passed_are_named(api):
+    no_prefill = Raw(400, [b'{"error": {"message": "prefill is incompatible with thinking"}}'])
+    stray = stray_after(api, CHAT, 4)
+    for steps, settings in (([stray, no_prefill], {}), ([stray] * 17, {}), ([stray], {"n": 2})):
+        arm(api, *steps)
+        error = api.events(CHAT, **ASK[CHAT], **settings)[-1]["error"]
+        assert error["code"] == "engine_error" and "not UTF-8" in error["message"]
+        assert len(api.backend.calls) == len(steps)
+
+
+def test_the_models_own_words_are_not_read_as_the_clients_mistake(api):
+    arm(api, Raw(500, [unparsed("<tool_call> grammar must be").encode()]))
+    assert error_of(api.post(CHAT, **ASK[CHAT]), 500)["code"] == "engine_error"
 
 
 def test_one_death_seen_twice_counts_once(api):

@@ -30,6 +30,19 @@ def test_a_stream_outlives_its_engine(api, path, model):
     assert record.replica != response.headers["x-drover-replica"]
 
 
+def test_bytes_that_are_not_utf8_are_marked(api):
+    _, stray, _ = api.post("/tokenize", content="龘").json()["tokens"]  # One token for each byte.
+    steer, marks = {"logit_bias": {stray: 100}, "max_tokens": 3, "temperature": 0}, "\ufffd" * 3
+    for path, ask in ((CHAT, {"messages": user("Hi")}), (TEXT, {"prompt": "Hi"})):
+        whole, stream = api.whole(path, **ask, **steer), api.stream(path, **ask, **steer)
+        (choice,) = whole.choices
+        assert (choice.message.content if path == CHAT else choice.text) == stream.text() == marks
+        assert whole.usage.completion_tokens == stream.usage["completion_tokens"] == 3
+        assert choice.finish_reason == stream.finish() == "length"
+    native = api.post("/completion", prompt="Hi", **steer).json()
+    assert (native["content"], native["tokens_predicted"]) == (marks, 3)
+
+
 def test_a_long_request_holds_up_no_other_and_stops_when_its_client_leaves(api):
     with api.open(TEXT, **ASK[TEXT], max_tokens=480, ignore_eos=True) as background:
         assert api.whole(TEXT, **ASK[TEXT], max_tokens=1).choices
