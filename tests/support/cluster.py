@@ -202,7 +202,7 @@ class Cluster:
     def engines(self, name):
         """The engine's pid for each running replica."""
         cards = {r.id: r.card for r in self.view(name).running if r.card}
-        return {r: card.members[0].pid for r, card in cards.items() if card.members[0].pid}
+        return {r: m.pid for r, card in cards.items() for m in card.members[:1] if m.pid}
 
 
 @contextlib.contextmanager
@@ -228,12 +228,14 @@ def traffic(cluster, model, clients=1, pause_s=0.1, **body):
 
 
 @contextlib.contextmanager
-def midstream(cluster, model, tokens, path=CHAT, **body):
+def midstream(cluster, model, tokens, path=CHAT, word="", **body):
     """Runs the block once a stream has begun, and then checks that it ends whole.
 
     Yields a namespace with the `replica` that began it, and afterwards the `stream`.
+    `word` goes into the prompt, for the fake engine.
     """
-    body |= {"messages": user("Tell a story.")} if path == CHAT else {"prompt": "Once upon a time"}
+    text = f"{word} {'Tell a story.' if path == CHAT else 'Once upon a time'}".strip()
+    body |= {"messages": user(text)} if path == CHAT else {"prompt": text}
     body |= {"max_tokens": tokens, "ignore_eos": True, "stream_options": {"include_usage": True}}
     with cluster.clients(model).open(path, **body) as response:
         assert response.status_code == 200, response.read()

@@ -7,6 +7,7 @@ Faults are chosen by the --fake-* flags in FAKE_FLAGS, or by a word in the promp
     FAKE:crash    exit after three tokens
     FAKE:error    an error event after three tokens
     FAKE:stall    generate nothing ever again, while /health says 200
+    FAKE:hold     pause after eight tokens, until `release`
     FAKE:burn=S   use the CPU for S seconds within one batch
     FAKE:flood    write 20 MB to the log
 """
@@ -73,6 +74,10 @@ def inspect(pid):
         connection.sendall(b"GET /fake HTTP/1.1\r\nConnection: close\r\n\r\n")
         with connection.makefile("rb") as reply:
             return json.loads(reply.read().partition(b"\r\n\r\n")[2])
+
+
+def release(pid):
+    os.kill(pid, signal.SIGUSR1)
 
 
 def parse(argv):

@@ -9,6 +9,7 @@ import json
 import math
 import os
 import re
+import signal
 import sys
 import time
 import zlib
@@ -93,6 +94,8 @@ class Job:
         due = min(self.count, self.done + 256)
         if model.tps:
             due = min(due, int(elapsed * model.tps) + 1)
+        if "hold" in self.fault and model.holding and due > 8:
+            due, self.began = 8, now - self.prompt_s - 8 / (model.tps or math.inf)
         breaks = bool(self.fault) and bool(self.fault.keys() & {"crash", "error"})
         if breaks:
             due = min(due, 3)
@@ -199,7 +202,8 @@ class Model:
         self.prompt_tps = float(options.get("fake-prompt-tps", math.inf))
         self.pad = int(options.get("fake-pad", 0))
         self.waiting, self.running, self.prompts = [], {}, []
-        self.decodes, self.stalled, self.ticking = 0, False, False
+        self.decodes, self.stalled, self.ticking, self.holding = 0, False, False, True
+        signal.signal(signal.SIGUSR1, lambda *_: setattr(self, "holding", False))
 
     def submit(self, job):
         self.waiting.append(job)

@@ -1,6 +1,7 @@
 """Sleep, scale to zero, and more models than hardware."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from serve_app.cluster import controller
 from tests.support.api_clients import CHAT, TEXT, user
@@ -16,7 +17,7 @@ async def test_the_controller_can_be_made_to_run_a_round(shared):
 
 
 def test_a_model_sleeps_then_goes_to_zero_and_keeps_its_prompt_cache(cluster, tmp_path):
-    idle = {"sleep_after_s": 0.5, "scaling": {"downscale_to_zero_delay_s": 4}}
+    idle = {"sleep_after_s": 0.5, "scaling": {"downscale_to_zero_delay_s": 6}}
     cluster.put(model_app("lazy", on="large", replicas=(0, 1), kv_store=str(tmp_path), **idle))
     until(lambda: cluster.listed().get("lazy", {}).get("state") == "idle")
     clients, history = cluster.clients("lazy"), user(DOCUMENT)
@@ -31,10 +32,12 @@ def test_a_model_sleeps_then_goes_to_zero_and_keeps_its_prompt_cache(cluster, tm
         cached = reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
         return reply.headers["x-drover-replica"], cached
 
-    first, _ = turn()
-    pid = cluster.engines("lazy")[first]
+    with ThreadPoolExecutor(1) as pool:
+        opening = pool.submit(turn)
+        engines = until(lambda: cluster.engines("lazy"))  # Afterwards it may be asleep already.
+    first, _ = opening.result()
     cluster.wait("lazy", lambda view: view.model.state == "asleep")
-    assert not alive(pid)
+    assert not alive(engines[first])
     woken, cached = turn()
     assert woken == first and cached > 300
 

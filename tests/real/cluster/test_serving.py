@@ -2,7 +2,8 @@
 
 import base64
 import json
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -23,7 +24,7 @@ def test_routes_by_model_and_alias(shared):
     assert reply.model == "team/chat" and "Paris" in reply.choices[0].message.content
     assert len(sdk.embeddings.create(model="minilm", input="a cat").data[0].embedding) == 384
     message = shared.clients().anthropic.messages.create(
-        model="smollm2", messages=question, max_tokens=4
+        model="smollm2", messages=user("Tell a long story."), max_tokens=4
     )
     assert message.usage.output_tokens == 4
     assert error_of(shared.clients("nope").post(TEXT, prompt="a"), 404)["code"] == "model_not_found"
@@ -60,20 +61,18 @@ def test_a_body_past_the_stated_limit_is_refused(shared):
 @pytest.mark.parametrize("stream", [True, False])
 def test_clients_that_leave_stop_their_generation(shared, stream):
     body = {"model": "smollm2", "prompt": "Once", "max_tokens": 2000, "ignore_eos": True}
-    clients = shared.clients()
+    headers = {"authorization": f"Bearer {shared.key}", "content-type": "application/json"}
 
-    def ask_and_leave(_):
-        with pytest.raises(httpx.TimeoutException):
-            if stream:
-                with clients.http.stream("POST", TEXT, json=body | {"stream": True}, timeout=1.5):
-                    until(lambda: card(shared).queued > 0, 10)
-                    raise httpx.ReadTimeout("gave up")
-            clients.http.post(TEXT, json=body, timeout=1.5)
+    def load():
+        now = card(shared)
+        return now.busy, now.queued, shared.in_flight("smollm2")
 
-    # Four hold the slots, six wait in the replica, and the others in Serve's router.
-    with ThreadPoolExecutor(13) as pool:
-        leaving = pool.map(ask_and_leave, range(13))
-        until(lambda: card(shared).busy == 4, 10)
-        list(leaving)
+    # No client leaves before all have arrived, since the first to go would change the counts.
+    with ExitStack() as clients:
+        for _ in range(13):
+            client = clients.enter_context(closing(HTTPConnection("127.0.0.1", shared.port)))
+            client.request("POST", TEXT, json.dumps(body | {"stream": stream}), headers)
+        # Four hold the slots, six wait in the replica, and the others in Serve's router.
+        until(lambda: load() == (4, 6, 13), 10, what=load)
     until(lambda: card(shared).busy == card(shared).queued == 0, 8)
     until(lambda: shared.in_flight("smollm2") == 0, 5)

@@ -2,6 +2,7 @@
 
 import shutil
 
+from tests.support import fake_engine
 from tests.support.api_clients import TEXT, error_of
 from tests.support.cluster import alive, counted, midstream, model_app, traffic
 from tests.support.waiting import until
@@ -39,12 +40,13 @@ def test_without_room_the_old_replica_drains_and_requests_queue(cluster, fake):
     cluster.put(model_app("tight", **whole))
     (old,) = cluster.ready("tight").running
     with traffic(cluster, "tight") as served:
-        with midstream(cluster, "tight", 260) as seen:
+        with midstream(cluster, "tight", 120, word="FAKE:hold") as seen:
             cluster.put(model_app("tight", context=512, **whole))
             cluster.wait("tight", lambda view: any(r.stopping for r in view.replicas))
             assert alive(old.card.members[0].pid)
+            fake_engine.release(old.card.members[0].pid)
         until(lambda: served[-1] != old.id)
-    assert seen.stream.text() == counted(260)
+    assert seen.stream.text() == counted(120)
 
 
 def test_a_broken_model_says_why_and_recovers_when_the_cause_is_gone(cluster, chat_gguf, tmp_path):
