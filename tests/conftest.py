@@ -1,9 +1,10 @@
+import gc
 import os
 
 import pytest
 
 from serve_app.cluster.local import QUIET
-from tests.support import assets
+from tests.support import assets, fake_engine
 
 # Ray reads these when it is imported, which a test module may do.
 os.environ.update(QUIET)
@@ -14,6 +15,11 @@ for name in ("RAY_ADDRESS", "DROVER_API_KEYS", "DROVER_API_KEY", "DROVER_URL", "
     os.environ.pop(name, None)
 
 
+def pytest_collection_finish():
+    # Scanning all that the tests import pauses their event loops for longer than a short stall.
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def engine():
     return assets.binary()
@@ -22,6 +28,12 @@ def engine():
 @pytest.fixture(scope="session", params=assets.BUILDS)
 def each_engine(request):
     return assets.binary(request.param)
+
+
+@pytest.fixture(scope="session")
+def fake_env(tmp_path_factory):
+    """The environment that gives a model application the fake engine."""
+    return {"DROVER_LLAMA_SERVER": str(fake_engine.launcher(tmp_path_factory.mktemp("fake")))}
 
 
 @pytest.fixture(scope="session")

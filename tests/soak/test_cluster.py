@@ -41,17 +41,12 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-@pytest.fixture(scope="module")
-def fake(cluster):
-    return {"DROVER_LLAMA_SERVER": str(fake_engine.launcher(cluster.folder))}
-
-
 def ask(cluster, name):
     reply = cluster.clients(name).post(TEXT, prompt="a", max_tokens=1)
     assert reply.status_code == 200, reply.text
 
 
-def test_the_ingress_scales_with_its_load_and_loses_no_request(cluster, fake):
+def test_the_ingress_scales_with_its_load_and_loses_no_request(cluster, fake_env):
     def states():
         ingress = cluster.details()["applications"]["ingress"]["deployments"]["Ingress"]
         return [replica["state"] for replica in ingress["replicas"]]
@@ -60,7 +55,7 @@ def test_the_ingress_scales_with_its_load_and_loses_no_request(cluster, fake):
         reports = cluster.notices().traffic.values()
         return sum(report.models["paced"].requests > 0 for report in reports)
 
-    cluster.put(model_app("paced", env=fake, slots=32, engine_args="--fake-tps 20"))
+    cluster.put(model_app("paced", env=fake_env, slots=32, engine_args="--fake-tps 20"))
     cluster.ready("paced")
     with traffic(cluster, "paced"), midstream(cluster, "paced", 800) as seen:
         with traffic(cluster, "paced", 16, 0.01, max_tokens=20, ignore_eos=True):
@@ -104,9 +99,9 @@ def test_a_stream_outlives_the_whole_node_of_a_member(cluster):
         cluster.drop("wide")
 
 
-def test_a_node_keeps_one_spare_worker_for_as_long_as_a_model_may_need_it(cluster, fake):
+def test_a_node_keeps_one_spare_worker_for_as_long_as_a_model_may_need_it(cluster, fake_env):
     node, lazy = cluster.head.id, {"replicas": (0, 1), "scaling": {"downscale_delay_s": 4}}
-    cluster.put(model_app("plain", **lazy), model_app("gpu", gpus=1, env=fake, **lazy))
+    cluster.put(model_app("plain", **lazy), model_app("gpu", gpus=1, env=fake_env, **lazy))
     until(lambda: {"plain", "gpu"} <= cluster.listed().keys())
     first = cluster.spare(node)
     ask(cluster, "plain")
@@ -137,9 +132,9 @@ def test_a_node_keeps_one_spare_worker_for_as_long_as_a_model_may_need_it(cluste
     until(lambda: not alive(last), 30)
 
 
-def test_a_scale_down_lets_streams_finish_until_the_drain_limit(cluster, fake):
+def test_a_scale_down_lets_streams_finish_until_the_drain_limit(cluster, fake_env):
     scaling = {"initial_replicas": 2, "target_ongoing_requests": 100, "downscale_delay_s": 10}
-    pair = {"env": fake, "engine_args": "--fake-tps 20", "slots": 1, "scaling": scaling}
+    pair = {"env": fake_env, "engine_args": "--fake-tps 20", "slots": 1, "scaling": scaling}
     cluster.put(model_app("pair", replicas=(1, 2), **pair))
     cluster.ready("pair", 2)
     engines = cluster.engines("pair")
@@ -150,7 +145,7 @@ def test_a_scale_down_lets_streams_finish_until_the_drain_limit(cluster, fake):
     assert one.stream.text() == other.stream.text() == counted(400)
     assert not [line for line in cluster.logged('"pair"') if '"failovers":0' not in line]
 
-    cluster.put(model_app("hasty", env=fake, engine_args="--fake-tps 5", drain_timeout_s=1))
+    cluster.put(model_app("hasty", env=fake_env, engine_args="--fake-tps 5", drain_timeout_s=1))
     cluster.ready("hasty")
     (pid,) = cluster.engines("hasty").values()
     with cluster.clients("hasty").open(TEXT, prompt="a", max_tokens=500, ignore_eos=True) as reply:

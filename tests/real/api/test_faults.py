@@ -16,15 +16,15 @@ def test_a_stream_outlives_its_engine(api, path, model):
     ask = ASK[path] | {"model": model, "temperature": 0}
     prompt_tokens = api.whole(path, **ask, max_tokens=1).usage.prompt_tokens
     events = []
-    with api.open(path, **ask, max_tokens=28, stream_options={"include_usage": True}) as response:
+    with api.open(path, **ask, max_tokens=56, stream_options={"include_usage": True}) as response:
         for event in events_in(response.iter_lines()):
             events.append(event)
             if len(events) == 5:
                 api.backend.kill(model)
     stream = Streamed.of(events)
     # Each character of the count is one token.
-    assert (stream.text(), stream.finish()) == (COUNTED[:28], "length")
-    assert (stream.usage["prompt_tokens"], stream.usage["completion_tokens"]) == (prompt_tokens, 28)
+    assert (stream.text(), stream.finish()) == (COUNTED[:56], "length")
+    assert (stream.usage["prompt_tokens"], stream.usage["completion_tokens"]) == (prompt_tokens, 56)
     record = api.record(response)
     assert record.failovers == 1
     assert record.replica != response.headers["x-drover-replica"]

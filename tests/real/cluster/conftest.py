@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import assets, fake_engine
+from tests.support import assets
 from tests.support.cluster import Cluster, ingress_app, model_app
 from tests.support.waiting import until
 
@@ -42,9 +42,3 @@ def cluster(shared):
     if added:
         shared.drop(*added)
         until(lambda: not added & shared.details()["applications"].keys())
-
-
-@pytest.fixture(scope="session")
-def fake(tmp_path_factory):
-    """The environment that gives a model application the fake engine."""
-    return {"DROVER_LLAMA_SERVER": str(fake_engine.launcher(tmp_path_factory.mktemp("fake")))}

@@ -37,9 +37,9 @@ def test_streams_survive_a_dead_engine_a_frozen_one_and_a_dead_replica(cluster):
     until(lambda: cluster.in_flight("twins") == 0)
 
 
-def test_a_stream_continues_exactly_on_the_replacement_when_its_node_dies(cluster, fake):
+def test_a_stream_continues_exactly_on_the_replacement_when_its_node_dies(cluster, fake_env):
     doomed = cluster.add_node("spare", num_cpus=1).wait()
-    cluster.put(model_app("mover", on="spare", env=fake, engine_args="--fake-tps 50"))
+    cluster.put(model_app("mover", on="spare", env=fake_env, engine_args="--fake-tps 50"))
     cluster.ready("mover")
     (pid,) = cluster.engines("mover").values()
     heir = cluster.add_node("spare", num_cpus=1).wait()

@@ -34,8 +34,8 @@ def test_a_name_in_use_is_refused(shared):
     assert shared.details()["applications"].keys() == shared.apps.keys()
 
 
-def test_a_model_that_cannot_start_ends_the_launcher_with_the_reason(shared, fake):
-    broken = model_app("broken", env=fake, engine_args="--fake-log 'bad luck' --fake-exit 7")
+def test_a_model_that_cannot_start_ends_the_launcher_with_the_reason(shared, fake_env):
+    broken = model_app("broken", env=fake_env, engine_args="--fake-log 'bad luck' --fake-exit 7")
     file = shared.write("broken.yaml", [broken])
     done = shared.run("drover", "serve", file, "--address", shared.address, check=False)
     assert done.returncode == 1

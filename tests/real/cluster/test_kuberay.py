@@ -28,10 +28,10 @@ def ingress_replicas(cluster, count):
 
 
 @pytest.fixture
-def deployed(cluster, fake):
+def deployed(cluster, fake_env):
     apps = {app["name"]: app for app in load(KUBERAY).apps}
     apps["chat"]["args"]["source"] = assets.CHAT
-    apps["chat"]["runtime_env"] = {"env_vars": fake}  # The GPUs here are only declared.
+    apps["chat"]["runtime_env"] = {"env_vars": fake_env}  # The GPUs here are only declared.
     apps["embed"]["args"]["source"] = assets.EMBED
     standing = cluster.apps["ingress"]
     cluster.put(*apps.values())

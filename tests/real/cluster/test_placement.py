@@ -42,10 +42,10 @@ def test_a_node_with_more_ray_cpus_than_cores_limits_threads_and_does_not_pin(sh
     assert os.sched_getaffinity(member.pid) == os.sched_getaffinity(0)
 
 
-def test_gpu_grants(cluster, fake):
+def test_gpu_grants(cluster, fake_env):
     cluster.put(
-        model_app("halves", gpus=0.5, replicas=(2, 2), env=fake, accelerator_type="L4"),
-        model_app("pair", gpus=2, env=fake),
+        model_app("halves", gpus=0.5, replicas=(2, 2), env=fake_env, accelerator_type="L4"),
+        model_app("pair", gpus=2, env=fake_env),
         model_app("blind", gpus=1, env={"DROVER_LLAMA_SERVER": str(assets.binary().path)}),
         model_app("huge", gpus=8, queue_timeout_s=0.5),
     )

@@ -35,8 +35,8 @@ def test_with_room_the_replacement_warms_first_and_a_bad_update_changes_nothing(
     assert cluster.engines("smollm2") == bystanders
 
 
-def test_without_room_the_old_replica_drains_and_requests_queue(cluster, fake):
-    whole = {"on": "small", "cpus": 2, "env": fake, "engine_args": "--fake-tps 20"}
+def test_without_room_the_old_replica_drains_and_requests_queue(cluster, fake_env):
+    whole = {"on": "small", "cpus": 2, "env": fake_env, "engine_args": "--fake-tps 20"}
     cluster.put(model_app("tight", **whole))
     (old,) = cluster.ready("tight").running
     with traffic(cluster, "tight") as served:
