@@ -53,9 +53,14 @@ class Journal:
     def read(self) -> Iterator[tuple[int, Result, bytes]]:
         """Each result, its line's number and its bytes. Changes nothing."""
         self._end, first = 0, True
-        with self._failing("read"), open(self._fd, "rb", closefd=False) as file:
+        # As Latin-1 text, every byte is kept and a line may also end at a lone CR.
+        with (
+            self._failing("read"),
+            open(self._fd, encoding="latin-1", newline="", closefd=False) as file,
+        ):
             file.seek(0)
-            for number, line in enumerate(_lines(file), 1):
+            for number, text in enumerate(_lines(file), 1):
+                line = text.encode("latin-1")
                 if result := read_result(line):
                     if result.version > VERSION:
                         raise ConfigError(f"a later release of Drover wrote {self.path}; use that")
@@ -136,10 +141,10 @@ def _is_at(fd: int, path: Path) -> bool:
     return path.exists() and os.path.samestat(os.fstat(fd), path.stat())
 
 
-def _lines(file: IO[bytes]) -> Iterator[bytes]:
+def _lines(file: IO[str]) -> Iterator[str]:
     # The first read is short, so a huge foreign file is refused without being loaded.
     start = file.readline(2**16)
-    if b"batch_req_drover" in start and not start.endswith(b"\n"):
+    if "batch_req_drover" in start and not start.endswith(("\n", "\r")):
         start += file.readline(_LONGEST_LINE)
     yield start
-    yield from iter(lambda: file.readline(_LONGEST_LINE), b"")
+    yield from iter(lambda: file.readline(_LONGEST_LINE), "")

@@ -1,5 +1,6 @@
 """The lines of a batch's output, in OpenAI's format."""
 
+import json
 import re
 from typing import Any, NamedTuple
 
@@ -68,12 +69,19 @@ def read_result(line: bytes) -> Result | None:
 
 
 def is_torn(tail: bytes, *, first: bool) -> bool:
-    """Whether the end of a file could be one of these lines, cut short."""
+    """Whether the end of a file could be one of these lines, cut short, and nothing more."""
     # After a power cut, blocks that were never written read as zeros.
     written, _, rest = tail.partition(b"\0")
-    if tail.endswith(b"\n") or (first and not written):
+    if tail.endswith((b"\n", b"\r")) or tail.count(_START) > 1 or (first and not written):
         return False
     # UTF-16 and binary files have zeros too, and with no earlier line nothing says this is ours.
     if first and len(written) < len(_START) and rest.strip(b"\0"):
         return False
-    return _START.startswith(written[: len(_START)])
+    if not _START.startswith(written[: len(_START)]):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(written.decode("latin-1"))
+    except (ValueError, RecursionError):
+        return True
+    # The object is closed, so only its line end can have been lost.
+    return read_result(written) is not None

@@ -128,6 +128,19 @@ def test_the_output_of_other_requests_is_left_alone(batch, entries, model):
     assert batch.out.read_bytes() == content
 
 
+@pytest.mark.parametrize("end", [b"\r", b"\r\n"])
+def test_an_output_saved_with_other_line_ends_reads_the_same(batch, endpoint, end):
+    batch.write(*prompts(2))
+    batch.run()
+    batch.out.write_bytes(content := batch.out.read_bytes().replace(b"\n", end))
+    batch.write(*prompts(2, start=5))
+    assert "answers no request" in batch.run(status=2).err
+    assert batch.out.read_bytes() == content
+    batch.write(*prompts(3))
+    batch.run()
+    assert (sorted(batch.by_id()), len(endpoint.seen)) == (["c0", "c1", "c2"], 3)
+
+
 def test_the_errors_of_another_batch_are_left_alone(batch):
     batch.write({"custom_id": "theirs"})
     batch.run(status=1)
@@ -143,6 +156,10 @@ def test_the_errors_of_another_batch_are_left_alone(batch):
         (lambda data: data.replace(b"drover1_", b"drover2_"), "a later release"),
         (lambda data: data + b"damage\n" + data, "out.jsonl:2: this line is damaged"),
         (lambda data: data + data, "out.jsonl:2: this is a second result"),
+        (lambda data: data + data[:-1] * 2, "out.jsonl:2: this line is damaged"),
+        (lambda data: data + data[:40] + data[:-1], "out.jsonl:2: this line is damaged"),
+        (lambda data: data[:-1] + data[:9], "did not write it"),
+        (lambda data: data[:-1].replace(b"p0", b"\xe9"), "did not write it"),
     ],
 )
 def test_an_edited_output_is_explained(batch, edit, message):
