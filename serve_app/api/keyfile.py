@@ -1,5 +1,6 @@
 """The YAML file of named API keys. No message here quotes its text, which is secret."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,8 +9,13 @@ from pydantic import Field, ValidationError, field_validator
 
 from serve_app.config.settings import KeyPath, Settings, dotted, problems
 from serve_app.config.text import read_text
-from serve_app.config.units import Count, Number, Text, Texts
+from serve_app.config.units import Count, Names, Number, Text
 from serve_app.errors import ConfigError
+
+_PLACEHOLDER = re.compile(r"\$\{\w[^}]*\}|^\$\(\w+\)$|^\$[A-Z_]+$")
+_NULLS = ("null", "Null", "NULL", "~")
+# A bare `models:` may be a list whose last entry was removed, which must not allow every model.
+_ABSENT = {"models": _NULLS, "requests_per_minute": (*_NULLS, ""), "max_concurrent": (*_NULLS, "")}
 
 
 class KeyEntry(Settings):
@@ -17,7 +23,7 @@ class KeyEntry(Settings):
     """Shown in logs and metrics."""
     key: Text
     """What the client sends."""
-    models: Texts | None = None
+    models: Names | None = None
     """The models that it may use, by name or alias. By default all."""
     requests_per_minute: Number | None = Field(default=None, gt=0)
     """The sustained rate. A minute's worth may come at once."""
@@ -32,6 +38,17 @@ class KeyEntry(Settings):
             raise ValueError("use printable ASCII only; look for curly quotes or invisible spaces")
         if value.lower() in ("null", "none", "~"):
             raise ValueError("this looks like a missing value; write the key itself")
+        if _PLACEHOLDER.search(value):
+            raise ValueError(
+                "this looks like a variable that was not expanded; write the key itself"
+            )
+        return value
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _names_some(cls, value: object) -> object:
+        if value in ("", []):
+            raise ValueError("this names no model; list some, or remove the field to allow all")
         return value
 
 
@@ -49,7 +66,11 @@ class _Loader(yaml.BaseLoader):
             if str(name.value) in seen:
                 raise yaml.MarkedYAMLError(problem="repeated", problem_mark=name.start_mark)
             seen.add(str(name.value))
-        return super().construct_mapping(node, deep)
+        mapping = super().construct_mapping(node, deep)
+        for name, value in node.value:
+            if value.value in _ABSENT.get(name.value, ()) and value.style is None:
+                del mapping[name.value]
+        return mapping
 
 
 def read_keys(path: Path) -> tuple[KeyEntry, ...]:
@@ -81,7 +102,7 @@ def _place(where: KeyPath) -> str:
 
 def _document(path: Path) -> Any:
     try:
-        return yaml.load(read_text(path), _Loader)
+        documents = list(filter(None, yaml.load_all(read_text(path), _Loader)))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         advice = (
@@ -92,3 +113,6 @@ def _document(path: Path) -> Any:
         raise ConfigError(f"{path}:{line}: {advice}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path} holds control characters; save it as plain text") from None
+    if len(documents) > 1:
+        raise ConfigError(f"{path} is divided by `---`; put every key in one list under `keys:`")
+    return documents[0] if documents else None

@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)
 _TOKENS = re.compile(r"(\d+)\s*k", re.IGNORECASE)
@@ -46,6 +46,24 @@ def _one_or_many(value: object) -> object:
     return (value,) if isinstance(value, str | int) else value
 
 
+def _listed(value: object) -> object:
+    if isinstance(value, str) and "," in value:
+        raise ValueError("write several as a list, in square brackets: [a, b]")
+    return _one_or_many(value)
+
+
+def name_fault(name: str) -> str | None:
+    """What a paste left in this name, so that no client would send the same."""
+    stray = next((c for c in name if not c.isprintable() or c in "“”"), None)
+    return stray and f"remove the invisible character or curly quote U+{ord(stray):04X}"
+
+
+def _typeable(name: str) -> str:
+    if fault := name_fault(name):
+        raise ValueError(fault)
+    return name
+
+
 def _words(value: object) -> object:
     if isinstance(value, str):
         return shlex.split(value)
@@ -60,4 +78,5 @@ Tokens = Annotated[int, BeforeValidator(_tokens)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(ge=0)]
 Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]
+Names = Annotated[tuple[Annotated[Text, AfterValidator(_typeable)], ...], BeforeValidator(_listed)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words)]

@@ -26,6 +26,22 @@ def test_keys_are_read_as_typed(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
+    ("line", "models"),
+    [
+        ("models: null", None),
+        ("models: ~", None),
+        ("models: 'null'", ("null",)),
+        ("requests_per_minute: null", None),
+        ("max_concurrent:", None),
+    ],
+)
+def test_a_null_limit_is_no_limit(tmp_path, line, models):
+    (tmp_path / "k").write_text(f"keys:\n- name: a\n  key: pa$$word\n  {line}\n---\n")
+    (entry,) = read_keys(tmp_path / "k")
+    assert (entry.models, entry.requests_per_minute, entry.max_concurrent) == (models, None, None)
+
+
+@pytest.mark.parametrize(
     ("text", "advice"),
     [
         ("keys:\n\t- {name: a, key: SECRET}", "k:2: .*tabs"),
@@ -41,6 +57,12 @@ def test_keys_are_read_as_typed(tmp_path, encoding):
         ("keys: [{name: a, key: ' '}]", "keys.0.key"),
         ("keys: [{name: a, key: null}]", "keys.0.key"),
         ("keys: [{name: a, key: SECRET}, {name: b, key: SECRET}]", "same key"),
+        ("keys:\n- name: a\n  key: ${SECRET}", "keys.0.key: .*not expanded"),
+        ("keys: [{name: a, key: $SECRET}]", "keys.0.key: .*not expanded"),
+        ("keys:\n- name: a\n  key: SECRET\n  models:", "keys.0.models: this names no model"),
+        ("keys: [{name: a, key: SECRET, models: []}]", "keys.0.models: this names no model"),
+        ("keys:\n- name: a\n  key: SECRET\n  models: a, b", r"keys.0.models: .*\[a, b\]"),
+        ("keys: [{name: a, key: b}]\n---\nkeys: [{name: c, key: SECRET}]", "divided by `---`"),
         ("version: 2\nkeys: [{name: a, key: SECRET}]", "version"),
     ],
 )
