@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from serve_app.config.settings import KeyPath, dotted
+from serve_app.config.syntax import NO_BREAK, explain, has_false_space
 from serve_app.config.text import read_text
 from serve_app.errors import ConfigError
 
@@ -24,35 +25,68 @@ class Document:
         return f"{self.name}:{self.lines[path]}" if path else self.name
 
 
+class _Constructor(yaml.constructor.SafeConstructor):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (AttributeError, LookupError, ValueError):
+            # PyYAML assumes that a value fits its tag, which `!!bool x` and 2024-13-45 do not.
+            kind = node.tag.rpartition(":")[2]
+            problem = f"this is not a valid {kind}; put the value in quotes, with no !! tag"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
 def read_document(path: Path) -> Document:
     text = read_text(path)
     try:
-        text = _serve_config_in(text) or text
+        roots = list(yaml.compose_all(text, yaml.SafeLoader))
+        if (embedded := _serve_config_in(roots, path)) is not None:
+            text = embedded
+            roots = list(yaml.compose_all(text, yaml.SafeLoader))
+        root = _only(roots, text, path)
         lines: dict[KeyPath, int] = {}
-        _index(yaml.compose(text, yaml.SafeLoader), (), lines, str(path), set())
-        return Document(str(path), yaml.safe_load(text), lines)
+        _index(root, (), lines, str(path), set())
+        return Document(str(path), root and _Constructor().construct_document(root), lines)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
-        problem = ", ".join(filter(None, (error.context, error.problem)))
-        if "\t" in "".join(text.split("\n")[line : line + 1]):
-            problem = "YAML does not allow a tab here; use spaces"
-        raise ConfigError(f"{path}:{line + 1}: {problem}") from None
+        line, problem = explain(error, text)
+        raise ConfigError(f"{path}:{line}: {problem}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(
-            f"{path}:{line}: remove the control character {error.character!r}"
+            f"{path}:{line}: remove the control character U+{error.character:04X}"
         ) from None
     except (RecursionError, ValueError) as error:
         raise ConfigError(f"{path}: this is not a usable YAML file: {error}") from None
 
 
-def _serve_config_in(text: str) -> str | None:
+def _serve_config_in(manifests: list[yaml.Node], path: Path) -> str | None:
     """A RayService's config, moved down so that its lines have the file's numbers."""
-    for manifest in yaml.compose_all(text, yaml.SafeLoader):
-        config = _child(_child(manifest, "spec"), "serveConfigV2")
-        if isinstance(config, yaml.ScalarNode):
-            return "\n" * (config.start_mark.line + (config.style == "|")) + str(config.value)
-    return None
+    found = None
+    for manifest in manifests:
+        kind, config = _child(manifest, "kind"), _child(_child(manifest, "spec"), "serveConfigV2")
+        if not (config or (kind and kind.value == "RayService")):
+            continue
+        where = f"{path}:{manifest.start_mark.line + 1}"
+        if found is not None:
+            raise ConfigError(f"{where}: this is a second RayService; give each its own file")
+        if not (isinstance(config, yaml.ScalarNode) and config.value):
+            raise ConfigError(
+                f"{where}: this RayService needs its Serve config as text, under `spec` and "
+                "`serveConfigV2: |`"
+            )
+        found = "\n" * (config.start_mark.line + (config.style == "|")) + str(config.value)
+    return found
+
+
+def _only(roots: list[yaml.Node], text: str, path: Path) -> yaml.Node | None:
+    if len(roots) > 1:
+        marker = text.find("\n---", roots[0].end_mark.index - 1) + 1
+        line = text.count("\n", 0, marker) + 1
+        raise ConfigError(
+            f"{path}:{line}: `---` starts a second document, and Serve reads only files with "
+            "one; remove it"
+        )
+    return roots[0] if roots else None
 
 
 def _child(node: yaml.Node | None, name: str) -> yaml.Node | None:
@@ -66,12 +100,16 @@ def _index(
     if id(node) in seen:
         return  # An alias: its lines are those of its anchor.
     seen.add(id(node))
-    if isinstance(node, yaml.SequenceNode):
+    if isinstance(node, yaml.ScalarNode):
+        if node.style is None and has_false_space(node.value):
+            raise ConfigError(f"{name}:{node.start_mark.line + 1}: {NO_BREAK}")
+    elif isinstance(node, yaml.SequenceNode):
         for position, item in enumerate(node.value):
             lines[*path, position] = item.start_mark.line + 1
             _index(item, (*path, position), lines, name, seen)
     elif isinstance(node, yaml.MappingNode):
         for key, value in node.value:
+            _index(key, path, {}, name, seen)
             here, line = (*path, str(key.value)), key.start_mark.line + 1
             if here in lines and key.value != "<<":
                 raise ConfigError(

@@ -3,6 +3,7 @@
 import pickle
 import socket
 import sys
+import textwrap
 
 import pytest
 
@@ -12,6 +13,7 @@ from serve_app.errors import TooManyRequests
 from tests.support.cluster import ROOT
 
 CLEAN = (ROOT / "configs/default.yaml").read_text()
+SERVICE = "kind: RayService\nspec:\n  serveConfigV2: |\n" + textwrap.indent(CLEAN, "    ")
 
 
 @pytest.fixture
@@ -49,10 +51,11 @@ def added(line):
         CLEAN.replace("\n", "\r").encode(),
         f"---\n{CLEAN}\n\n".encode(),
         changed("4096", '"4096"').encode(),
+        f"kind: Secret\n---\n{SERVICE}---\n".encode(),
         changed("4096", "4k").encode(),
         changed("[gpt-4o-mini]", "gpt-4o-mini").encode(),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_every_way_of_saving_reads_the_same(saved, tmp_path):
     (tmp_path / "c.yaml").write_bytes(saved)
@@ -87,6 +90,19 @@ def test_every_way_of_saving_reads_the_same(saved, tmp_path):
         (f"{CLEAN}    deployments: [{{name: replica}}]\n", "is called Replica"),
         ("", "needs a list under `applications`"),
         ("applications: [3]", "application 1: application: expected keys"),
+        (f"{CLEAN}\n---\n", "c.yaml:19: `---` starts a second document"),
+        (f"{SERVICE}---\n{SERVICE}", "c.yaml:22: this is a second RayService"),
+        ("a: b\n---\n" + SERVICE.replace("V2", ""), "c.yaml:3: this RayService needs its Serve"),
+        (SERVICE.replace("V2: |", "V2:"), "c.yaml:1: this RayService needs its Serve config as"),
+        (changed("slots: 4", "slots: !!bool x"), "c.yaml:15: this is not a valid bool"),
+        (added("revision: 2024-13-45"), "c.yaml:18: this is not a valid timestamp; put the"),
+        (changed("slots: 4", "slots:\xa04"), "c.yaml:15: YAML does not take a no-break space"),
+        (changed("port: 8000", "port:\xa08000"), "c.yaml:2: YAML does not take a no-break"),
+        (changed("      cpus", "\xa0\xa0cpus"), "c.yaml:16: YAML does not take a no-break"),
+        (added("\xa0gpus: 1"), "c.yaml:18: YAML does not take a no-break space"),
+        (added("chat_template: {{ x }}"), "if the value is text, put it in quotes"),
+        (changed("args: {}", "args:\n      cors_origins: *"), "is text, put it in quotes"),
+        (added("# \x1b"), "c.yaml:18: remove the control character U+001B"),
         ("a: [", "c.yaml:1:"),
         ("# é\n".encode("latin-1"), "c.yaml:1: this is not UTF-8"),
     ],
