@@ -1,5 +1,6 @@
 """YAML that remembers the line of each key, and refuses what YAML would silently drop."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,20 @@ class Document:
     name: str
     data: Any
     lines: dict[KeyPath, int]
+    root: yaml.Node | None = None
 
     def at(self, path: KeyPath) -> str:
         """`file:line` of the key, or of the nearest key above it."""
         while path and path not in self.lines:
             path = path[:-1]
         return f"{self.name}:{self.lines[path]}" if path else self.name
+
+    def integers(self, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+        """Each integer below this key, as it was typed, with its path from there."""
+        node = self.root
+        for part in path:
+            node = _children(node).get(part)
+        return _integers(node, (), set())
 
 
 class _Constructor(yaml.constructor.SafeConstructor):
@@ -46,7 +55,7 @@ def read_document(path: Path) -> Document:
         root = _only(roots, text, path)
         lines: dict[KeyPath, int] = {}
         _index(root, (), lines, str(path), set())
-        return Document(str(path), root and _Constructor().construct_document(root), lines)
+        return Document(str(path), root and _Constructor().construct_document(root), lines, root)
     except yaml.MarkedYAMLError as error:
         line, problem = explain(error, text)
         raise ConfigError(f"{path}:{line}: {problem}") from None
@@ -63,7 +72,8 @@ def _serve_config_in(manifests: list[yaml.Node], path: Path) -> str | None:
     """A RayService's config, moved down so that its lines have the file's numbers."""
     found = None
     for manifest in manifests:
-        kind, config = _child(manifest, "kind"), _child(_child(manifest, "spec"), "serveConfigV2")
+        fields = _children(manifest)
+        kind, config = fields.get("kind"), _children(fields.get("spec")).get("serveConfigV2")
         if not (config or (kind and kind.value == "RayService")):
             continue
         where = f"{path}:{manifest.start_mark.line + 1}"
@@ -89,9 +99,21 @@ def _only(roots: list[yaml.Node], text: str, path: Path) -> yaml.Node | None:
     return roots[0] if roots else None
 
 
-def _child(node: yaml.Node | None, name: str) -> yaml.Node | None:
-    pairs = node.value if isinstance(node, yaml.MappingNode) else ()
-    return next((value for key, value in pairs if key.value == name), None)
+def _children(node: yaml.Node | None) -> dict[str | int, yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return {str(key.value): value for key, value in node.value}
+    return dict(enumerate(node.value)) if isinstance(node, yaml.SequenceNode) else {}
+
+
+def _integers(
+    node: yaml.Node | None, path: KeyPath, seen: set[int]
+) -> Iterator[tuple[KeyPath, str]]:
+    if isinstance(node, yaml.ScalarNode) and node.tag.endswith(":int"):
+        yield path, node.value
+    elif id(node) not in seen:
+        seen.add(id(node))
+        for part, child in _children(node).items():
+            yield from _integers(child, (*path, part), seen)
 
 
 def _index(

@@ -1,6 +1,7 @@
 """A Serve config, and the Drover applications in it."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -15,6 +16,7 @@ from serve_app.errors import ConfigError
 
 INGRESS_PATH = "serve_app:build_ingress"
 MODEL_PATH = "serve_app:build_model"
+Integers = Iterable[tuple[KeyPath, str]]
 S = TypeVar("S", bound=Settings)
 
 
@@ -91,7 +93,8 @@ def parse(document: Document) -> ServeFile:
         )
     file, faults = ServeFile(document), list[str]()
     for position, app in enumerate(apps):
-        for path, text in _read_app(file, app):
+        integers = document.integers(("applications", position, "args"))
+        for path, text in _read_app(file, app, integers):
             name = app.get("name") if isinstance(app, dict) else None
             where = document.at(("applications", position, *path))
             key = dotted(path[1:] if path[:1] == ("args",) else path) if path else "application"
@@ -102,7 +105,7 @@ def parse(document: Document) -> ServeFile:
     return file
 
 
-def _read_app(file: ServeFile, app: object) -> Iterator[tuple[KeyPath, str]]:
+def _read_app(file: ServeFile, app: object, integers: Integers) -> Iterator[tuple[KeyPath, str]]:
     if not isinstance(app, dict):
         yield (), "expected keys such as `name` and `import_path`"
         return
@@ -115,18 +118,18 @@ def _read_app(file: ServeFile, app: object) -> Iterator[tuple[KeyPath, str]]:
     elif kind and not set(name).isdisjoint("/#"):
         yield ("name",), "Serve allows no / or # here; put such a name under `aliases`"
     elif kind == "ingress":
-        yield from _read_args(file.ingresses, name, IngressConfig, app)
+        yield from _read_args(file.ingresses, name, IngressConfig, app, integers)
     elif kind == "model":
         if app.get("route_prefix", "/") is not None:
             yield ("route_prefix",), "set this to null; a model is reached through the ingress"
-        yield from _read_args(file.models, name, ModelConfig, app)
+        yield from _read_args(file.models, name, ModelConfig, app, integers)
     elif str(import_path).startswith("serve_app"):
         advice = unknown_key(str(import_path), (INGRESS_PATH, MODEL_PATH))
         yield ("import_path",), advice.replace("unknown key", "no such builder")
 
 
 def _read_args(
-    into: dict[str, S], name: str, model: type[S], app: Mapping[str, Any]
+    into: dict[str, S], name: str, model: type[S], app: Mapping[str, Any], integers: Integers
 ) -> Iterator[tuple[KeyPath, str]]:
     for key in app.keys() & model.model_fields.keys():
         yield (key,), "indent this key under `args`"
@@ -135,6 +138,20 @@ def _read_args(
     except ValidationError as error:
         for path, text in problems(model, error):
             yield ("args", *path), text
+    # Serve parses the file for itself, so these can only be refused, not put right.
+    for path, typed in integers:
+        if re.match(r"[-+]?0.|.*:", typed):
+            advice = "put text in quotes, and write a number with no leading zero or colon"
+            yield ("args", *path), f"YAML reads this as a number in another base; {advice}"
+        elif re.search(r"[_+]", typed) and name in into and not _is_number(into[name], path):
+            yield ("args", *path), "YAML reads this as a number, and changes it; put it in quotes"
+
+
+def _is_number(settings: Settings, path: KeyPath) -> bool:
+    value: object = settings.model_dump()
+    for part in path:
+        value = value.get(part) if isinstance(value, dict) else None
+    return isinstance(value, int | float)
 
 
 def _clashes(file: ServeFile) -> Iterator[str]:

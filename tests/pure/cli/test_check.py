@@ -52,10 +52,12 @@ def added(line):
         f"---\n{CLEAN}\n\n".encode(),
         changed("4096", '"4096"').encode(),
         f"kind: Secret\n---\n{SERVICE}---\n".encode(),
+        changed("4096", "4_096").encode(),
+        f"{CLEAN}  - {{name: own, import_path: 'own:app', args: {{mode: 0644}}}}".encode(),
         changed("4096", "4k").encode(),
         changed("[gpt-4o-mini]", "gpt-4o-mini").encode(),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_every_way_of_saving_reads_the_same(saved, tmp_path):
     (tmp_path / "c.yaml").write_bytes(saved)
@@ -103,6 +105,11 @@ def test_every_way_of_saving_reads_the_same(saved, tmp_path):
         (added("chat_template: {{ x }}"), "if the value is text, put it in quotes"),
         (changed("args: {}", "args:\n      cors_origins: *"), "is text, put it in quotes"),
         (added("# \x1b"), "c.yaml:18: remove the control character U+001B"),
+        (added("revision: 0123456"), "c.yaml:18: smollm2: revision: YAML reads this as a number"),
+        (changed("4096", "04000"), "c.yaml:14: smollm2: context: YAML reads this as a number in"),
+        (changed("gpt-4o-mini", "a, 1:30"), "aliases.1: YAML reads this as a number in another"),
+        (changed("gpt-4o-mini", "1_0"), "aliases.0: YAML reads this as a number, and changes it"),
+        ("x-a: &a {revision: 0b11}\n" + added("<<: *a"), "revision: YAML reads this as a number"),
         ("a: [", "c.yaml:1:"),
         ("# é\n".encode("latin-1"), "c.yaml:1: this is not UTF-8"),
     ],
