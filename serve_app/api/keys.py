@@ -13,6 +13,7 @@ from pathlib import Path
 
 from serve_app.api.keyfile import KeyEntry, read_keys
 from serve_app.config.ingress import IngressConfig
+from serve_app.config.variables import listed
 from serve_app.errors import ConfigError, Unauthorized
 
 RELOAD_S = 1.0
@@ -135,11 +136,8 @@ def _is_loopback(host: str) -> bool:
 
 
 def _environment_keys() -> list[KeyEntry]:
-    value = os.environ.get("DROVER_API_KEYS")
-    if value is None:
-        return []
-    secrets = [secret for part in value.split(",") if (secret := part.strip())]
-    if not secrets:
+    secrets = listed("DROVER_API_KEYS")
+    if not secrets and "DROVER_API_KEYS" in os.environ:
         raise ConfigError("DROVER_API_KEYS is set but holds no key; give it one, or unset it")
     try:
         return [KeyEntry.parse({"name": f"env-{n}", "key": s}) for n, s in enumerate(secrets, 1)]

@@ -12,6 +12,7 @@ import typer
 from serve_app.cli.output import say, warn
 from serve_app.config.bundle import MANIFEST, Bundle, BundleError, active_bundle
 from serve_app.config.file import ServeFile, load
+from serve_app.config.variables import variable
 from serve_app.errors import ConfigError, DroverError
 
 _GPU_BACK_END = re.compile(r"ggml-(cuda|hip|vulkan|sycl|musa|cann|opencl|metal)")
@@ -45,7 +46,7 @@ def bundle(
 def require_bundled(file: ServeFile) -> None:
     """With DROVER_BUNDLE set, names in one error all that the config needs and the bundle lacks."""
     if active := active_bundle():
-        own_engine = bool(os.environ.get("DROVER_LLAMA_SERVER", "").strip())
+        own_engine = bool(variable("DROVER_LLAMA_SERVER"))
         damage = list(active.damage([*active.manifest.files, *active.manifest.links]))
         _refuse([*_gaps(file, active, engines=not own_engine)], damage)
 

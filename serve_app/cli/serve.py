@@ -17,6 +17,7 @@ from serve_app.cli.dropin.setup import is_configured
 from serve_app.cli.output import results, say, warn
 from serve_app.cli.runpod import ON_RUNPOD, work
 from serve_app.config.file import ServeFile, from_apps, load
+from serve_app.config.variables import variable
 from serve_app.engine import hardware
 from serve_app.errors import ConfigError, DroverError
 from serve_app.store.source import LocalSource, parse_source, shown
@@ -99,7 +100,7 @@ def _announce(file: ServeFile, url: str) -> None:
     chat = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
     route, body = examples.get(tasks.get(name), ("chat/completions", chat))
     key = ""
-    if os.environ.get("DROVER_API_KEYS"):
+    if variable("DROVER_API_KEYS"):
         key = ' -H "Authorization: Bearer ${DROVER_API_KEYS%%,*}"'
     elif any(ingress.api_keys_file for ingress in file.ingresses.values()):
         key = ' -H "Authorization: Bearer $DROVER_API_KEY"'

@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,6 +12,7 @@ from urllib.parse import quote, urlsplit
 import typer
 
 from serve_app.cli.output import results, warn
+from serve_app.config.variables import variable
 from serve_app.errors import ConfigError, DroverError
 from serve_app.jobs.endpoint import find_key, locate, ray_address
 
@@ -96,7 +96,7 @@ def _watch_table(readings: Iterator["Status | DroverError"]) -> None:
 
 @contextlib.contextmanager
 def _reader(url: str | None, address: str | None) -> Iterator[Reader]:
-    if url or (not address and os.environ.get("DROVER_URL")):
+    if url or (not address and variable("DROVER_URL")):
         yield partial(_over_http, locate(url), find_key())
         return
     from serve_app.cluster import deploy

@@ -1,7 +1,6 @@
 """A config brought up until it serves, and taken down when its user is done."""
 
 import contextlib
-import os
 import ssl
 import time
 import urllib.request
@@ -13,6 +12,7 @@ from serve_app.cluster import deploy, discovery
 from serve_app.cluster.fleet import Fleet, overbooked
 from serve_app.cluster.survey import Details, failure
 from serve_app.config.file import ServeFile
+from serve_app.config.variables import variable
 from serve_app.errors import ConfigError, DroverError
 
 _HTTP_DEADLINE_S = 60
@@ -29,7 +29,7 @@ def launched(
             report("Using the cluster's own ingress, with its address, keys and limits")
         url = _wait_until_serving(file, added, report)
         wants_keys = any(ingress.api_keys_file for ingress in file.ingresses.values())
-        if (wants_keys or os.environ.get("DROVER_API_KEYS")) and _status(f"{url}/v1/models") == 200:
+        if (wants_keys or variable("DROVER_API_KEYS")) and _status(f"{url}/v1/models") == 200:
             raise ConfigError(
                 f"keys are set here, but the ingress at {url} asks for none. It reads them on its "
                 "own node: set DROVER_API_KEYS where Ray is started, or give it `api_keys_file`"

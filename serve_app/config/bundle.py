@@ -13,6 +13,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
+from serve_app.config.variables import variable
 from serve_app.errors import DroverError
 
 FORMAT = 1
@@ -131,5 +132,5 @@ class Bundle:
 
 def active_bundle() -> Bundle | None:
     """The bundle that this node takes its engines and models from, if the operator named one."""
-    named = os.environ.get(VARIABLE, "").strip()
+    named = variable(VARIABLE)
     return Bundle.open(Path(named)) if named else None

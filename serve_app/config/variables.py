@@ -1,5 +1,6 @@
 """Environment variables, read the way people type them into a form or an env file."""
 
+import os
 import re
 from collections.abc import Collection, Mapping
 
@@ -20,9 +21,7 @@ class Variables:
         return bool(self.text(name))
 
     def text(self, name: str, default: str = "") -> str:
-        value = self._environ.get(name, "").strip()
-        # Forms and `docker run --env-file` keep the quotes that a shell would remove.
-        return (value[1:-1].strip() if _QUOTED.fullmatch(value) else value) or default
+        return _unquoted(self._environ.get(name, "")) or default
 
     def flag(self, name: str, default: bool) -> bool:
         return self.choice(name, ("on", "off"), "on" if default else "off") == "on"
@@ -39,6 +38,22 @@ class Variables:
 
     def number(self, name: str, default: int, low: int, high: int = 2**31 - 1) -> int:
         return whole_number(name, self.text(name, str(default)), low, high)
+
+
+def variable(name: str) -> str:
+    """One of this process's variables, or "" if it is unset."""
+    return Variables(os.environ).text(name)
+
+
+def listed(name: str) -> list[str]:
+    """The comma-separated values of one of this process's variables."""
+    return list(filter(None, map(_unquoted, variable(name).split(","))))
+
+
+def _unquoted(value: str) -> str:
+    # Forms and `docker run --env-file` keep the quotes that a shell would remove.
+    value = value.strip()
+    return value[1:-1].strip() if _QUOTED.fullmatch(value) else value
 
 
 def whole_number(name: str, text: str, low: int, high: int = 2**31 - 1) -> int:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import re
 import shutil
 import sys
@@ -14,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 from serve_app.config.bundle import active_bundle
 from serve_app.config.home import offline
 from serve_app.config.records import read_record
+from serve_app.config.variables import variable
 from serve_app.engine.binary import Binary, probe
 from serve_app.engine.install import debian
 from serve_app.engine.install.export import export_engine
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 def find_engine(*, gpu: bool = False, report: Report | None = None, install: bool = True) -> Binary:
     """The engine for this node. With `install=False`, one that is missing is an error."""
     report = report or logger.info
-    if named := os.environ.get(_VARIABLE, "").strip():
+    if named := variable(_VARIABLE):
         return _named_engine(named, report, install)
     if bundle := active_bundle():
         return probe(bundle.engine(gpu), "DROVER_BUNDLE")
@@ -176,7 +176,7 @@ def _named_engine(named: str, report: Report, install: bool) -> Binary:
 
 def _expected_sha256() -> str:
     # Release pages show "sha256:HEX", and sha256sum prints "HEX  FILE".
-    text = os.environ.get(f"{_VARIABLE}_SHA256", "").strip().lower().removeprefix("sha256:")
+    text = variable(f"{_VARIABLE}_SHA256").lower().removeprefix("sha256:")
     if text and not re.match(r"[0-9a-f]{64}(\s|$)", text):
         raise EngineError(f"{_VARIABLE}_SHA256 must be 64 hexadecimal digits, as sha256sum prints")
     return text[:64]

@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
+from serve_app.config.variables import listed, variable
 from serve_app.errors import ConfigError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -22,7 +23,7 @@ def locate(url: str | None = None, address: str | None = None) -> str:
     """What was asked for, else what the environment says, else this machine's default."""
     if url and address:
         raise ConfigError("give the endpoint's URL or a Ray address, not both")
-    if not address and (url := url or os.environ.get("DROVER_URL")):
+    if not address and (url := url or variable("DROVER_URL")):
         return _base_url(url)
     if _in_ray():
         return _ask_cluster("auto")
@@ -42,9 +43,8 @@ def ray_address(given: str | None) -> str | None:
 
 
 def find_key() -> str | None:
-    own = os.environ.get("DROVER_API_KEY", "").strip()
-    listed = (key.strip() for key in os.environ.get("DROVER_API_KEYS", "").split(","))
-    key = own or next(filter(None, listed), None)
+    own = variable("DROVER_API_KEY")
+    key = own or next(iter(listed("DROVER_API_KEYS")), None)
     if key and not key.isprintable():
         name = "DROVER_API_KEY" if own else "DROVER_API_KEYS"
         raise ConfigError(f"{name} holds a line break or another control character")

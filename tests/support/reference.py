@@ -157,7 +157,7 @@ def page():
         "## Environment variables\n\nReplicas read these from their node's environment. Secrets "
         "belong here or in a file, never in\n`args`, which Serve logs. `HF_TOKEN`, `HF_HOME`, "
         "`HF_HUB_CACHE`, `HF_ENDPOINT` and `HF_HUB_OFFLINE` work\nas in other Hugging Face "
-        "clients.\n",
+        "clients. Quotes or spaces around the value of a `DROVER_` variable are ignored.\n",
         _table(("variable", "meaning"), [(f"`{n}`", t) for n, t in sorted(VARIABLES.items())]),
         "## Commands\n\nThe exit status is 0 when done, 1 on failure, and 2 for bad usage or a bad "
         "config.\n",
