@@ -13,6 +13,7 @@ from pathlib import Path
 
 from serve_app.api.keyfile import KeyEntry, read_keys
 from serve_app.config.ingress import IngressConfig
+from serve_app.config.paths import absolute
 from serve_app.config.variables import listed
 from serve_app.errors import ConfigError, Unauthorized
 
@@ -40,7 +41,7 @@ class Keyring:
 
     def __init__(self, config: IngressConfig) -> None:
         self._salt = os.urandom(32)
-        self._path = Path(config.api_keys_file).expanduser() if config.api_keys_file else None
+        self._path = absolute(config.api_keys_file) if config.api_keys_file else None
         self._plain = self._index(_environment_keys())
         self._stamp = self._file_stamp()
         self._named = self._index(read_keys(self._path) if self._path else ())

@@ -12,6 +12,7 @@ import typer
 from serve_app.cli.output import say, warn
 from serve_app.config.bundle import MANIFEST, Bundle, BundleError, active_bundle
 from serve_app.config.file import ServeFile, load
+from serve_app.config.paths import absolute
 from serve_app.config.variables import variable
 from serve_app.errors import ConfigError, DroverError
 
@@ -123,7 +124,7 @@ def _refuse(gaps: list[str], damage: list[str]) -> None:
 def _warnings(file: ServeFile, bundle: Bundle) -> Iterator[str]:
     for name, config in file.models.items():
         for word in filter(None, (config.chat_template, *config.engine_args)):
-            if os.path.isfile(os.path.expanduser(word)):  # noqa: PTH111, PTH113 - never raise
+            if os.path.isfile(absolute(word)):  # noqa: PTH113 - never raises
                 yield f"{file.at(name, 'args')}: {word} is not bundled; put it on every node"
     if server := bundle.manifest.engines.get("gpu"):
         home = "/".join(server.split("/")[:2]) + "/"

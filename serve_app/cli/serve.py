@@ -17,6 +17,7 @@ from serve_app.cli.dropin.setup import is_configured
 from serve_app.cli.output import results, say, warn
 from serve_app.cli.runpod import ON_RUNPOD, work
 from serve_app.config.file import ServeFile, from_apps, load
+from serve_app.config.paths import absolute
 from serve_app.config.variables import variable
 from serve_app.engine import hardware
 from serve_app.errors import ConfigError, DroverError
@@ -73,8 +74,8 @@ def serve(
 
 def _one_model(source: str, gpus: float, *, alone: bool) -> ServeFile:
     parsed = parse_source(source)
-    if isinstance(parsed, LocalSource) and Path(parsed.path).expanduser().exists():
-        source = str(replace(parsed, path=str(Path(parsed.path).expanduser().absolute())))
+    if isinstance(parsed, LocalSource) and absolute(parsed.path).exists():
+        source = str(replace(parsed, path=str(absolute(parsed.path))))
     name = name_for(source)
     args: dict[str, Any] = {"source": source, "gpus": gpus, "aliases": [shown(source)]}
     if alone:

@@ -13,6 +13,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
+from serve_app.config.paths import absolute
 from serve_app.config.variables import variable
 from serve_app.errors import DroverError
 
@@ -72,7 +73,7 @@ class Bundle:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        folder = Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 - never raises
+        folder = absolute(folder)
         path = folder / MANIFEST
         try:
             record = json.loads(path.read_bytes())

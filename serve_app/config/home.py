@@ -4,12 +4,18 @@ import os
 from pathlib import Path
 
 from serve_app.config.variables import YES, variable
+from serve_app.errors import ConfigError
 
 
 def drover_home() -> Path:
-    if home := variable("DROVER_HOME"):
+    home = variable("DROVER_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/drover"
+    try:
         return Path(home).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "drover"
+    except RuntimeError:
+        # Left as it is, it would put gigabytes in a folder called ~name.
+        raise ConfigError(
+            f"{home} is in a home folder that this machine lacks; set DROVER_HOME to a full path"
+        ) from None
 
 
 def offline() -> bool:

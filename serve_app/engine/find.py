@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from serve_app.config.bundle import active_bundle
 from serve_app.config.home import offline
+from serve_app.config.paths import absolute
 from serve_app.config.records import read_record
 from serve_app.config.variables import variable
 from serve_app.engine.binary import Binary, probe
@@ -162,7 +163,7 @@ def _named_engine(named: str, report: Report, install: bool) -> Binary:
         raise EngineError(f"{_VARIABLE} must be a local path, or an http or https URL")
     try:
         if named.lower().endswith(_ARCHIVES):
-            file = Path(named).expanduser().absolute()
+            file = absolute(named)
             return _archive_engine(file, sha256 or _digest(file), report, install)
         path = _executable(named)
         if sha256 and (actual := _digest(path)) != sha256:
@@ -183,7 +184,7 @@ def _expected_sha256() -> str:
 
 
 def _executable(named: str) -> Path:
-    path = Path(shutil.which(named) or named).expanduser().absolute()
+    path = absolute(shutil.which(named) or named)
     candidates = (path / "llama-server", path / "bin/llama-server") if path.is_dir() else (path,)
     if found := next(filter(Path.is_file, candidates), None):
         return found

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from serve_app.config.paths import absolute
 from serve_app.engine.kv_files import KvFiles, Match
 from serve_app.engine.plan import Plan
 from serve_app.engine.profiles import PROFILES
@@ -39,7 +40,7 @@ class KvStore:
         self.prompt_rate = 1000.0
         """Prompt tokens per second, which is what a restore competes with."""
         self._plan = plan
-        folder = Path(settings.dir).expanduser().absolute()
+        folder = absolute(settings.dir)
         self._files = KvFiles(folder, settings.max_size, settings.max_age_s)
         self._prune_every_s = min(_PRUNE_EVERY_S, max(1.0, settings.max_age_s))
         self._identity = b""

@@ -2,8 +2,8 @@
 
 import difflib
 import re
-from pathlib import Path
 
+from serve_app.config.paths import absolute
 from serve_app.config.text import read_text
 from serve_app.engine.binary import Binary
 from serve_app.errors import ConfigError
@@ -23,9 +23,9 @@ def template_source(binary: Binary, value: str | None) -> str | None:
         return None
     if _is_jinja(value):
         return value
-    path = Path(value).expanduser()
+    path = absolute(value)
     try:
-        text = read_text(path.absolute())
+        text = read_text(path)
     except (ConfigError, ValueError) as error:
         close = difflib.get_close_matches(value, names, n=1)
         advice = f"did you mean '{close[0]}'?" if close else "the file must be on every node"

@@ -7,6 +7,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from serve_app.config.paths import absolute
 from serve_app.store import disk
 
 OWN_FOLDER = "drover"
@@ -18,7 +19,7 @@ def cache_root() -> Path:
     get = os.environ.get
     home = get("HF_HOME") or f"{get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     root = get("HF_HUB_CACHE") or get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(root)).expanduser().absolute()
+    return absolute(os.path.expandvars(root))
 
 
 def is_commit(text: str) -> bool:

@@ -4,6 +4,7 @@ import os
 import stat
 from pathlib import Path
 
+from serve_app.config.paths import absolute
 from serve_app.errors import ModelError
 from serve_app.store import choice, disk
 from serve_app.store.conversion import Conversions, is_convertible
@@ -11,11 +12,6 @@ from serve_app.store.request import Found, Request
 from serve_app.store.shelf import Entry
 from serve_app.store.source import LocalSource
 from serve_app.store.verify import unreadable
-
-
-def absolute(text: str) -> Path:
-    # Not resolved: llama.cpp finds the other shards by the link's name, not the blob's.
-    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 - never raises
 
 
 def find_local(source: LocalSource, request: Request) -> Found:

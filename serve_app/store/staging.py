@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from serve_app.config.model import Staging
+from serve_app.config.paths import absolute
 from serve_app.errors import ModelError
 from serve_app.store import disk
 from serve_app.store.hub import pin_key
-from serve_app.store.local import absolute
 from serve_app.store.remote import identity
 from serve_app.store.request import Found, Request
 from serve_app.store.shelf import MANIFEST, Entry, Shelf, digest
@@ -25,7 +25,7 @@ Find = Callable[[Request], Found]
 
 
 def staging_shelf(folder: str | Path) -> Shelf:
-    path = absolute(str(folder))
+    path = absolute(folder)
     return Shelf(path, path, "`staging.dir`")
 
 

@@ -9,8 +9,9 @@ from serve_app.config.bundle import BundleError, active_bundle
 from serve_app.config.home import drover_home, offline
 from serve_app.config.ingress import IngressConfig
 from serve_app.engine.find import find_engine
-from serve_app.errors import EngineError
+from serve_app.errors import ConfigError, EngineError
 from serve_app.jobs.endpoint import find_key, locate
+from serve_app.store.hub_cache import cache_root
 
 
 @pytest.mark.parametrize("form", ['"{}"', "'{}'\r", "{}\r"])
@@ -40,3 +41,15 @@ def test_quotes_are_not_part_of_a_key(monkeypatch, value):
     keys = Keyring(IngressConfig())
     assert [keys.identify([key]).name for key in (b"a", b"b")] == ["env-1", "env-2"]
     assert find_key() == "a"
+
+
+def test_the_home_of_an_unknown_user_is_no_traceback(monkeypatch):
+    for name in ("DROVER_HOME", "DROVER_LLAMA_SERVER", "HF_HUB_CACHE"):
+        monkeypatch.setenv(name, "~no_such_user/x")
+    assert cache_root() == Path.cwd() / "~no_such_user/x"
+    with pytest.raises(ConfigError, match="set DROVER_HOME to a full path"):
+        drover_home()
+    with pytest.raises(EngineError, match="~no_such_user/x, where"):
+        find_engine()
+    with pytest.raises(ConfigError, match=r"cannot read .*~no_such_user/x: No such file"):
+        Keyring(IngressConfig(api_keys_file="~no_such_user/x"))
