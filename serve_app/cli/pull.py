@@ -31,6 +31,8 @@ def pull(
         if revision:
             raise ConfigError("--revision goes with a source; in a config, set `revision`")
         file = load(Path(target))
+        if not file.models:
+            raise ConfigError(f"{target} has no models, so there is nothing to pull")
         adopt_store(file)
         models = file.models
     else:

@@ -1,5 +1,6 @@
 """Everything that can be said of a config without starting it."""
 
+import difflib
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,11 +9,12 @@ from ray.serve import schema
 
 from serve_app.app import check_model
 from serve_app.cluster.scaling import ingress_scaling
-from serve_app.config.file import ServeFile
+from serve_app.config.file import INGRESS_PATH, MODEL_PATH, ServeFile
 from serve_app.config.settings import KeyPath, dotted, problems, unknown_key
 from serve_app.errors import ConfigError
 from serve_app.store.source import shown
 
+_BUILDERS = (INGRESS_PATH, MODEL_PATH)
 _DISCARDED = {
     "autoscaling_config": (
         "replaces Drover's autoscaling whole: `autoscaling`, the quick defaults and giving way "
@@ -123,3 +125,7 @@ def _warnings(file: ServeFile) -> Iterator[str]:
                 for key in override.keys() & _DISCARDED.keys():
                     where = file.at(app["name"], "deployments", index, key)
                     yield f"{where}: this `{key}` {_DISCARDED[key]}"
+        elif close := difflib.get_close_matches(app["import_path"], _BUILDERS, 1, 0.85):
+            # Only a warning: it may be a module of the user's own.
+            where = file.at(app["name"], "import_path")
+            yield f"{where}: this is not a Drover application; did you mean '{close[0]}'?"

@@ -123,9 +123,15 @@ def _read_app(file: ServeFile, app: object, integers: Integers) -> Iterator[tupl
         if app.get("route_prefix", "/") is not None:
             yield ("route_prefix",), "set this to null; a model is reached through the ingress"
         yield from _read_args(file.models, name, ModelConfig, app, integers)
-    elif str(import_path).startswith("serve_app"):
+    elif _is_meant_for_drover(str(import_path)):
         advice = unknown_key(str(import_path), (INGRESS_PATH, MODEL_PATH))
         yield ("import_path",), advice.replace("unknown key", "no such builder")
+
+
+def _is_meant_for_drover(import_path: str) -> bool:
+    package, *rest = re.findall(r"[\w-]+", import_path.lower()) or [""]
+    misspelt = re.sub(r"[-_]", "", package) in ("serveapp", "drover")
+    return package == "serve_app" or (misspelt and "build" in "".join(rest))
 
 
 def _read_args(

@@ -84,6 +84,10 @@ def test_every_way_of_saving_reads_the_same(saved, tmp_path):
         (changed("name: smollm2", "name: ingress"), "another application has this name"),
         (changed("    route_prefix: null\n", ""), "route_prefix: set this to null"),
         (changed("build_model", "build_modle"), "did you mean 'serve_app:build_model'?"),
+        *(
+            (changed("serve_app:build_model", typed), "did you mean 'serve_app:build_model'?")
+            for typed in ("“serve_app:build_model”", "serve-app:build_model", "drover:build_model")
+        ),
         (changed("      cpus", "    cpus").replace("      autos", "    autos"), "under `args`"),
         (changed("args: {}", "args: {default_model: x}"), "no model is called 'x'"),
         (changed("http_options", "http_option"), "c.yaml:2: http_option: unknown key; did you"),
@@ -118,6 +122,17 @@ def test_every_way_of_saving_reads_the_same(saved, tmp_path):
 def test_a_fault_is_named_with_its_line(drover, text, message):
     status, printed = drover(text)
     assert status == 2 and message in printed
+
+
+@pytest.mark.parametrize(("module", "warned"), [("server_app", True), ("my_models", False)])
+def test_a_builder_in_another_module_is_the_users_own(drover, module, warned):
+    text = changed("serve_app:build_model", f"{module}:build_model")
+    status, printed = drover(text)
+    assert (status, "did you mean 'serve_app:build_model'?" in printed) == (0, warned)
+    assert drover(text, "pull", "c.yaml") == (
+        2,
+        "error: c.yaml has no models, so there is nothing to pull\n",
+    )
 
 
 def test_a_misplaced_secret_is_not_repeated(drover):
