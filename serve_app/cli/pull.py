@@ -10,7 +10,9 @@ from serve_app.cli.output import say
 from serve_app.config.file import load
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ConfigError
-from serve_app.store.source import shown
+from serve_app.store.source import is_gguf, shown
+
+_LARGEST_CONFIG = 2**20
 
 
 def pull(
@@ -27,7 +29,7 @@ def pull(
     """Fetch a model, or all of a config's, and the engine. Prints each local path."""
     from serve_app.cli.fetch import fetch
 
-    if target.lower().endswith((".yaml", ".yml")):
+    if _is_config(target):
         if revision:
             raise ConfigError("--revision goes with a source; in a config, set `revision`")
         file = load(Path(target))
@@ -54,3 +56,16 @@ def pull(
         prepare_on_nodes(models, refresh=refresh, report=say)
     for path in paths:
         print(path)
+
+
+def _is_config(target: str) -> bool:
+    from serve_app.store.gguf_file import MAGIC
+
+    path = Path(target)
+    try:
+        # Weights in another format, or a damaged .gguf, get better advice as a source.
+        if path.is_file() and path.stat().st_size <= _LARGEST_CONFIG and not is_gguf(target):
+            return not path.read_bytes().startswith(MAGIC)
+    except OSError:
+        pass
+    return target.lower().endswith((".yaml", ".yml"))

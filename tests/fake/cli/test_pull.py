@@ -1,3 +1,4 @@
+import json
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,7 +8,7 @@ import pytest
 import serve_app.cluster
 from serve_app.cli import fetch
 from serve_app.cli.pull import pull
-from serve_app.config.file import load
+from serve_app.config.file import from_apps, load
 from serve_app.errors import EngineError
 
 
@@ -45,3 +46,18 @@ def test_a_gpu_model_is_fetched_on_a_machine_without_a_gpu(
     assert printed.out.strip() == str(chat_gguf) and "no NVIDIA driver" in printed.err
     with pytest.raises(EngineError):
         fetch.fetch(load(file).models["m"], refresh=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "is_config"),
+    [("c.json", "", True), ("c", "", True), ("blob", "GGUF", False), ("m.gguf", "", False)],
+)
+def test_a_file_that_is_no_gguf_is_a_config(monkeypatch, capsys, tmp_path, name, start, is_config):
+    def fetched(config, **_):
+        return SimpleNamespace(weights=config.source, release=lambda: None)
+
+    monkeypatch.setattr(fetch, "fetch", fetched)
+    file, config = tmp_path / name, from_apps("c", "127.0.0.1", 8000, {"m": {"source": "a/b"}}, {})
+    file.write_text(start + json.dumps(config.data))
+    pull(str(file))
+    assert capsys.readouterr().out.strip() == ("a/b" if is_config else str(file))
