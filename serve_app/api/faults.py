@@ -27,6 +27,8 @@ _TEMPLATE = re.compile(r"Jinja Exception: (.*)|While executing .*\nError: (.*)",
 _TOO_LONG = re.compile(r"input \((\d+) tokens\) is (?:too large|larger)")
 # These go on to quote the model's output, whose words must not be taken for the engine's.
 _UNPARSED = re.compile(r"Failed to parse input at pos \d+")
+# The engine's own grammar for tool calls met a token that it had not foreseen.
+_STUCK = "empty grammar stack"
 # What the engine answers with a 500 although the request is at fault.
 _MISTAKE = re.compile(
     r"json\.exception\.type_error|json_schema|JSON schema|grammar|Failed to parse (messages|tool)"
@@ -127,7 +129,7 @@ def from_engine(status: int, reply: Any, context: int) -> DroverError:
     message = message.rpartition("Automatic parser generation failed: ")[2][:1000]
     if status == 503:
         return EngineLost(f"The engine is not ready: {message}", code="engine_restarting")
-    if status in (400, 413, 422, 501) or _MISTAKE.search(message):
+    if status in (400, 413, 422, 501) or (_MISTAKE.search(message) and _STUCK not in message):
         return BadRequest(f"The engine refused this request: {message}")
     return DroverError(f"The engine failed: {message}", code="engine_error")
 

@@ -1,6 +1,7 @@
 """A chat reply as OpenAI's chunks, without the fields that they all share."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from serve_app.api.body import Json
@@ -17,17 +18,23 @@ class ChatGeneration(Generation):
     """Its events are single choices: `index`, `delta`, `finish_reason`, perhaps `logprobs`."""
 
     def __init__(
-        self, job: Job, order: Order, top: int | None, forced: bool, stops: Sequence[str]
+        self,
+        job: Job,
+        order: Order,
+        top: int | None,
+        reader: Callable[[], CallReader] | None,
+        stops: Sequence[str],
     ) -> None:
         super().__init__(job, order, order.slots)
         self.stops = StopReader(stops) if stops else None
         self._top = top
-        self._readers = [CallReader() for _ in range(self.choices)] if forced else None
-        self._plain = top is None and not forced and not stops
+        self._readers = [reader() for _ in range(self.choices)] if reader else None
+        self._plain = top is None and not reader and not stops
         self._greeted: set[int] = set()
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._calling = False
+        self._arguments: dict[tuple[int, int], list[str]] = {}
 
     def feed(self, event: Json, out: list[Json]) -> None:
         for choice in event.get("choices") or ():
@@ -96,10 +103,18 @@ class ChatGeneration(Generation):
         if delta:
             self.advance(event)
             self._remember(delta)
-        if self._readers:
-            reason = self._read_calls(self._readers[index], delta, reason)
+        reader = self._readers[index] if self._readers else None
+        if reader and (text := reader.settle(delta.pop("content", ""), last=bool(reason))):
+            delta["content"] = text
+        if reader and not reader.answering:
+            reason = self._read_calls(reader, delta, reason)
         elif self.stops:
             reason = self._read_stops(self.stops, delta, reason)
+        for call in delta.get("tool_calls", ()):
+            arguments = call.get("function", {}).get("arguments") or ""
+            self._arguments.setdefault((index, call["index"]), []).append(arguments)
+        if reason == "tool_calls" and self._cut_short(index):
+            reason = "stop"
         if index not in self._greeted:
             self._greeted.add(index)
             greeting = {"role": "assistant", "content": ""}
@@ -122,8 +137,18 @@ class ChatGeneration(Generation):
             self._calling = True
             delta["tool_calls"] = [{"index": n} | c for n, c in enumerate(delta["tool_calls"])]
 
+    def _cut_short(self, choice: int) -> bool:
+        """Whether a stop string fell inside a call, which the client must then not run."""
+        try:
+            for (index, _), pieces in self._arguments.items():
+                if index == choice:
+                    json.loads("".join(pieces) or "{}", strict=False)
+        except (ValueError, RecursionError):
+            return True
+        return False
+
     def _read_calls(self, reader: CallReader, delta: Json, reason: str | None) -> str | None:
-        if calls := reader.feed(delta.pop("content", "")):
+        if "content" in delta and (calls := reader.feed(delta.pop("content"))):
             self._calling = True
             delta["tool_calls"] = calls
         if reason == "stop" and not reader.calls:

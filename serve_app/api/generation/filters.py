@@ -1,4 +1,4 @@
-"""Two readers of a reply's text as it arrives: for a forced tool call, and for stop sequences."""
+"""Two readers of a reply's text as it arrives: for tool calls, and for stop sequences."""
 
 import re
 import secrets
@@ -11,14 +11,37 @@ from serve_app.api.body import Json
 _OPENING = re.compile(r'"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*(?=\{)')
 
 
+def _tight(text: str) -> str:
+    return "".join(text.split())
+
+
 class CallReader:
     """Turns text that follows `call_schema` into tool call deltas."""
 
-    def __init__(self) -> None:
+    def __init__(self, optional: Sequence[str] = ()) -> None:
+        """With the names of `optional` tools, the text may be an answer instead of a call."""
         self.calls = 0
+        self.answering = False
+        self._openings = [
+            _tight(f'{{"name":{orjson.dumps(n).decode()},"arguments":{{') for n in optional
+        ]
         self._waiting = ""
         self._depth = 0
         self._in_string = self._escaped = False
+
+    def settle(self, text: str, *, last: bool) -> str:
+        """Holds the text back for as long as it could begin either a call or an answer."""
+        if not self._openings:
+            return text
+        text, self._waiting = self._waiting + text, ""
+        start = _tight(text)
+        if not any(start.startswith(opening) for opening in self._openings):
+            if not last and any(opening.startswith(start) for opening in self._openings):
+                self._waiting = text
+                return ""
+            self.answering = True
+        self._openings = []
+        return text
 
     def feed(self, text: str) -> list[Json]:
         deltas: list[Json] = []

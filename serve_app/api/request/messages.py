@@ -88,6 +88,7 @@ def _tools(fields: Fields, most: int) -> Json:
             "name": tool.text("name", None),
             "description": tool.text("description"),
             "parameters": tool.child("input_schema").values,
+            "strict": tool.flag("strict"),
         }
         chat["tools"].append({"function": function})
     choice = fields.child("tool_choice")

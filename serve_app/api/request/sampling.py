@@ -5,6 +5,7 @@ from typing import Any
 
 from serve_app.api.body import Json
 from serve_app.api.request.fields import INT_MAX, Fields
+from serve_app.api.request.schemas import Fitter
 from serve_app.config.model import ModelConfig
 from serve_app.engine.calls import Facts
 from serve_app.errors import BadRequest
@@ -184,5 +185,14 @@ def _constraint(fields: Fields) -> Json:
         return {"grammar": grammar} if grammar else {}
     if grammar:
         raise fields.bad("grammar", "can't be combined with a JSON format")
+    fitter = Fitter()
     # Some builds take an empty schema for no constraint at all.
-    return {"json_schema": schema or {"type": "object"}}
+    schema = fitter.fit(schema or {"type": "object"})
+    if fitter.lost:
+        raise BadRequest(
+            f"The engine can't enforce '{fitter.lost[0][:200]}' in the JSON schema. Simplify it, "
+            "or leave it out and check the reply yourself.",
+            code="unsupported_parameter",
+            param="response_format" if "response_format" in fields else "json_schema",
+        )
+    return {"json_schema": schema}

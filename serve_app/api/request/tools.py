@@ -1,10 +1,11 @@
-"""A request's tools, and the schema that forces a call to one of them."""
+"""A request's tools, and the schemas that hold a reply to calls of them."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from serve_app.api.body import Json
 from serve_app.api.request.fields import Fields
+from serve_app.api.request.schemas import Fitter
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -13,8 +14,9 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 class Tools:
     offered: list[Json]
     """What the prompt shows."""
-    forced: list[Json]
-    """If any, the reply must call one of these."""
+    allowed: list[Json]
+    """What the reply may call, with the schemas as the client sent them."""
+    forced: bool
 
 
 def read_tools(fields: Fields, most: int) -> Tools:
@@ -26,9 +28,9 @@ def read_tools(fields: Fields, most: int) -> Tools:
         mode, chosen = _named_choice(fields.child("tool_choice"), tools)
     if mode == "required" and not chosen:
         raise fields.bad("tool_choice", "requires a call, but 'tools' is empty")
-    if mode == "required":
-        return Tools(tools, chosen)
-    return Tools([] if mode == "none" else chosen, [])
+    allowed, fitter = [] if mode == "none" else chosen, Fitter()
+    offered = [_shown(tool, fitter) for tool in (tools if mode == "required" else allowed)]
+    return Tools(offered, allowed, mode == "required")
 
 
 def call_schema(tools: list[Json], *, several: bool) -> Json:
@@ -52,7 +54,22 @@ def call_schema(tools: list[Json], *, several: bool) -> Json:
         )
     one = {"anyOf": calls}
     shape: Json = {"type": "array", "items": one, "minItems": 1} if several else one
-    return shape | {"$defs": definitions}
+    schema: Json = Fitter().fit(shape | {"$defs": definitions})
+    return schema
+
+
+def call_or_answer_schema(tools: list[Json], answer: Json) -> Json:
+    """With a format of its own, the engine would allow no call."""
+    calls, place = call_schema(tools, several=False), "#/$defs/answer"
+    definitions = calls["$defs"] | {"answer": _moved(answer, place)}
+    return {"anyOf": [*calls["anyOf"], {"$ref": place}], "$defs": definitions}
+
+
+def _shown(tool: Json, fitter: Fitter) -> Json:
+    """The engine makes its own grammar of these, and the model reads them."""
+    function = dict(tool["function"])
+    function["parameters"] = fitter.fit(function["parameters"], patterns=function.pop("strict"))
+    return tool | {"function": function}
 
 
 def _moved(schema: Any, place: str) -> Any:
@@ -79,6 +96,7 @@ def _tool(item: Fields) -> Json:
             "description": function.text("description"),
             "parameters": function.child("parameters").values
             or {"type": "object", "properties": {}},
+            "strict": function.flag("strict"),
         },
     }
 

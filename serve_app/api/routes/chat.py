@@ -8,11 +8,12 @@ from serve_app.api.body import Json
 from serve_app.api.generation import envelope
 from serve_app.api.generation.chat import ChatGeneration, merge_chat
 from serve_app.api.generation.failover import collect
+from serve_app.api.generation.filters import CallReader
 from serve_app.api.job import Job, Order
 from serve_app.api.request import sampling
 from serve_app.api.request.conversation import has_image, read_messages
 from serve_app.api.request.fields import INT_MAX, Fields
-from serve_app.api.request.tools import Tools, call_schema, read_tools
+from serve_app.api.request.tools import Tools, call_or_answer_schema, call_schema, read_tools
 from serve_app.api.route import Stream
 from serve_app.errors import BadRequest
 
@@ -50,7 +51,7 @@ async def prepare(job: Job, body: Json, stops: Sequence[str] = ()) -> Callable[[
     request = sampling.read_sampling(fields) | _reasoning(fields)
     request["messages"] = read_messages(fields, job.config)
     tools = read_tools(fields, job.config.limits.max_inputs)
-    _add_tools(fields, request, tools)
+    reader = _add_tools(fields, request, tools)
     top = _logprobs(fields)
     if top is not None:
         # For 0 alternatives, some builds give no scores at all.
@@ -77,7 +78,7 @@ async def prepare(job: Job, body: Json, stops: Sequence[str] = ()) -> Callable[[
         )
     digests = prefixes.of_chat(request).keyed(cache_key)
     order = Order("/v1/chat/completions", request, request.get("n", 1), digests)
-    return partial(ChatGeneration, job, order, top, bool(tools.forced), stops)
+    return partial(ChatGeneration, job, order, top, reader, stops)
 
 
 def _screen(fields: Fields) -> None:
@@ -96,18 +97,24 @@ def _screen(fields: Fields) -> None:
             raise fields.unsupported(name, "only a final assistant message is continued, always")
 
 
-def _add_tools(fields: Fields, request: Json, tools: Tools) -> None:
+def _add_tools(fields: Fields, request: Json, tools: Tools) -> Callable[[], CallReader] | None:
+    """Returns what finds the calls in the reply, where the engine does not."""
     if not tools.offered:
-        return
+        return None
     if "grammar" in request:
         raise fields.bad("grammar", "can't be combined with tools")
-    request["tools"] = tools.offered
+    request["tools"], several = tools.offered, fields.flag("parallel_tool_calls")
     if tools.forced:
-        several = fields.flag("parallel_tool_calls")
-        request["json_schema"] = call_schema(tools.forced, several=several)
-        request["tool_choice"] = "none"
-    elif "parallel_tool_calls" in fields:
-        request["parallel_tool_calls"] = fields.flag("parallel_tool_calls")
+        schema = call_schema(tools.allowed, several=several)
+        request |= {"json_schema": schema, "tool_choice": "none"}
+        return CallReader
+    if "json_schema" in request:
+        schema = call_or_answer_schema(tools.allowed, request["json_schema"])
+        request |= {"json_schema": schema, "tool_choice": "none"}
+        return partial(CallReader, [tool["function"]["name"] for tool in tools.allowed])
+    if "parallel_tool_calls" in fields:
+        request["parallel_tool_calls"] = several
+    return None
 
 
 def _logprobs(fields: Fields) -> int | None:

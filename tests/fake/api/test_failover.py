@@ -223,8 +223,11 @@ def test_stray_bytes_that_cannot_be_passed_are_named(api):
         assert len(api.backend.calls) == len(steps)
 
 
-def test_the_models_own_words_are_not_read_as_the_clients_mistake(api):
-    arm(api, Raw(500, [unparsed("<tool_call> grammar must be").encode()]))
+@pytest.mark.parametrize(
+    "reply", [unparsed("<tool_call> grammar must be"), "Unexpected empty grammar stack after a"]
+)
+def test_what_the_model_wrote_is_not_the_clients_mistake(api, reply):
+    arm(api, Raw(500, [reply.encode()]))
     assert error_of(api.post(CHAT, **ASK[CHAT]), 500)["code"] == "engine_error"
 
 

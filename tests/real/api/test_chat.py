@@ -1,4 +1,5 @@
 import json
+import re
 from typing import Literal
 
 import openai
@@ -12,6 +13,9 @@ from tests.support.api_samples import SAMPLES, SCHEMA
 COUNT = user("Count from 1 to 30: 1, 2, 3,")
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}
 CLOCK = {"type": "function", "function": {"name": "clock"}}
+# The model is too small to choose a call unprompted, but it can imitate.
+EARLIER = {"id": "c", "function": {"name": "weather", "arguments": '{"city": "Rome"}'}}
+HABIT = [*user("Rome?"), {"role": "assistant", "tool_calls": [EARLIER]}] * 2 + user("Rome?")
 
 
 class Place(BaseModel):
@@ -95,6 +99,15 @@ def test_json_mode_and_schema(api):
     assert "nonsense" in error_of(api.post(CHAT, **ask, response_format=wrong), 400)["message"]
 
 
+@pytest.mark.parametrize(
+    "rule", [{"pattern": r"^\d\-\w$"}, {"pattern": r'^"\\\/$', "maxLength": 2000}]
+)
+def test_schemas_that_engines_take_for_none_are_enforced(api, rule):
+    form = {"type": "json_schema", "json_schema": {"schema": {"type": "string"} | rule}}
+    reply = api.whole(CHAT, messages=COUNT, response_format=form, temperature=0, max_tokens=12)
+    assert re.search(rule["pattern"], json.loads(reply.choices[0].message.content))
+
+
 def test_a_prefill_is_continued_and_not_repeated(api):
     messages = [*COUNT, {"role": "assistant", "content": "1, 2, 3, 4, 5"}]
     ask = {"messages": messages, "temperature": 0, "max_tokens": 3}
@@ -123,12 +136,9 @@ def test_a_named_tool_is_called(api, no_thinking):
 
 
 def test_a_call_that_the_model_chooses_is_parsed_and_streamed(api):
-    # The model is too small to choose one unprompted, but it can imitate.
-    earlier = {"id": "c", "function": {"name": "weather", "arguments": '{"city": "Rome"}'}}
-    turn = [*user("Rome?"), {"role": "assistant", "tool_calls": [earlier]}]
     with api.openai.chat.completions.stream(
         model="tools",
-        messages=[*turn, *turn, *user("Rome?")],
+        messages=HABIT,
         tools=[WEATHER],
         parallel_tool_calls=False,
         temperature=0,
@@ -137,6 +147,29 @@ def test_a_call_that_the_model_chooses_is_parsed_and_streamed(api):
         (call,) = stream.get_final_completion().choices[0].message.tool_calls
     assert call.function.name == "weather"
     assert Place.model_validate_json(call.function.arguments)
+
+
+def test_with_a_format_the_model_may_call_or_answer(api, no_thinking):
+    form = {"type": "json_schema", "json_schema": {"schema": {"enum": [7]}}}
+    ask = {"model": "tools", "messages": HABIT, "tools": [WEATHER], "response_format": form}
+    ask |= {"temperature": 0, "max_tokens": 50}
+    (seven,) = api.post("/tokenize", content="7").json()["tokens"]
+    (choice,) = api.whole(CHAT, **ask, logit_bias=no_thinking | {seven: -100}).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    Place.model_validate_json(call.function.arguments)
+
+    stream = api.stream(CHAT, **ask, logit_bias=no_thinking | {seven: 100})
+    assert (json.loads(stream.text()), stream.finish()) == (7, "stop")
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_a_call_that_a_stop_string_cut_is_not_reported_as_made(api, no_thinking, mode):
+    ask = {"model": "tools", "messages": HABIT, "tools": [WEATHER], "tool_choice": mode}
+    ask |= {"logit_bias": no_thinking} if mode == "required" else {}
+    (choice,) = api.whole(CHAT, **ask, stop="}", temperature=0, max_tokens=50).choices
+    assert "city" in choice.message.tool_calls[0].function.arguments
+    assert choice.finish_reason == "stop"
 
 
 def test_what_the_model_lacks_is_a_400(api):
