@@ -14,6 +14,7 @@ from serve_app.cluster.survey import MARK
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
 from serve_app.engine.user_args import check_engine_args
+from serve_app.errors import ConfigError
 from serve_app.store.source import parse_source
 
 # Neither deployment ever blocks its loop, so Serve's extra threads would only add hand-overs.
@@ -79,11 +80,20 @@ def build_model(args: dict[str, Any]) -> serve.Application:
 def check_model(config: ModelConfig) -> None:
     """Refuses what can never start, without touching the model or the engine."""
     check_engine_args(config.engine_args)
-    parse_source(config.source, config.revision)
-    for source in (config.mmproj, config.draft, *config.lora):
+    _check_source("source", config.source)
+    _check_source("revision", config.source, config.revision)
+    extras = [("mmproj", config.mmproj), ("draft", config.draft)]
+    for key, source in (*extras, *(("lora", adapter) for adapter in config.lora)):
         if source:
-            parse_source(source)
+            _check_source(key, source)
     model_scaling(config)
+
+
+def _check_source(key: str, source: str, revision: str | None = None) -> None:
+    try:
+        parse_source(source, revision)
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {error.message}") from None
 
 
 def _placement(config: ModelConfig) -> dict[str, Any]:

@@ -122,6 +122,13 @@ class ModelConfig(Settings):
     def _folder_shorthand(cls, value: object) -> object:
         return {"dir": value} if isinstance(value, str) else value
 
+    @field_validator("mmproj", mode="before")
+    @classmethod
+    def _no_switch(cls, value: object) -> object:
+        if value is True:
+            raise ValueError("name a projector, or remove this to use the one beside the weights")
+        return value
+
     @field_validator("nodes")
     @classmethod
     def _few_enough_devices(cls, value: int, info: ValidationInfo) -> int:

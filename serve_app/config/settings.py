@@ -2,7 +2,9 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, Self, get_args
+from datetime import date
+from types import NoneType, UnionType
+from typing import Any, Self, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -39,17 +41,32 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
 
 def problems(model: type[BaseModel], error: ValidationError) -> list[tuple[KeyPath, str]]:
     """Each fault with its key. Values are left out, since one may be a misplaced secret."""
-    found = []
+    found: dict[KeyPath, str] = {}
     for item in error.errors():
-        path = item["loc"]
+        path = _keys_in(model, item["loc"])
         if item["type"] == "extra_forbidden":
             text = unknown_key(str(path[-1]), _model_at(model, path[:-1]).model_fields)
         elif item["type"] == "missing":
             text = "this key is required"
+        elif item["type"] == "string_type" and isinstance(item["input"], int | float | date):
+            text = "YAML does not read this as text; put the value in quotes"
         else:
             text = item["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        found.append((path, text))
-    return found
+        found.setdefault(path, text)
+    return list(found.items())
+
+
+def _keys_in(model: type[BaseModel], location: KeyPath) -> KeyPath:
+    """After a key that takes one of several types, pydantic names the type that it tried."""
+    keys: KeyPath = ()
+    parts = iter(location)
+    for part in parts:
+        field = _model_at(model, keys).model_fields.get(str(part))
+        keys += (part,)
+        is_union = field and get_origin(field.annotation) in (Union, UnionType)
+        if field and is_union and sum(t is not NoneType for t in get_args(field.annotation)) > 1:
+            next(parts, None)
+    return keys
 
 
 def _model_at(model: type[BaseModel], path: KeyPath) -> type[BaseModel]:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from datetime import date
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -43,7 +44,7 @@ def _text(value: object) -> object:
 def _one_or_many(value: object) -> object:
     if value is None:
         return ()
-    return (value,) if isinstance(value, str | int) else value
+    return (value,) if isinstance(value, str | int | float | date) else value
 
 
 def _listed(value: object) -> object:
