@@ -1,6 +1,7 @@
 """Everything that can be said of a config without starting it."""
 
 import difflib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from serve_app.errors import ConfigError
 from serve_app.store.source import shown
 
 _BUILDERS = (INGRESS_PATH, MODEL_PATH)
+# A name or an IPv4 address, or an IPv6 one, which has two colons or more.
+_HOST = re.compile(r"[\w.-]*|\[?([0-9a-f]*:){2,}[0-9a-f.]*(%[\w.-]+)?\]?", re.IGNORECASE)
 _DISCARDED = {
     "autoscaling_config": (
         "replaces Drover's autoscaling whole: `autoscaling`, the quick defaults and giving way "
@@ -48,7 +51,11 @@ def _serve_faults(file: ServeFile) -> Iterator[str]:
             path = ("applications", position, "deployments", index)
             found += _unknown(deployment, schema.DeploymentSchema, path)
     try:
-        if not 0 < schema.ServeDeploySchema.model_validate(file.data).http_options.port < 2**16:
+        options = schema.ServeDeploySchema.model_validate(file.data).http_options
+        if not _HOST.fullmatch(options.host):
+            advice = "write only an address or a name, such as 127.0.0.1; `port` is its own key"
+            found.append((("http_options", "host"), advice))
+        if not 0 < options.port < 2**16:
             found.append((("http_options", "port"), "a port is a number from 1 to 65535"))
     except ValidationError as error:
         found += problems(schema.ServeDeploySchema, error)

@@ -12,6 +12,7 @@ from serve_app.config.document import Document, read_document
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
 from serve_app.config.settings import KeyPath, Settings, dotted, problems, unknown_key
+from serve_app.config.units import name_fault
 from serve_app.errors import ConfigError
 
 INGRESS_PATH = "serve_app:build_ingress"
@@ -117,6 +118,8 @@ def _read_app(file: ServeFile, app: object, integers: Integers) -> Iterator[tupl
         yield ("name",), "another application has this name"
     elif kind and not set(name).isdisjoint("/#"):
         yield ("name",), "Serve allows no / or # here; put such a name under `aliases`"
+    elif kind and (fault := name_fault(name)):
+        yield ("name",), fault
     elif kind == "ingress":
         yield from _read_args(file.ingresses, name, IngressConfig, app, integers)
     elif kind == "model":

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from serve_app.config.settings import Settings
-from serve_app.config.units import Count, Number, Size, Text, Texts
+from serve_app.config.units import Count, Names, Number, Size, Text
 
 
 class Limits(Settings):
@@ -32,7 +32,7 @@ class IngressConfig(Settings):
     """A YAML file of named keys and their limits, reloaded when it changes."""
     allow_unauthenticated: bool = False
     """Serve without keys on a host other than loopback."""
-    cors_origins: Texts = ()
+    cors_origins: Names = ()
     """Origins that browsers may call from. CORS is off without any."""
     allow_image_urls: bool = False
     """Let engines fetch `http(s)` image URLs, from any address that they can reach."""

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from serve_app.config.settings import Settings
-from serve_app.config.units import Count, Number, Size, Text, Texts, Tokens, Words
+from serve_app.config.units import Count, Names, Number, Size, Text, Texts, Tokens, Words
 
 Task = Literal["generate", "embed", "rerank"]
 Profile = Literal["low_latency", "balanced", "throughput"]
@@ -35,7 +35,7 @@ class ModelConfig(Settings):
     """A GGUF file or folder, a Hub repository (`org/repo`, `org/repo:QUANT`) or a URL."""
     revision: Text | None = None
     """The Hub branch, tag or commit."""
-    aliases: Texts = ()
+    aliases: Names = ()
     """More names for this model."""
     task: Task | None = None
     """What the model does. By default the file says."""

@@ -62,6 +62,7 @@ _VARIABLES = {
 }
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]*)(?:[=\s]\s*(.*))?", re.DOTALL)
+_LONG_DASH = re.compile(r"\s*-?[\u2010-\u2015\u2212]+-?\w")
 _HELP_ENTRY = re.compile(r"^--?[A-Za-z][\w.-]*(?:,\s+--?[A-Za-z][\w.-]*)*", re.MULTILINE)
 _OLD_LOADING = {
     "--mmap": "mmap",
@@ -100,6 +101,8 @@ def check_engine_args(args: Sequence[str]) -> None:
     """Refuse flags that Drover sets itself, and those that are unsafe to serve with."""
     if any("\0" in word for word in args):
         raise ConfigError("engine_args: an argument holds a NUL character; remove it")
+    if any(map(_LONG_DASH.match, args)):
+        raise ConfigError("engine_args: an argument starts with a long dash; retype it as - or --")
     for flag, *_ in split_options(args):
         if reason := _refusal(flag):
             raise ConfigError(f"engine_args: {flag} is not allowed: {reason}")

@@ -122,6 +122,12 @@ def test_every_way_of_saving_reads_the_same(saved, tmp_path):
         (added("revision: 2024-08-26"), "revision: YAML does not read this as text; put the"),
         (changed("[gpt-4o-mini]", "3.5"), "aliases.0: YAML does not read this as text; put the"),
         (changed("gpt-4o-mini", "no"), "aliases.0: YAML does not read this as text; put the"),
+        (changed("127.0.0.1", "'127.0.0.1:8000'"), "c.yaml:2: http_options.host: write only an"),
+        (changed("127.0.0.1", "'http://localhost'"), "c.yaml:2: http_options.host: write only"),
+        (changed("[gpt-4o-mini]", "a, b"), "c.yaml:13: smollm2: aliases: write several as a list"),
+        (changed("gpt-4o-mini", "“a”"), "aliases.0: remove the invisible character or curly"),
+        (changed("name: smollm2", "name: smollm2\xa0"), "name: remove the invisible character"),
+        (added("engine_args: --top-k 4 –-top-p 1"), "engine_args: an argument starts with a long"),
         ("a: [", "c.yaml:1:"),
         ("# é\n".encode("latin-1"), "c.yaml:1: this is not UTF-8"),
     ],
@@ -141,6 +147,11 @@ def test_a_builder_in_another_module_is_the_users_own(drover, module, warned):
         2,
         "error: c.yaml has no models, so there is nothing to pull\n",
     )
+
+
+@pytest.mark.parametrize("host", ["localhost", "::", "::ffff:127.0.0.1", "fe80::1%eth0"])
+def test_a_host_is_a_name_or_any_address(drover, host):
+    assert drover(changed("127.0.0.1", f"'{host}'"))[0] == 0
 
 
 def test_a_misplaced_secret_is_not_repeated(drover):
