@@ -122,9 +122,12 @@ def _refuse(gaps: list[str], damage: list[str]) -> None:
 
 
 def _warnings(file: ServeFile, bundle: Bundle) -> Iterator[str]:
+    from serve_app.engine.template import looks_like_path
+
     for name, config in file.models.items():
         for word in filter(None, (config.chat_template, *config.engine_args)):
-            if os.path.isfile(absolute(word)):  # noqa: PTH113 - never raises
+            is_here = os.path.isfile(absolute(word))  # noqa: PTH113 - never raises
+            if is_here or (word == config.chat_template and looks_like_path(word)):
                 yield f"{file.at(name, 'args')}: {word} is not bundled; put it on every node"
     if server := bundle.manifest.engines.get("gpu"):
         home = "/".join(server.split("/")[:2]) + "/"

@@ -37,5 +37,10 @@ def template_source(binary: Binary, value: str | None) -> str | None:
     return text
 
 
+def looks_like_path(value: str) -> bool:
+    """No built-in name has a slash or a file's extension."""
+    return not _is_jinja(value) and bool(re.search(r"/|\.[A-Za-z]\w*$", value))
+
+
 def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text

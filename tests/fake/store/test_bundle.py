@@ -194,7 +194,11 @@ def test_a_failed_export_leaves_nothing_and_no_folder_is_overwritten(site, tmp_p
     assert list(site.out.parent.iterdir()) == []
 
 
-def test_files_that_a_bundle_does_not_hold_are_named(site, tmp_path, capsys):
-    template = put(tmp_path, {"chat.jinja": b"{{ messages }}"}) / "chat.jinja"
-    bundle(site.config(plain={"source": site.plain, "chat_template": str(template)}), site.out)
-    assert f"{template} is not bundled" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("value", "named"),
+    [("{}/chat.jinja", True), ("{}/absent", True), ("chatml", False), ("{{ a }}</s>", False)],
+)
+def test_files_that_a_bundle_does_not_hold_are_named(site, tmp_path, capsys, value, named):
+    template = value.replace("{}", str(put(tmp_path, {"chat.jinja": b"{{ messages }}"})))
+    bundle(site.config(plain={"source": site.plain, "chat_template": template}), site.out)
+    assert (f"{template} is not bundled" in capsys.readouterr().err) == named
