@@ -50,5 +50,7 @@ def _row(label: str, text: str) -> None:
 
 def _folder(path: Path) -> str:
     existing = next(p for p in (path, *path.parents) if p.exists())
+    if not existing.is_dir():
+        return f"{path} (unusable: {existing} is a file; name a folder)"
     access = "writable" if os.access(existing, os.W_OK) else "read-only"
     return f"{path} ({access}, {human(shutil.disk_usage(existing).free)} free)"

@@ -194,6 +194,12 @@ def test_serve_names_a_port_in_use_and_a_missing_model_before_starting_ray(drove
     assert status == 1 and "c.yaml:12: smollm2: source:" in printed and "/no/such.gguf" in printed
 
 
+def test_doctor_does_not_take_a_file_for_a_folder(drover, monkeypatch, tmp_path):
+    monkeypatch.setenv("DROVER_HOME", "c.yaml")
+    monkeypatch.setenv("DROVER_LLAMA_SERVER", "/no/engine")
+    assert f"(unusable: {tmp_path}/c.yaml is a file;" in drover("", "doctor")[1]
+
+
 def test_errors_keep_their_fields_between_processes():
     error = pickle.loads(pickle.dumps(TooManyRequests("full", code="queue_full", retry_after_s=2)))
     assert (str(error), error.status, error.code, error.retry_after_s) == (
