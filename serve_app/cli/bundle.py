@@ -28,7 +28,7 @@ def bundle(
         typer.Option("--verify", help="Write nothing: check an existing bundle's checksums."),
     ] = False,
 ) -> None:
-    """Export a config's engines and models to a folder for DROVER_BUNDLE. Prints its path."""
+    """Export a config's engines and models. Prints the folder, for DROVER_BUNDLE."""
     from serve_app.cli.packing import sha256_of
 
     file, folder = load(config), Path(os.path.realpath(folder))

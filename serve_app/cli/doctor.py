@@ -20,7 +20,7 @@ from serve_app.store.inventory import list_store
 
 
 def doctor() -> None:
-    """Show the engine, processors, memory and caches that Drover would use here."""
+    """Show this machine's engine, processors, memory and caches."""
     _row("drover", f"{version('drover')}, Ray {version('ray')}, Python {platform.python_version()}")
     cores, quota = hardware.topology(), hardware.cpu_quota()
     _row("cores", f"{len(hardware.usable_cores())} logical, {len(cores)} physical")

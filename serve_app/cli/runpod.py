@@ -31,7 +31,7 @@ def runpod(
     url: Annotated[str | None, typer.Option(help="Use this running Drover instead.")] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Print Ray's logs too.")] = False,
 ) -> None:
-    """Take jobs through RunPod's SDK, for the model that the environment describes."""
+    """Take jobs through RunPod's SDK. The environment describes the model."""
     if test_input and api_port:
         raise ConfigError("give --test-input or --api-port, not both")
     if not (test_input or api_port or os.environ.get(ON_RUNPOD)):

@@ -20,7 +20,7 @@ def search(
         str, typer.Option(help="oneDay, oneWeek, oneMonth, oneYear or noLimit.")
     ] = "noLimit",
 ) -> None:
-    """Search the web with LANGSEARCH_API_KEY, and print the results as JSON."""
+    """Search the web, and print the results as JSON. Needs LANGSEARCH_API_KEY."""
     from serve_app.api.search.client import Freshness, Search
 
     ages = {age.lower(): age for age in get_args(Freshness)}

@@ -35,7 +35,7 @@ def serve(
     address: Annotated[str | None, typer.Option(help="Join this Ray cluster, or `auto`.")] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Print Ray's logs too.")] = False,
 ) -> None:
-    """Serve a config, one model, or what the environment describes, until stopped."""
+    """Serve a config, one model, or what the environment describes."""
     from serve_app.cli.session import serving
 
     if config and (model or gpus):

@@ -29,7 +29,7 @@ def prune(
     unused_days: Annotated[float, typer.Option(min=0, help="Keep what was used since.")] = 30,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
 ) -> None:
-    """Remove leftovers, and models that are not in use and have not been lately."""
+    """Remove leftovers, and models that have not been in use lately."""
     gone = prune_store(_staging(config), unused_for_s=unused_days * 86400, dry_run=dry_run)
     _show(gone, "would be removed" if dry_run else "removed")
 

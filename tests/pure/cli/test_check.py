@@ -4,6 +4,7 @@ import pickle
 import socket
 import sys
 import textwrap
+from importlib.metadata import version
 
 import pytest
 
@@ -198,6 +199,14 @@ def test_doctor_does_not_take_a_file_for_a_folder(drover, monkeypatch, tmp_path)
     monkeypatch.setenv("DROVER_HOME", "c.yaml")
     monkeypatch.setenv("DROVER_LLAMA_SERVER", "/no/engine")
     assert f"(unusable: {tmp_path}/c.yaml is a file;" in drover("", "doctor")[1]
+
+
+def test_help_cuts_no_summary_and_the_version_is_printed(drover, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    for words in (["-h"], ["store", "-h"]):
+        status, printed = drover("", *words)
+        assert status == 0 and "..." not in printed.split("Commands:")[1]
+    assert drover("", "--version") == (0, f"drover {version('drover')}\n")
 
 
 def test_errors_keep_their_fields_between_processes():
