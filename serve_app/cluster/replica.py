@@ -28,6 +28,8 @@ _FAILURES_TO_GIVE_UP = 6
 # Serve sends a replica nothing until its controller has seen that the constructor is done.
 _UNTIL_ROUTED_S = (0.01, 0.02, 0.04)
 _PAUSE_S = 2
+# A first request often comes right after the start, and should have the node to itself.
+_UNUSED_S = 10
 
 
 class Replica:
@@ -55,7 +57,7 @@ class Replica:
         # Requests wait only for a model's first replica, and a large fleet's rounds are long.
         if context.rank and context.rank.rank == 0:
             self._tasks.append(asyncio.create_task(controller.hurry(_UNTIL_ROUTED_S)))
-        if self._config.idles_at_zero:
+        if self._config.elastic:
             self._tasks.append(asyncio.create_task(self._keep_spare()))
 
     async def _start_until_it_works(self, args: dict[str, Any]) -> Supervisor:
@@ -193,7 +195,8 @@ class Replica:
         while True:
             await asyncio.sleep(_PAUSE_S / 4 if first else _PAUSE_S)
             card = self._current_card()
-            if not card.busy and time.time() - max(card.last_used, card.ready_at) >= _PAUSE_S:
+            pause_s = _PAUSE_S if card.last_used > card.ready_at else _UNUSED_S
+            if not card.busy and time.time() - max(card.last_used, card.ready_at) >= pause_s:
                 # Only once, or two models with different environments would take turns for ever.
                 await asyncio.to_thread(spare.keep_one, replace=first)
                 first = False

@@ -1,4 +1,4 @@
-"""One idle Ray worker on a node, with its imports done, for the next start from zero.
+"""One idle Ray worker on a node, with its imports done, for the next replica.
 
 Ray gives an actor an idle worker only if that has the same runtime environment and has never run
 anything. So the spare comes from the node's raylet, and `preload.py` prepares it.
@@ -46,7 +46,7 @@ def keep_one(*, replace: bool = False) -> None:
             board.put(_key(), Spare(env=env, asked_at=time.time()))
             _prestart(ray.get_runtime_context().get_runtime_env_string())
     except Exception as error:
-        logger.warning("No spare worker, so a start from zero will be slower: %r", error)
+        logger.warning("No spare worker, so the next replica will start later: %r", error)
 
 
 def claim() -> bool:

@@ -85,8 +85,7 @@ def _is_litter(
     if kind == "spare":
         # The replicas go by their `args`, and would ask again for one that is taken away.
         wanted = any(
-            not (model.floor and model.listed) or model.config.idles_at_zero
-            for model in models.values()
+            not (model.floor and model.listed) or model.config.elastic for model in models.values()
         )
         return not wanted or all(node.id != name for node in nodes)
     if kind == "pin" and name in models:

@@ -97,8 +97,10 @@ class ModelConfig(Settings):
     """Needed for `nodes` above 1: whoever can reach those nodes may be given control of them."""
 
     @property
-    def idles_at_zero(self) -> bool:
-        return self.autoscaling.get("min_replicas") in (0, "0")
+    def elastic(self) -> bool:
+        """Whether load may start a replica."""
+        given = self.autoscaling
+        return str(given.get("min_replicas", 1)) != str(given.get("max_replicas"))
 
     @property
     def speculates(self) -> bool:

@@ -9,9 +9,11 @@ import psutil
 import yaml
 
 from serve_app.cluster.local import free_port
+from tests.support.api_clients import Clients
 from tests.support.batches import read_results
-from tests.support.cluster import BIN, alive, ingress_app, model_app
+from tests.support.cluster import BIN, ROOT, alive, ingress_app, model_app
 from tests.support.examples import examples, run_shell
+from tests.support.overload import overload
 
 
 def test_with_a_certificate_it_speaks_only_tls(tmp_path):
@@ -39,6 +41,19 @@ def test_with_a_certificate_it_speaks_only_tls(tmp_path):
             launcher.terminate()
     assert launcher.returncode == 0
     assert not any(alive(process.pid) for process in family)
+
+
+def test_the_default_config_scales_up_in_time_before_it_has_a_spare_worker(tmp_path):
+    config, port = yaml.safe_load((ROOT / "configs/default.yaml").read_text()), free_port()
+    config["http_options"]["port"] = port
+    (tmp_path / "default.yaml").write_text(yaml.safe_dump(config))
+    command = [BIN / "drover", "serve", tmp_path / "default.yaml"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
+        try:
+            next(line for line in launcher.stdout if "serving" in line)
+            overload(Clients(f"http://127.0.0.1:{port}", model="smollm2"))
+        finally:
+            launcher.terminate()
 
 
 def test_a_batch_with_a_config_starts_and_ends_its_own_cluster(tmp_path):

@@ -5,9 +5,9 @@ from serve_app.cluster.survey import MARK, survey
 from tests.support.fleets import NODES
 
 
-def litter(asked, effective):
+def litter(asked, effective, most=1):
     """With one model whose `args` ask for a minimum, which an override may change."""
-    args = {"source": "m.gguf", "autoscaling": {"min_replicas": asked}}
+    args = {"source": "m.gguf", "autoscaling": {"min_replicas": asked, "max_replicas": most}}
     root = {"deployment_config": {"user_config": {MARK: args}}}
     scaling = {"autoscaling_config": {"min_replicas": effective}}
     replica = {"deployment_config": scaling, "replicas": [], "target_num_replicas": effective}
@@ -18,10 +18,12 @@ def litter(asked, effective):
     return survey(details, notices, NODES, ()).litter
 
 
-@pytest.mark.parametrize(("asked", "effective"), [(0, 0), (0, 2), (1, 0)])
-def test_a_spare_stays_while_anything_would_ask_for_it_again(asked, effective):
-    assert litter(asked, effective) == ("spare/lost-node",)
+@pytest.mark.parametrize(
+    ("asked", "effective", "most"), [(0, 0, 1), (0, 2, 1), (1, 0, 1), (1, 1, 2)]
+)
+def test_a_spare_stays_while_anything_would_ask_for_it_again(asked, effective, most):
+    assert litter(asked, effective, most) == ("spare/lost-node",)
 
 
-def test_a_spare_goes_when_no_model_idles_at_zero():
+def test_a_spare_goes_when_no_model_scales():
     assert len(litter(1, 1)) == 2

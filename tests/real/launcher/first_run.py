@@ -1,20 +1,21 @@
 """What a new user does. `test_launcher.py` runs this inside a network namespace of its own."""
 
+import contextlib
 import os
 import random
 import signal
 import statistics
 import subprocess
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
+from serve_app.cluster.spare import ENV_VARIABLE
 from tests.support.api_clients import CHAT, TEXT, Clients, Streamed, events_in, user
 from tests.support.cluster import BIN, ROOT, alive
+from tests.support.overload import overload, replicas
 from tests.support.waiting import until
 
 URL = "http://127.0.0.1:8000"
@@ -42,10 +43,6 @@ def launcher(tmp_path_factory):
 @pytest.fixture(scope="module")
 def clients(launcher):
     return Clients(URL, model="smollm2")
-
-
-def replicas(clients):
-    return clients.http.get("/v1/models/smollm2").json()["replicas"]
 
 
 def test_the_first_request_is_as_quick_as_a_later_uncached_one(clients):
@@ -95,26 +92,18 @@ def test_replicas_have_the_real_home_and_ray_wants_its_token(launcher, clients):
     assert clients.http.get(jobs, headers={"authorization": f"Bearer {token}"}).status_code == 200
 
 
-def test_it_scales_up_under_overload_and_back_when_idle(clients):
-    done, served_by = threading.Event(), set()
+def test_it_scales_up_into_its_spare_worker_and_back_when_idle(launcher, clients):
+    def family():
+        return psutil.Process(launcher.pid).children(recursive=True)
 
-    def load():
-        while not done.is_set():
-            reply = clients.post(TEXT, prompt="One day", max_tokens=24, ignore_eos=True)
-            assert reply.status_code == 200, reply.text
-            served_by.add(reply.headers["x-drover-replica"])
+    def spares():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            idle = [p for p in family() if p.name() == "ray::IDLE" and ENV_VARIABLE in p.environ()]
+            return [p for p in idle if p.cpu_percent(0.3) < 10]
 
-    began = time.monotonic()
-    with ThreadPoolExecutor(12) as pool:
-        loads = [pool.submit(load) for _ in range(12)]
-        try:
-            until(lambda: replicas(clients) == 2, 15)
-            print(f"two replicas after {time.monotonic() - began:.1f} s")
-            until(lambda: len(served_by) == 2, 15)
-        finally:
-            done.set()
-    for finished in loads:
-        finished.result()
+    (spare,) = until(spares, 30)
+    overload(clients)
+    assert spare in [p.parent() for p in family() if p.name() == "llama-server"]
     until(lambda: replicas(clients) == 1, 25)
 
 
