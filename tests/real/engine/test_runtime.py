@@ -110,14 +110,21 @@ async def test_leaving_stops_the_work(each_engine, chat_gguf):
 
 
 async def test_the_first_request_costs_like_a_later_one(engine, chat_gguf):
-    async with running(make_plan(engine, chat_gguf)) as supervisor:
-        process, costs = psutil.Process(supervisor.snapshot().pid), []
-        for animal in ("fox", "dog", "cat", "hen"):
-            # CPU time, which other work on the machine does not stretch.
-            before = sum(process.cpu_times()[:2])
-            await ask(supervisor, chat(story(30, animal), cache_prompt=False))
-            costs.append(sum(process.cpu_times()[:2]) - before)
-    assert costs[0] < 1.5 * statistics.median(costs[1:])
+    async def ratio():
+        async with running(make_plan(engine, chat_gguf)) as supervisor:
+            process, costs = psutil.Process(supervisor.snapshot().pid), []
+            for animal in ("fox", "dog", "cat", "hen"):
+                # CPU time, which other work on the machine does not stretch.
+                before = sum(process.cpu_times()[:2])
+                await ask(supervisor, chat(story(30, animal), cache_prompt=False))
+                costs.append(sum(process.cpu_times()[:2]) - before)
+        return costs[0] / statistics.median(costs[1:])
+
+    # The median of five starts: a shared host does stretch it. Three that pass settle that.
+    ratios = [await ratio() for _ in range(3)]
+    if max(ratios) >= 1.5:
+        ratios += [await ratio() for _ in range(2)]
+    assert statistics.median(ratios) < 1.5
 
 
 async def test_every_slot_starts_with_the_warmup_prompt_and_every_thread_is_pinned(

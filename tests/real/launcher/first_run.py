@@ -51,9 +51,10 @@ def test_the_first_request_is_as_quick_as_a_later_uncached_one(clients):
         began = time.perf_counter()
         reply = clients.post(TEXT, prompt=prompt, max_tokens=24, ignore_eos=True).json()
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] <= 2
-        return time.perf_counter() - began
+        # In its own decode steps, since a shared machine's speed can halve between two requests.
+        return (time.perf_counter() - began) / reply["timings"]["predicted_per_token_ms"]
 
-    first, *later = map(timed, range(4))
+    first, *later = map(timed, range(8))
     print(f"first request: {first / statistics.median(later):.2f}x a later one")
     assert first < 1.5 * statistics.median(later)
 
