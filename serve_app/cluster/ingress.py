@@ -1,6 +1,7 @@
 """The `Ingress` deployment: the HTTP API, over the models of this cluster."""
 
 import asyncio
+import ctypes
 import logging
 from typing import Any
 
@@ -19,6 +20,7 @@ from serve_app.cluster.status import status_of
 from serve_app.config.ingress import IngressConfig
 
 logger = logging.getLogger("drover.requests")
+_TRIM_EVERY_S = 15
 
 
 class Ingress:
@@ -38,7 +40,7 @@ class Ingress:
         for model in fleet.models:
             self._metrics.announce(model)
         self._app.router.routes.extend(status_routes(lambda: status_of(self._backend.fleet)))
-        self._follower = asyncio.create_task(self._backend.follow())
+        self._tasks = [asyncio.create_task(job) for job in (self._backend.follow(), _trim_heap())]
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return _one_request_id(self._app)
@@ -52,7 +54,16 @@ class Ingress:
         logger.info(orjson.dumps(record).decode())
 
     async def __del__(self) -> None:
-        self._follower.cancel()
+        for task in self._tasks:
+            task.cancel()
+
+
+async def _trim_heap() -> None:
+    """glibc keeps what each of Ray's many threads has freed, which looks like a slow leak."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while trim:
+        await asyncio.sleep(_TRIM_EVERY_S)
+        await asyncio.to_thread(trim, 0)
 
 
 def _one_request_id(app: ASGIApp) -> ASGIApp:
