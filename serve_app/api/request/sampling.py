@@ -181,6 +181,8 @@ def _constraint(fields: Fields) -> Json:
     grammar = fields.text("grammar")
     if grammar and not re.search(r"\broot\s*::=", grammar):
         raise fields.bad("grammar", "must be GBNF with a rule named root")
+    if any(float(low or 0) > float(high or 0) for low, high in _repeats(grammar)):
+        raise fields.bad("grammar", "has a repetition {m,n} with m above n")
     if schema is None:
         return {"grammar": grammar} if grammar else {}
     if grammar:
@@ -196,3 +198,9 @@ def _constraint(fields: Fields) -> Json:
             param="response_format" if "response_format" in fields else "json_schema",
         )
     return {"json_schema": schema}
+
+
+def _repeats(grammar: str) -> list[tuple[str, str]]:
+    """The bounds of its repetitions. An engine unrolls reversed ones until memory runs out."""
+    skipped = r'"(?:[^"\\]++|\\.)*+"?|\[(?:[^\]\\]++|\\.)*+\]?|#.*'
+    return re.findall(skipped + r"|\{\s*+([0-9]++)\s*+,\s*+([0-9]++)", grammar)

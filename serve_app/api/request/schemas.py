@@ -1,13 +1,19 @@
-"""JSON schemas without what makes an engine refuse its grammar, or quietly run with none."""
+"""JSON schemas without what makes an engine hang, refuse its grammar, or quietly run with none."""
 
+import math
+import sys
 from typing import Any
 
 from serve_app.api.body import Json
 from serve_app.api.request.patterns import MOST_REPEATS, spelled_out
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_BOUNDS = {"maxLength": 1999, "minLength": 1999, "maxItems": MOST_REPEATS, "minItems": MOST_REPEATS}
+# Anything else may hold schemas, since a `$ref` can point anywhere.
+_VALUES = ("const", "enum", "default", "examples", "example")
+_COUNTS = {"Length": 1999, "Items": MOST_REPEATS}
+_LIMITS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
+_LARGEST_INTEGER = 2**63 - 2
+_ROOT = "whole-schema"
 # Patterns are parsed on the event loop that relays every stream.
 _PATTERN_BUDGET = 50_000
 
@@ -19,38 +25,101 @@ class Fitter:
         self.lost: list[str] = []
         """What could not be kept, other than upper bounds."""
         self._budget = _PATTERN_BUDGET
+        self._recursive = False
 
-    def fit(self, schema: Any, *, patterns: bool = True) -> Any:
+    def fit(self, schema: Json, *, patterns: bool = True) -> Json:
         """Without `patterns`, these are only described, as the client spelled them."""
+        self._recursive = False
+        fitted: Json = self._fit(schema, patterns)
+        if self._recursive and isinstance(definitions := fitted.pop("$defs", {}), dict):
+            return fitted | {"$defs": definitions | {_ROOT: fitted}}
+        return fitted
+
+    def _fit(self, schema: Any, patterns: bool) -> Any:
         if isinstance(schema, list):
-            return [self.fit(item, patterns=patterns) for item in schema]
+            return [self._fit(item, patterns) for item in schema]
         if not isinstance(schema, dict):
             return schema
         fitted: Json = {}
-        notes = []
-        for name, value in schema.items():
-            if name in _SCHEMAS:
-                fitted[name] = self.fit(value, patterns=patterns)
-            elif name in _NAMED_SCHEMAS and isinstance(value, dict):
-                fitted[name] = {k: self.fit(v, patterns=patterns) for k, v in value.items()}
-            elif name == "pattern" and isinstance(value, str):
-                notes.append(f"{name}: {value}")
-                if patterns and (spelling := self._spell(value)):
-                    fitted[name] = spelling
-                else:
-                    self.lost.append(notes[-1])
-            elif name in _BOUNDS and isinstance(value, int | float) and value > _BOUNDS[name]:
-                notes.append(f"{name}: {value}")
-                if name.startswith("min"):
-                    self.lost.append(notes[-1])
+        for name, value in _unwrapped(schema).items():
+            if name in _NAMED_SCHEMAS and isinstance(value, dict):
+                fitted[name] = {k: self._fit(v, patterns) for k, v in value.items()}
             else:
-                fitted[name] = value
+                fitted[name] = value if name in _VALUES else self._fit(value, patterns)
+        if fitted.get("$ref") == "#":
+            # The engines follow only a reference that has a path.
+            fitted["$ref"], self._recursive = f"#/$defs/{_ROOT}", True
+        empty = [self._lose(fitted, n) for n in ("enum", "anyOf", "oneOf") if fitted.get(n) == []]
+        notes = empty + self._counts(fitted) + self._integers(fitted)
+        if isinstance(fitted.get("pattern"), str):
+            notes.append(self._pattern(fitted, patterns))
         if notes:
             fitted["description"] = (
-                f"{schema.get('description') or ''} ({'; '.join(notes)})".strip()
+                f"{fitted.get('description') or ''} ({'; '.join(notes)})".strip()
             )
         return fitted
 
-    def _spell(self, pattern: str) -> str | None:
-        self._budget -= len(pattern) + 10
-        return spelled_out(pattern) if self._budget >= 0 else None
+    def _counts(self, schema: Json) -> list[str]:
+        notes = []
+        for what, largest in _COUNTS.items():
+            low, high = f"min{what}", f"max{what}"
+            given = {name: schema[name] for name in (low, high) if _is_number(schema.get(name))}
+            least, most = given.get(low, 0), given.get(high, math.inf)
+            if not 0 <= least <= min(most, largest):
+                notes.append(self._lose(schema, *given))
+            elif high in given and most > largest:
+                notes.append(f"{high}: {schema.pop(high)}")
+        return notes
+
+    def _integers(self, schema: Json) -> list[str]:
+        """The engines round a limit towards zero, and crash on a range with nothing in it."""
+        kind = schema.get("type")
+        if "integer" not in (kind if isinstance(kind, list) else [kind]):
+            return []
+        given = {name: schema[name] for name in _LIMITS if type(schema.get(name)) in (int, float)}
+        lows, highs = [-_LARGEST_INTEGER], [_LARGEST_INTEGER]
+        for name, value in given.items():
+            # Older drafts make `minimum` exclusive with a flag beside it.
+            strict = name.startswith("ex") or schema.get(f"exclusive{name.title()}") is True
+            if name.endswith("inimum"):
+                lows.append(math.floor(value) + 1 if strict else math.ceil(value))
+            else:
+                highs.append(math.ceil(value) - 1 if strict else math.floor(value))
+        if max(lows) > min(highs):
+            return [self._lose(schema, *given)]
+        for name in _LIMITS:
+            schema.pop(name, None)
+        limits = {"minimum": max(lows), "maximum": min(highs)}
+        schema |= {name: n for name, n in limits.items() if abs(n) < _LARGEST_INTEGER}
+        return []
+
+    def _pattern(self, schema: Json, wanted: bool) -> str:
+        pattern, spelling = schema["pattern"], None
+        if wanted:
+            self._budget -= len(pattern) + 10
+        if wanted and self._budget >= 0:
+            lengths = (
+                int(schema[name]) if _is_number(schema.get(name)) else usual
+                for name, usual in (("minLength", 0), ("maxLength", sys.maxsize))
+            )
+            spelling = spelled_out(pattern, *lengths)
+        if not spelling:
+            return self._lose(schema, "pattern")
+        schema["pattern"] = spelling
+        return f"pattern: {pattern}"
+
+    def _lose(self, schema: Json, *names: str) -> str:
+        self.lost.append(", ".join(f"{name}: {schema.pop(name)}" for name in names))
+        return self.lost[-1]
+
+
+def _unwrapped(schema: Json) -> Json:
+    """The engines take every `allOf` for an object, and pydantic 1 puts references in one."""
+    match schema:
+        case {"allOf": [dict() as only], **rest} if "properties" not in rest:
+            return _unwrapped(only | rest)
+    return schema
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)

@@ -54,8 +54,7 @@ def call_schema(tools: list[Json], *, several: bool) -> Json:
         )
     one = {"anyOf": calls}
     shape: Json = {"type": "array", "items": one, "minItems": 1} if several else one
-    schema: Json = Fitter().fit(shape | {"$defs": definitions})
-    return schema
+    return Fitter().fit(shape | {"$defs": definitions})
 
 
 def call_or_answer_schema(tools: list[Json], answer: Json) -> Json:

@@ -104,6 +104,9 @@ def _add_tools(fields: Fields, request: Json, tools: Tools) -> Callable[[], Call
     if "grammar" in request:
         raise fields.bad("grammar", "can't be combined with tools")
     request["tools"], several = tools.offered, fields.flag("parallel_tool_calls")
+    if (tools.forced or "json_schema" in request) and _prefilled(request["messages"]):
+        problem = "can't end with the assistant's if tools come with a required call or a format"
+        raise fields.bad("messages", problem)
     if tools.forced:
         schema = call_schema(tools.allowed, several=several)
         request |= {"json_schema": schema, "tool_choice": "none"}
@@ -115,6 +118,10 @@ def _add_tools(fields: Fields, request: Json, tools: Tools) -> Callable[[], Call
     if "parallel_tool_calls" in fields:
         request["parallel_tool_calls"] = several
     return None
+
+
+def _prefilled(messages: list[Json]) -> bool:
+    return messages[-1]["role"] == "assistant" and bool(messages[-1].get("content"))
 
 
 def _logprobs(fields: Fields) -> int | None:

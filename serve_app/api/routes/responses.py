@@ -96,7 +96,8 @@ class _Response:
     def finish(self) -> Json:
         cut = self._reason == "length"
         status = "incomplete" if cut else "completed"
-        self._leave(status)
+        stopped_in_call = self._reason == "stop" and self._item.get("type") == "function_call"
+        self._leave("incomplete" if stopped_in_call else status)
         usage = self._generation.usage()
         response = self._base | {
             "status": status,

@@ -20,6 +20,7 @@ VALUES = ["".join(cs) for n in range(4) for cs in itertools.product('a1-. "\\\n�
     [
         *(r"^\d{2}$", r"^[\w\-]+$", r"\S", r"^\D\W?$", r"^[^\s.]*$", r"^[\s\S]{1,2}$", r"^.+?$"),
         *(r"^a", r"1$", r"^a$|^1$", r"^(?:a|)1$", r"^(a1|a\.)$", r'^"\\\n$', "^[é-😀]$", "^$", ""),
+        *(r"^a|1$", r"^a\.|^1$", r"^a(\.|$)", r"(^|-)a(1$|\.)", r"(^)", r"^(a?){2,3}$"),
     ],
 )
 def test_a_spelling_accepts_the_json_of_the_same_strings(pattern):
@@ -34,14 +35,80 @@ def test_a_spelling_accepts_the_json_of_the_same_strings(pattern):
 def test_what_a_grammar_cannot_hold_is_left_out():
     assert spelled_out(r"(?!b)^(?<name>a)\b$") == "^[a]$"
     assert spelled_out("^a{2,9000}$") == "^([a]){2,}$"
+    assert spelled_out("^(a?){2,30}$") == "^(([a]){0,1}){0,}$"
+    assert spelled_out("^(a{1,99}){2,99}$") == "^(([a]){1,99}){2,}$"
 
 
-@pytest.mark.parametrize("pattern", [r"^\p{L}$", r"(a)\1", "(", "^a{9000}$", r"\x00", "(" * 5000])
+@pytest.mark.parametrize(
+    ("javascript", "python"),
+    [
+        (r"^[\w-\.][a-\d]\\d-x\--\w$", r"^[\w.-][\da-][\\]d[-]x[-][-]\w$"),
+        (r"^[^]\[^]$", r"^[\s\S][\[]^[\]]$"),
+        (r"^\ud83d\uDE00\u{2a}$", "^😀[*]$"),
+    ],
+)
+def test_javascripts_forms_are_read(javascript, python):
+    assert spelled_out(javascript) == spelled_out(python) is not None
+
+
+def test_a_length_is_kept_beside_a_pattern():
+    fitted = Fitter().fit({"pattern": "^ab*$", "minLength": 3, "maxLength": 5})
+    assert fitted["pattern"] == "^[a]([b]){2,4}$"
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *(r"^\p{L}$", r"(a)\1", "(", "^a{9000}$", r"\x00", "(" * 5000, "." * 5001),
+        *("[[:alpha:]]", r"[\ud800-\udbff]", "((a+){99}){99}"),
+    ],
+    ids=lambda pattern: pattern[:20],
+)
 def test_a_format_that_cannot_be_enforced_is_refused(pattern):
     form = {"type": "json_schema", "schema": {"items": {"type": "string", "pattern": pattern}}}
     with pytest.raises(BadRequest, match="can't enforce 'pattern: ") as caught:
         read_sampling(Fields({"response_format": form}))
     assert caught.value.param == "response_format"
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"minLength": 5, "maxLength": 2},
+        {"minItems": True, "maxItems": 0},
+        {"maxLength": -1},
+        {"minimum": 5, "maximum": 2},
+        {"exclusiveMinimum": 1, "exclusiveMaximum": 2},
+        {"minimum": 1.2, "maximum": 1.8},
+        {"enum": []},
+        {"anyOf": []},
+    ],
+)
+def test_a_rule_that_nothing_meets_never_reaches_the_engine(rule):
+    fitter, kind = Fitter(), {"type": ["integer", "string", "array"]}
+    note = ", ".join(f"{name}: {value}" for name, value in rule.items())
+    fitted = fitter.fit({"components": {"schemas": {"A": kind | rule}}})
+    assert fitted["components"]["schemas"]["A"] == kind | {"description": f"({note})"}
+    assert fitter.lost == [note]
+
+
+@pytest.mark.parametrize(
+    ("given", "limits"),
+    [
+        ({"exclusiveMinimum": -0.5, "maximum": 0.5}, {"minimum": 0, "maximum": 0}),
+        ({"minimum": 1, "exclusiveMinimum": True, "maximum": 1e300}, {"minimum": 2}),
+        ({"exclusiveMinimum": True, "exclusiveMaximum": False}, {}),
+    ],
+)
+def test_an_integers_limits_become_whole_and_inclusive(given, limits):
+    assert Fitter().fit({"type": "integer"} | given) == {"type": "integer"} | limits
+
+
+def test_a_grammar_with_a_reversed_repetition_is_refused():
+    sound = 'root ::= "\\"{5,2}" [{5,2}]{2,10} # {5,2}'
+    assert read_sampling(Fields({"grammar": sound}))["grammar"] == sound
+    with pytest.raises(BadRequest, match="m above n"):
+        read_sampling(Fields({"grammar": sound + '\nx ::= "a"{ 10, 2 }'}))
 
 
 def test_only_keywords_are_changed():
@@ -57,7 +124,7 @@ def test_only_keywords_are_changed():
 
 def test_the_work_on_patterns_is_bounded():
     fitter = Fitter()
-    fitter.fit([{"pattern": "a" * 1000}] * 60)
+    fitter.fit({"anyOf": [{"pattern": "a" * 1000}] * 60})
     assert len(fitter.lost) == 11
 
 

@@ -108,6 +108,26 @@ def test_schemas_that_engines_take_for_none_are_enforced(api, rule):
     assert re.search(rule["pattern"], json.loads(reply.choices[0].message.content))
 
 
+DIGIT = {"type": "string", "pattern": r"^\d$"}
+CHAIN = {"properties": {"a": {"anyOf": [{"$ref": "#"}, {"const": 1}]}}, "required": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "beginning"),
+    [
+        ({"type": "string", "pattern": "^([0-3]*,?){0,30}$"}, r'"[0-3,]*("|$)'),
+        ({"type": "string", "pattern": "^[a-z]+$", "maxLength": 2}, '"[a-z]{1,2}"'),
+        ({"allOf": [{"$ref": "#/components/A"}], "components": {"A": DIGIT}}, r'"\d"'),
+        ({"type": "integer", "exclusiveMinimum": -0.5, "maximum": 0}, "-?0"),
+        (CHAIN, r'\{\s*"a"'),
+    ],
+)
+def test_schemas_that_engines_misread_or_stall_on_are_enforced(api, schema, beginning):
+    form = {"type": "json_schema", "json_schema": {"schema": schema}}
+    reply = api.whole(CHAT, messages=COUNT, response_format=form, temperature=0, max_tokens=8)
+    assert re.match(beginning, reply.choices[0].message.content)
+
+
 def test_a_prefill_is_continued_and_not_repeated(api):
     messages = [*COUNT, {"role": "assistant", "content": "1, 2, 3, 4, 5"}]
     ask = {"messages": messages, "temperature": 0, "max_tokens": 3}
@@ -170,6 +190,15 @@ def test_a_call_that_a_stop_string_cut_is_not_reported_as_made(api, no_thinking,
     (choice,) = api.whole(CHAT, **ask, stop="}", temperature=0, max_tokens=50).choices
     assert "city" in choice.message.tool_calls[0].function.arguments
     assert choice.finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    "rule", [{"tool_choice": "required"}, {"response_format": {"type": "json_object"}}]
+)
+def test_a_prefill_cannot_begin_a_call(api, rule):
+    messages = [*HABIT, {"role": "assistant", "content": "{"}]
+    response = api.post(CHAT, model="tools", messages=messages, tools=[WEATHER], **rule)
+    assert error_of(response, 400)["param"] == "messages"
 
 
 def test_what_the_model_lacks_is_a_400(api):

@@ -54,6 +54,9 @@ def test_responses_with_tools_and_reasoning(api, no_thinking):
     assert (call.name, events[-1].response.status) == ("weather", "completed")
     assert "".join(getattr(event, "delta", "") for event in events) == call.arguments
     assert json.loads(call.arguments)["city"] in ("Paris", "Rome")
+    assert call.status == "completed"
+    cut = {"input": "Rome?", "tool_choice": choice, "logit_bias": no_thinking, "stop": "}"}
+    assert response_events(api, **ask, **cut)[-1].response.output[0].status == "incomplete"
     history = [
         *user("Rome?"),
         call.model_dump(exclude_none=True),
@@ -115,6 +118,9 @@ def test_messages_with_tools_and_thinking(api):
         {"type": "object", "properties": 3},
         {"type": "array", "items": {}, "minItems": "x"},
         {"enum": 5},
+        {"enum": []},
+        {"type": "string", "minLength": 5, "maxLength": 2},
+        {"type": "integer", "minimum": 5, "maximum": 2},
     ],
 )
 def test_a_broken_schema_is_never_a_5xx(api, schema):
