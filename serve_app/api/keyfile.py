@@ -49,6 +49,8 @@ class KeyEntry(Settings):
     def _names_some(cls, value: object) -> object:
         if value in ("", []):
             raise ValueError("this names no model; list some, or remove the field to allow all")
+        if "*" in (value if isinstance(value, list) else [value]):
+            raise ValueError("there are no wildcards; remove the field to allow all models")
         return value
 
 

@@ -74,6 +74,8 @@ def _checked(fields: Mapping[str, Any]) -> AutoscalingConfig:
     known = AutoscalingConfig.model_fields
     for key in fields.keys() - known.keys():
         raise ConfigError(f"autoscaling.{key}: {unknown_key(key, known)}")
+    for key in (key for key, value in fields.items() if isinstance(value, bool)):
+        raise ConfigError(f"autoscaling.{key}: expected a number, not true or false")
     try:
         with warnings.catch_warnings():
             # `metrics_interval_s` is deprecated, but what replaces it is not read yet.

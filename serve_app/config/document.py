@@ -79,7 +79,8 @@ def _serve_config_in(manifests: list[yaml.Node], path: Path) -> str | None:
         where = f"{path}:{manifest.start_mark.line + 1}"
         if found is not None:
             raise ConfigError(f"{where}: this is a second RayService; give each its own file")
-        if not (isinstance(config, yaml.ScalarNode) and config.value):
+        # YAML joins the lines under `>`.
+        if not (isinstance(config, yaml.ScalarNode) and config.value and config.style != ">"):
             raise ConfigError(
                 f"{where}: this RayService needs its Serve config as text, under `spec` and "
                 "`serveConfigV2: |`"

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(ib?|b)?|b)?", re.IGNORECASE)
 _TOKENS = re.compile(r"(\d+)\s*k", re.IGNORECASE)
 
 
@@ -25,7 +25,7 @@ def _tokens(value: object) -> object:
 
 
 def parse_size(value: object) -> object:
-    """Bytes from `512MiB` or `20G` (powers of 1024), or `20GB` (powers of 1000)."""
+    """Bytes from `512MiB`, `1Gi` or `20G` (powers of 1024), or `20GB` (powers of 1000)."""
     if not isinstance(value, str):
         return _not_a_flag(value)
     match = _SIZE.fullmatch(value.strip())

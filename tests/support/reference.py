@@ -48,7 +48,7 @@ examples in `configs/`.
 | type | written as |
 | --- | --- |
 | tokens | `4096`, `"4096"` or `4k` (4 x 1024) |
-| size | bytes, `512MiB` or `20G` (powers of 1024), `20GB` (powers of 1000) |
+| size | bytes, `512MiB`, `1Gi` or `20G` (powers of 1024), `20GB` (powers of 1000) |
 | list | `[a, b]`, or one value alone |
 | words | a list, or a string split as a shell would |
 """

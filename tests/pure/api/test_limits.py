@@ -60,6 +60,7 @@ def test_a_null_limit_is_no_limit(tmp_path, line, models):
         ("keys:\n- name: a\n  key: ${SECRET}", "keys.0.key: .*not expanded"),
         ("keys: [{name: a, key: $SECRET}]", "keys.0.key: .*not expanded"),
         ("keys:\n- name: a\n  key: SECRET\n  models:", "keys.0.models: this names no model"),
+        ("keys: [{name: a, key: SECRET, models: ['*']}]", "keys.0.models: there are no wildcards"),
         ("keys: [{name: a, key: SECRET, models: []}]", "keys.0.models: this names no model"),
         ("keys:\n- name: a\n  key: SECRET\n  models: a, b", r"keys.0.models: .*\[a, b\]"),
         ("keys: [{name: a, key: b}]\n---\nkeys: [{name: c, key: SECRET}]", "divided by `---`"),

@@ -100,6 +100,7 @@ def test_every_way_of_saving_reads_the_same(saved, tmp_path):
         (f"{CLEAN}\n---\n", "c.yaml:19: `---` starts a second document"),
         (f"{SERVICE}---\n{SERVICE}", "c.yaml:22: this is a second RayService"),
         ("a: b\n---\n" + SERVICE.replace("V2", ""), "c.yaml:3: this RayService needs its Serve"),
+        (SERVICE.replace("V2: |", "V2: >"), "c.yaml:1: this RayService needs its Serve config as"),
         (SERVICE.replace("V2: |", "V2:"), "c.yaml:1: this RayService needs its Serve config as"),
         (changed("slots: 4", "slots: !!bool x"), "c.yaml:15: this is not a valid bool"),
         (added("revision: 2024-13-45"), "c.yaml:18: this is not a valid timestamp; put the"),

@@ -73,6 +73,7 @@ def test_a_high_minimum_lifts_the_default_maximum():
         ({"max_replica": 2}, "did you mean 'max_replicas'"),
         ({"min_replicas": 3, "max_replicas": 2}, "greater than or equal to min_replicas"),
         ({"min_replicas": -1}, "autoscaling.min_replicas"),
+        ({"min_replicas": False}, "autoscaling.min_replicas: expected a number"),
     ],
 )
 def test_bad_fields_are_named(fields, message):

@@ -77,7 +77,7 @@ def test_a_division_is_found_whenever_there_is_one():
 
 def test_the_first_node_keeps_embeddings_prompt_cache_and_its_share():
     first, *others = ram(7, 4, 4)
-    assert split(model(prompt_cache="3GiB"), [first], others) == ([3], [4, 4])
+    assert split(model(prompt_cache="3Gi"), [first], others) == ([3], [4, 4])
 
 
 def test_tied_embeddings_count_twice_and_a_projector_stays():
