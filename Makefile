@@ -4,8 +4,10 @@ BIN := .venv/bin
 UV := $(or $(shell command -v uv),.uv/bin/uv)
 # Bytecode halves the time that a worker takes to start.
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode
+TOGETHER := --no-print-directory --jobs 2 --output-sync=target
+INSTALLED := tests/real/launcher/test_installed.py
 
-.PHONY: serve setup test test-cluster test-local lint soak bench lock clean
+.PHONY: serve setup test test-installed test-cluster test-local lint soak bench lock clean
 
 # exec, so that a signal sent to make reaches Drover and not a shell.
 serve: .venv/.serve
@@ -17,15 +19,19 @@ setup: .venv/.dev
 	$(BIN)/python -m tests.support.browser
 	$(BIN)/python -m tests.support.hadolint
 
-# The cluster's tests mostly wait, so the others run beside them. The launcher's are timed, and alone.
+# Tests with a cluster mostly wait, so other work runs beside them. The first run is timed, and alone.
 test: setup
-	@$(MAKE) --no-print-directory --jobs 2 --output-sync=target test-cluster test-local
-	$(BIN)/pytest -q tests/real/launcher
+	@$(MAKE) $(TOGETHER) lint test-installed
+	@$(MAKE) $(TOGETHER) test-cluster test-local
+	$(BIN)/pytest -q tests/real/launcher --ignore $(INSTALLED)
+
+test-installed:
+	$(BIN)/pytest -q $(INSTALLED)
 
 test-cluster:
 	$(BIN)/pytest -q tests/real/cluster
 
-test-local: lint
+test-local:
 	$(BIN)/pytest -q --ignore tests/real/cluster --ignore tests/real/launcher
 
 lint: .venv/.dev

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,26 @@ def test_the_ingress_scales_with_its_load_and_loses_no_request(cluster, fake_env
     assert seen.stream.text() == counted(800)
     until(lambda: states() == ["RUNNING"], what=states)
     cluster.drop("paced")
+
+
+def test_two_busy_models_that_each_need_the_whole_node_take_turns(cluster):
+    whole = {"on": "first", "cpus": 8, "replicas": (0, 1), "switch_after_s": 2}
+    whole["engine_args"] = "--threads 1"  # More would spin against everything else on two cores.
+    cluster.put(model_app("day", **whole), model_app("night", **whole))
+    until(
+        lambda: [cluster.listed().get(n, {}).get("state") for n in ("day", "night")] == ["idle"] * 2
+    )
+    ask(cluster, "night")
+
+    # Both are now busy without pause, so neither is ever idle.
+    with traffic(cluster, "night", 4, 0.02) as nights, traffic(cluster, "day", 4, 0.02) as days:
+        (day,) = cluster.wait("day", lambda v: v.running and v.running[0].card.ready_at).running
+        cluster.wait("day", lambda view: day.id not in [r.id for r in view.running])
+        turn_s = time.time() - day.card.ready_at
+        until(lambda: len(set(nights)) == 2)
+    assert day.id in days
+    assert turn_s >= 2, "a turn must last `switch_after_s`, to be worth the start"
+    cluster.drop("day", "night")
 
 
 def test_the_next_launcher_takes_over_what_a_killed_one_left(cluster):

@@ -9,11 +9,13 @@ import psutil
 import yaml
 
 from serve_app.cluster.local import free_port
+from tests.support import assets
 from tests.support.api_clients import Clients
 from tests.support.batches import read_results
 from tests.support.cluster import BIN, ROOT, alive, ingress_app, model_app
 from tests.support.examples import examples, run_shell
 from tests.support.overload import overload
+from tests.support.packaging import install, repository, visit
 
 
 def test_with_a_certificate_it_speaks_only_tls(tmp_path):
@@ -64,3 +66,9 @@ def test_a_batch_with_a_config_starts_and_ends_its_own_cluster(tmp_path):
     assert result["response"]["body"]["choices"][0]["text"]
     left = [p for p in psutil.process_iter(["name"]) if p.pid not in before and alive(p.pid)]
     assert not [p for p in left if p.info["name"].startswith(("ray", "gcs", "llama", "haproxy"))]
+
+
+def test_from_a_git_url_with_the_other_engine_build(tmp_path, chat_gguf):
+    drover = install(tmp_path / "env", f"git+{repository(tmp_path / 'source').as_uri()}")
+    engine = assets.binary("conda-forge")
+    assert engine.build in visit(tmp_path, drover, chat_gguf, DROVER_LLAMA_SERVER=str(engine.path))

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from serve_app.cluster import controller
 from tests.support.api_clients import CHAT, TEXT, user
-from tests.support.cluster import alive, model_app, traffic
+from tests.support.cluster import alive, model_app
 from tests.support.waiting import until
 
 DOCUMENT = " ".join(f"Fact {n} is that {n} comes before {n + 1}." for n in range(25))
@@ -68,12 +68,3 @@ def test_two_models_that_each_need_the_whole_node_take_turns(cluster):
     print(f"start from zero {cold:.1f} s, switch {switch:.1f} s")
     assert switch < 2 * cold + 2
     assert cluster.view("day").replicas == ()
-
-    # Both are now busy without pause, so neither is ever idle.
-    with traffic(cluster, "night", 4, 0.02) as nights, traffic(cluster, "day", 4, 0.02) as days:
-        (day,) = cluster.wait("day", lambda v: v.running and v.running[0].card.ready_at).running
-        cluster.wait("day", lambda view: day.id not in [r.id for r in view.running])
-        turn_s = time.time() - day.card.ready_at
-        until(lambda: len(set(nights)) == 2)
-    assert day.id in days
-    assert turn_s >= 2, "a turn must last `switch_after_s`, to be worth the start"
