@@ -28,18 +28,13 @@ def ingress_replicas(cluster, count):
 
 
 @pytest.fixture
-def deployed(cluster, fake_env):
+def deployed(shared, fake_env):
     apps = {app["name"]: app for app in load(KUBERAY).apps}
     apps["chat"]["args"]["source"] = assets.CHAT
     apps["chat"]["runtime_env"] = {"env_vars": fake_env}  # The GPUs here are only declared.
     apps["embed"]["args"]["source"] = assets.EMBED
-    standing = cluster.apps["ingress"]
-    cluster.put(*apps.values())
-    yield cluster
-    cluster.apps["ingress"] = standing
-    cluster.put()
-    ingress_replicas(cluster, 1)
-    cluster.ready("smollm2")
+    shared.put(*apps.values())
+    return shared
 
 
 def served(replica_ids):
@@ -52,6 +47,7 @@ def served(replica_ids):
     }
 
 
+@pytest.mark.replaces_ingress
 def test_two_ingress_replicas_on_two_nodes_serve_its_models(deployed):
     replicas = {replica["replica_id"]: replica for replica in ingress_replicas(deployed, 2)}
     assert len({replica["node_id"] for replica in replicas.values()}) == 2
