@@ -1,0 +1,112 @@
+"""The only file here that imports private modules. When they move, port it and leave the rest."""
+
+import logging
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from unittest import mock
+
+from ray import serve
+
+from serve_app.api.app import ROUTES
+from serve_app.api.extras import with_extras
+from serve_app.api.keyfile import KeyFile
+from serve_app.api.status import Status, status_routes
+from serve_app.cli.main import app as typer_app
+from serve_app.cluster.bringup import plan_engine
+from serve_app.cluster.ingress import Ingress
+from serve_app.config.ingress import IngressConfig
+from serve_app.config.model import ModelConfig
+from serve_app.engine.supervisor import Supervisor
+from serve_app.engine.tensor_cache import TensorCache
+from tests.support.local_api import EngineBackend, run, serving
+
+SETTINGS = {"model": ModelConfig, "ingress": IngressConfig, "key_file": KeyFile}
+STATUS = Status
+COMMANDS = typer_app
+
+
+@contextmanager
+def _planned(name, args):
+    config = ModelConfig.parse(args)
+    with ExitStack() as held:
+        # A node with more CPUs than the host claims no cores from the tests that run beside these.
+        yield plan_engine(name, config, node_cpus=10**6, pins=None, report=print, held=held)
+
+
+def replica_files(args):
+    """The engine and the weights that a replica with these `args` would run."""
+    with _planned("m", args) as plan:
+        return plan.binary.path, plan.weights
+
+
+def kept_tensors(args, node):
+    """The files that an RPC server on this node would find already sent."""
+    # Without a `kv_store`, a model on one node has no content id.
+    with _planned("m", args | {"kv_store": {"dir": "unused"}}) as plan:
+        cache = TensorCache(f"{plan.content_id}-{node}", 0)
+    cache.release()
+    return sorted(cache.path.glob("rpc/*"))
+
+
+class _Replicas(EngineBackend):
+    """Plans each engine as a replica does, since saved prompt caches are keyed by the plan."""
+
+    def __init__(self, models, held):
+        super().__init__(None)
+        self.tenants = []
+        for name, args in models.items():
+            plan = held.enter_context(_planned(name, args))
+            run(self._start(plan, held))
+
+    async def _start(self, plan, held):
+        supervisor = Supervisor(plan)
+        self._engines[plan.name] = plan.config, supervisor
+        held.callback(lambda: run(supervisor.stop()))
+        await supervisor.start()
+
+    def models(self):
+        # The fake engine ignores tools, but they are part of a prompt's digest.
+        return [replace(m, facts=replace(m.facts, tools=True)) for m in super().models()]
+
+    async def facts(self, model, timeout_s):
+        return replace(await super().facts(model, timeout_s), tools=True)
+
+    def call(self, model, call, avoid, taken):
+        self.tenants.append(call.tenant)
+        return super().call(model, call, avoid, taken)
+
+
+@contextmanager
+def ingress(models, **settings):
+    """All the ingress's routes, over one engine for each of `models`, which are `args` by name."""
+    with ExitStack() as held:
+        backend = _Replicas(models, held)
+        with serving(backend, routes=with_extras(ROUTES, backend), **settings) as api:
+            api.app.router.routes.extend(status_routes(lambda: Status(models=())))
+            yield api
+
+
+def last_tenant(api):
+    return api.backend.tenants[-1]
+
+
+def log_line(api, response):
+    """The text that the ingress logs for this request."""
+    with mock.patch.object(logging.getLogger("drover.requests"), "info") as info:
+        Ingress._observe(mock.Mock(), api.record(response))
+    return info.call_args.args[0]
+
+
+def deployments(application):
+    """The deployments in a built application, by name."""
+    deployment = application._bound_deployment
+    found = {deployment.name: deployment}
+    for inner in (*deployment.init_args, *deployment.init_kwargs.values()):
+        if isinstance(inner, serve.Application):
+            found |= deployments(inner)
+    return found
+
+
+def replica_bounds(deployment):
+    scaling = deployment._deployment_config.autoscaling_config
+    return scaling.min_replicas, scaling.max_replicas
