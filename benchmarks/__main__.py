@@ -6,7 +6,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from serve_app.cluster.local import QUIET
+from serve_app.cluster.launcher.local_node import QUIET
 
 PARTS = ("throughput", "relay", "routing", "idling", "batch", "nodes")
 

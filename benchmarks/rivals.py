@@ -12,7 +12,7 @@ import psutil
 import rattler
 
 from benchmarks.load import Target
-from serve_app.cluster.local import free_port
+from serve_app.cluster.launcher.local_node import free_port
 from serve_app.config.home import drover_home
 from tests.support.waiting import until
 

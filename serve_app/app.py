@@ -7,20 +7,20 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from serve_app.cluster import preload
-from serve_app.cluster.fleet import Need
-from serve_app.cluster.scaling import ingress_scaling, max_ongoing, model_scaling
-from serve_app.cluster.survey import MARK
+from serve_app.cluster.scaling import preload
+from serve_app.cluster.scaling.autoscaling import ingress_scaling, max_ongoing, model_scaling
+from serve_app.cluster.state.serve_details import MARK
+from serve_app.cluster.state.views import Need
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
-from serve_app.engine.user_args import check_engine_args
+from serve_app.engine.options.user_args import check_engine_args
 from serve_app.errors import ConfigError
 from serve_app.store.source import parse_source
 
 # Neither deployment ever blocks its loop, so Serve's extra threads would only add hand-overs.
 _ONE_LOOP = ("RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP")
 _ROUTER: dict[str, Any] = {
-    "request_router_class": "serve_app.cluster.router:CacheRouter",
+    "request_router_class": "serve_app.cluster.routing.router:CacheRouter",
     "initial_backoff_s": 0.01,
     "max_backoff_s": 0.1,
 }
@@ -28,7 +28,7 @@ _ROUTER: dict[str, Any] = {
 
 def build_ingress(args: dict[str, Any]) -> serve.Application:
     """The HTTP endpoint. It finds the model applications by itself."""
-    from serve_app.cluster.ingress import Ingress
+    from serve_app.cluster.deployments.ingress import Ingress
 
     config = IngressConfig.parse(args)
     options: dict[str, Any] = {"num_cpus": 0, "runtime_env": _runtime_env()}
@@ -52,8 +52,8 @@ def build_ingress(args: dict[str, Any]) -> serve.Application:
 
 def build_model(args: dict[str, Any]) -> serve.Application:
     """One model: autoscaled replicas that each own a llama-server."""
-    from serve_app.cluster.replica import Replica
-    from serve_app.cluster.root import Model
+    from serve_app.cluster.deployments.model import Model
+    from serve_app.cluster.deployments.replica import Replica
 
     config = ModelConfig.parse(args)
     check_model(config)

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from serve_app.cluster.local import QUIET
+from serve_app.cluster.launcher.local_node import QUIET
 from tests.support import assets, fake_engine
 
 # Ray reads these when it is imported, which a test module may do.

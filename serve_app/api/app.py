@@ -10,13 +10,16 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from serve_app.api import catalog, faults
+from serve_app.api import faults
+from serve_app.api.access import catalog
+from serve_app.api.access.keys import Key, check_access
 from serve_app.api.backend import Backend
-from serve_app.api.endpoint import Endpoint, secrets_in
-from serve_app.api.keys import Key, check_access
-from serve_app.api.request.responses import STATELESS
+from serve_app.api.http.endpoint import Endpoint, secrets_in
+from serve_app.api.protocols.anthropic import messages
+from serve_app.api.protocols.llamacpp import completion
+from serve_app.api.protocols.openai import chat, completions, responses, vectors
+from serve_app.api.protocols.openai.responses_input import STATELESS
 from serve_app.api.route import Route
-from serve_app.api.routes import chat, completions, messages, native, responses, vectors
 from serve_app.api.service import Observer, Service
 from serve_app.config.ingress import IngressConfig
 from serve_app.errors import BadRequest, DroverError, NotFound
@@ -29,10 +32,10 @@ ROUTES = (
     Route("/v1/responses", responses.handle),
     Route("/v1/messages", messages.handle, faults.anthropic_error),
     Route("/v1/messages/count_tokens", messages.count_tokens, faults.anthropic_error),
-    Route("/completion", native.completion),
-    Route("/infill", native.infill),
-    Route("/tokenize", native.tokenize),
-    Route("/detokenize", native.detokenize),
+    Route("/completion", completion.completion),
+    Route("/infill", completion.infill),
+    Route("/tokenize", completion.tokenize),
+    Route("/detokenize", completion.detokenize),
 )
 _CAN_SERVE = ("ready", "asleep", "idle")
 

@@ -13,7 +13,7 @@ State = Literal["ready", "asleep", "idle", "starting", "waiting", "failed"]
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class ModelInfo:
     name: str
     config: ModelConfig
     state: State
@@ -33,7 +33,7 @@ class Reply:
 
 
 class Backend(Protocol):
-    def models(self) -> Sequence[Model]:
+    def models(self) -> Sequence[ModelInfo]:
         """The last known models. Never blocks and wakes nothing."""
 
     def peers(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from serve_app.api.body import Json
+from serve_app.api.http.body import Json
 from serve_app.errors import BadRequest, DroverError, EngineLost
 
 logger = logging.getLogger(__name__)

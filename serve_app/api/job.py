@@ -9,13 +9,14 @@ from typing import Any
 
 import orjson
 
-from serve_app.api import catalog, faults
-from serve_app.api.admission import Gate, queue_timeout
-from serve_app.api.backend import Backend, Model, Reply
-from serve_app.api.body import Json
-from serve_app.api.keys import Key, Keyring
-from serve_app.api.prefixes import Prefixes
-from serve_app.api.record import Record
+from serve_app.api import faults
+from serve_app.api.access import catalog
+from serve_app.api.access.admission import Gate, queue_timeout
+from serve_app.api.access.keys import Key, Keyring
+from serve_app.api.backend import Backend, ModelInfo, Reply
+from serve_app.api.generation.prefixes import Prefixes
+from serve_app.api.http.body import Json
+from serve_app.api.record import RequestRecord
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import Task
 from serve_app.engine.calls import Call, Facts
@@ -42,7 +43,7 @@ class Order:
 
 
 class Job:
-    model: Model
+    model: ModelInfo
     """Set by `choose`."""
     name: str
     """The model's name as the client gave it. Set by `choose`."""
@@ -55,7 +56,7 @@ class Job:
         backend: Backend,
         keys: Keyring,
         gate_for: Callable[[str], Gate],
-        record: Record,
+        record: RequestRecord,
     ) -> None:
         self.config = config
         self.record = record

@@ -6,7 +6,7 @@ CLIENT_LEFT = 499
 
 
 @dataclass(slots=True)
-class Record:
+class RequestRecord:
     request_id: str
     route: str
     model: str = ""

@@ -3,8 +3,8 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
 
-from serve_app.api.body import Json
 from serve_app.api.faults import openai_error
+from serve_app.api.http.body import Json
 from serve_app.api.job import Job
 from serve_app.api.sse import data_events
 from serve_app.errors import DroverError

@@ -6,16 +6,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from serve_app.api.admission import Gate
+from serve_app.api.access.admission import Gate
+from serve_app.api.access.keys import Key, Keyring
+from serve_app.api.access.quotas import Quotas
 from serve_app.api.backend import Backend
 from serve_app.api.job import Job
-from serve_app.api.keys import Key, Keyring
-from serve_app.api.quotas import Quotas
-from serve_app.api.record import CLIENT_LEFT, Record
+from serve_app.api.record import CLIENT_LEFT, RequestRecord
 from serve_app.config.ingress import IngressConfig
 from serve_app.errors import DroverError, TooManyRequests
 
-Observer = Callable[[Record], None]
+Observer = Callable[[RequestRecord], None]
 logger = logging.getLogger(__name__)
 
 
@@ -39,7 +39,9 @@ class Service:
     @contextmanager
     def job(self, route: str, request_id: str = "", *, background: bool = False) -> Iterator[Job]:
         """A request to give to a route's `handle`. It is observed when the context ends."""
-        record = Record(request_id or f"req_{secrets.token_hex(12)}", route, background=background)
+        record = RequestRecord(
+            request_id or f"req_{secrets.token_hex(12)}", route, background=background
+        )
         job = Job(self.config, self.backend, self.keys, self._gate, record)
         try:
             with job.held:
@@ -78,7 +80,7 @@ class Service:
             self._gates[model] = Gate(self.backend, model)
         return self._gates[model]
 
-    def _report(self, record: Record) -> None:
+    def _report(self, record: RequestRecord) -> None:
         try:
             if self._observe:
                 self._observe(record)

@@ -55,7 +55,7 @@ def require_bundled(file: ServeFile) -> None:
 def _export(file: ServeFile, folder: Path) -> None:
     from serve_app.cli.fetch import fetch
     from serve_app.cli.packing import check_target, pack
-    from serve_app.engine.find import find_engine
+    from serve_app.engine.install.find import find_engine
     from serve_app.store.parts import Part
     from serve_app.store.request import Found
 
@@ -122,7 +122,7 @@ def _refuse(gaps: list[str], damage: list[str]) -> None:
 
 
 def _warnings(file: ServeFile, bundle: Bundle) -> Iterator[str]:
-    from serve_app.engine.template import looks_like_path
+    from serve_app.engine.options.template import looks_like_path
 
     for name, config in file.models.items():
         for word in filter(None, (config.chat_template, *config.engine_args)):

@@ -18,7 +18,7 @@ def check(
     ] = False,
 ) -> None:
     """Check a config without starting or downloading anything."""
-    from serve_app.api.keys import check_access
+    from serve_app.api.access.keys import check_access
     from serve_app.cli.review import review
 
     if from_env == (config is not None):
@@ -46,15 +46,15 @@ def check(
 
 
 def _print_from_env() -> None:
-    from serve_app.cli.dropin import process
-    from serve_app.cli.dropin.printing import as_yaml
+    from serve_app.cli import from_env
     from serve_app.cli.review import review
+    from serve_app.compat.environment.printing import as_yaml
 
-    setup = process.read_setup()
+    setup = from_env.read_setup()
     review(setup.file)
-    process.adopt_secrets(setup)
+    from_env.adopt_secrets(setup)
     try:
-        process.require_access(setup.file)
+        from_env.require_access(setup.file)
     except ConfigError as error:
         warn(f"it would not start in this environment: {error}")
     print(as_yaml(setup), end="")

@@ -10,9 +10,9 @@ import typer
 
 from serve_app.cli.output import results, warn
 from serve_app.config.home import drover_home
-from serve_app.engine import hardware
-from serve_app.engine.binary import cpu_features, devices, vector_warning
-from serve_app.engine.find import find_engine
+from serve_app.engine.build.binary import cpu_features, devices, vector_warning
+from serve_app.engine.hardware import resources
+from serve_app.engine.install.find import find_engine
 from serve_app.errors import EngineError
 from serve_app.store.disk import human
 from serve_app.store.hub_cache import cache_root
@@ -22,10 +22,12 @@ from serve_app.store.inventory import list_store
 def doctor() -> None:
     """Show this machine's engine, processors, memory and caches."""
     _row("drover", f"{version('drover')}, Ray {version('ray')}, Python {platform.python_version()}")
-    cores, quota = hardware.topology(), hardware.cpu_quota()
-    _row("cores", f"{len(hardware.usable_cores())} logical, {len(cores)} physical")
+    cores, quota = resources.topology(), resources.cpu_quota()
+    _row("cores", f"{len(resources.usable_cores())} logical, {len(cores)} physical")
     _row("CPU quota", f"{quota:g}" if quota else "none")
-    _row("memory", f"{human(hardware.available_memory())} free of {human(hardware.total_memory())}")
+    _row(
+        "memory", f"{human(resources.available_memory())} free of {human(resources.total_memory())}"
+    )
     _row("DROVER_HOME", _folder(drover_home()))
     _row("Hub cache", _folder(cache_root()))
     stored = list_store()

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from serve_app.config.bundle import FORMAT, MANIFEST, File, Manifest, Model, this_platform
-from serve_app.engine.binary import Binary
-from serve_app.engine.find import export_engine
+from serve_app.config.bundle import FORMAT, MANIFEST, BundledModel, File, Manifest, this_platform
+from serve_app.engine.build.binary import Binary
+from serve_app.engine.install.find import export_engine
 from serve_app.errors import ConfigError, DroverError
 from serve_app.store import disk
 from serve_app.store.bundled import key_of
@@ -115,7 +115,9 @@ def _copy_engines(work: Path, engines: Mapping[str, Binary], report: Report) -> 
     return {kind: copies[binary.path] for kind, binary in engines.items()}
 
 
-def _copy_models(work: Path, found: Mapping[Part, Found], report: Report) -> dict[str, Model]:
+def _copy_models(
+    work: Path, found: Mapping[Part, Found], report: Report
+) -> dict[str, BundledModel]:
     copies: dict[tuple[Path, ...], list[str]] = {}
 
     def copy(shards: Shards) -> list[str]:
@@ -131,7 +133,7 @@ def _copy_models(work: Path, found: Mapping[Part, Found], report: Report) -> dic
         return copies.get(same, [])
 
     return {
-        key_of(part): Model(
+        key_of(part): BundledModel(
             source=str(part.source),
             commit=one.commit,
             shards=copy(one.shards),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from serve_app.cli.dropin.process import adopt_store
+from serve_app.cli.from_env import adopt_store
 from serve_app.cli.output import say
 from serve_app.config.file import load
 from serve_app.config.model import ModelConfig
@@ -49,8 +49,8 @@ def pull(
         paths.append(prepared.weights)
         prepared.release()
     if stage:
-        from serve_app.cluster import deploy
-        from serve_app.cluster.spread import prepare_on_nodes
+        from serve_app.cluster.launcher import deploy
+        from serve_app.cluster.launcher.prefetch import prepare_on_nodes
 
         deploy.connect(address)
         prepare_on_nodes(models, refresh=refresh, report=say)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from ray.serve import schema
 
 from serve_app.app import check_model
-from serve_app.cluster.scaling import ingress_scaling
+from serve_app.cluster.scaling.autoscaling import ingress_scaling
 from serve_app.config.file import INGRESS_PATH, MODEL_PATH, ServeFile
 from serve_app.config.settings import KeyPath, dotted, problems, unknown_key
 from serve_app.errors import ConfigError

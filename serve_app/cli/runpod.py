@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from serve_app.cli.dropin import process
+from serve_app.cli import from_env
 from serve_app.config.text import read_text
 from serve_app.config.variables import Variables
 from serve_app.errors import ConfigError
@@ -50,7 +50,7 @@ def work(*arguments: str, url: str | None = None, logs: bool = False) -> None:
     """Runs the SDK with these arguments until it ends."""
     if not importlib.util.find_spec("runpod"):
         raise ConfigError("RunPod's SDK is not installed; install Drover with its `runpod` extra")
-    from serve_app.cli.dropin.worker import Worker
+    from serve_app.compat.runpod.worker import Worker
     from serve_app.jobs.endpoint import find_key
 
     concurrency = Variables(os.environ).number("MAX_CONCURRENCY", 8, 1)
@@ -72,14 +72,14 @@ def work(*arguments: str, url: str | None = None, logs: bool = False) -> None:
 @contextlib.contextmanager
 def _own_endpoint(logs: bool) -> Iterator[str]:
     from serve_app.cli.session import serving
-    from serve_app.cluster.local import free_port
+    from serve_app.cluster.launcher.local_node import free_port
 
-    setup = process.read_setup()
-    process.adopt_secrets(setup)
-    process.adopt_store(setup.file)
+    setup = from_env.read_setup()
+    from_env.adopt_secrets(setup)
+    from_env.adopt_store(setup.file)
     os.environ.pop("DROVER_API_KEY", None)  # It would be the key to some other endpoint.
     # RunPod checks its callers, and the worker fetches their jobs, so no port is opened.
-    with serving(process.listening(setup.file, "127.0.0.1", free_port()), None, logs=logs) as url:
+    with serving(from_env.listening(setup.file, "127.0.0.1", free_port()), None, logs=logs) as url:
         yield url
 
 

@@ -21,7 +21,7 @@ def search(
     ] = "noLimit",
 ) -> None:
     """Search the web, and print the results as JSON. Needs LANGSEARCH_API_KEY."""
-    from serve_app.api.search.client import Freshness, Search
+    from serve_app.compat.search.client import Freshness, Search
 
     ages = {age.lower(): age for age in get_args(Freshness)}
     if not (age := ages.get(freshness.lower())):

@@ -11,15 +11,15 @@ from typing import Annotated, Any
 
 import typer
 
-from serve_app.cli.dropin import process
-from serve_app.cli.dropin.model import name_for
-from serve_app.cli.dropin.setup import is_configured
+from serve_app.cli import from_env
 from serve_app.cli.output import results, say, warn
 from serve_app.cli.runpod import ON_RUNPOD, work
+from serve_app.compat.environment.model import name_for
+from serve_app.compat.environment.setup import is_configured
 from serve_app.config.file import ServeFile, from_apps, load
 from serve_app.config.paths import absolute
 from serve_app.config.variables import variable
-from serve_app.engine import hardware
+from serve_app.engine.hardware import resources
 from serve_app.errors import ConfigError, DroverError
 from serve_app.store.source import LocalSource, parse_source, shown
 
@@ -60,13 +60,13 @@ def serve(
         work(logs=verbose)
         return
     else:
-        setup = process.read_setup()
-        process.adopt_secrets(setup)
+        setup = from_env.read_setup()
+        from_env.adopt_secrets(setup)
         file = setup.file
-        process.require_access(process.listening(file, host, port))
-    file = process.listening(file, host, port)
+        from_env.require_access(from_env.listening(file, host, port))
+    file = from_env.listening(file, host, port)
     if address is None:
-        process.adopt_store(file)
+        from_env.adopt_store(file)
     with contextlib.suppress(KeyboardInterrupt), serving(file, address, logs=verbose) as url:
         _announce(file, url)
         _watch(file)
@@ -80,13 +80,13 @@ def _one_model(source: str, gpus: float, *, alone: bool) -> ServeFile:
     args: dict[str, Any] = {"source": source, "gpus": gpus, "aliases": [shown(source)]}
     if alone:
         # One engine on every core is faster than several on a share each.
-        cores = max(1, min(len(hardware.topology()), int(hardware.usable_cpus())))
+        cores = max(1, min(len(resources.topology()), int(resources.usable_cpus())))
         args |= {"cpus": cores, "autoscaling": {"max_replicas": 1}}
     return from_apps("--model", "127.0.0.1", 8000, {name: args}, {"default_model": name})
 
 
 def _announce(file: ServeFile, url: str) -> None:
-    from serve_app.cluster import discovery
+    from serve_app.cluster.state import discovery
 
     results.print(f"\nDrover is serving {', '.join(file.models) or 'no model yet'} at {url}/v1\n")
     fleet = discovery.look(30)
@@ -111,7 +111,7 @@ def _announce(file: ServeFile, url: str) -> None:
 
 def _watch(file: ServeFile) -> None:
     """Tells of each change in a model's state, and ends if the cluster does."""
-    from serve_app.cluster import discovery
+    from serve_app.cluster.state import discovery
 
     told: dict[str, str] = {}
     last_seen, had_ingress = time.monotonic(), True

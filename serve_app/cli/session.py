@@ -10,10 +10,10 @@ from types import FrameType
 from serve_app.cli.bundle import require_bundled
 from serve_app.cli.fetch import fetch
 from serve_app.cli.output import say, warn
-from serve_app.cluster.local import QUIET, LocalNode
+from serve_app.cluster.launcher.local_node import QUIET, LocalNode
 from serve_app.config.file import ServeFile
-from serve_app.engine.binary import vector_warning
-from serve_app.engine.find import find_engine
+from serve_app.engine.build.binary import vector_warning
+from serve_app.engine.install.find import find_engine
 from serve_app.errors import ConfigError, DroverError
 
 
@@ -41,8 +41,8 @@ def serving(file: ServeFile, address: str | None, *, logs: bool = False) -> Iter
         os.environ.update(QUIET)  # Before Ray is imported, which is when it reads them.
         os.environ.pop("RAY_ADDRESS", None)
     from serve_app.cli.review import review
-    from serve_app.cluster import deploy
-    from serve_app.cluster.launch import launched
+    from serve_app.cluster.launcher import deploy
+    from serve_app.cluster.launcher.launch import launched
 
     for warning in review(file):
         warn(warning)
@@ -70,7 +70,7 @@ def serving(file: ServeFile, address: str | None, *, logs: bool = False) -> Iter
 
 
 def _refuse_early(file: ServeFile) -> None:
-    from serve_app.api.keys import check_access
+    from serve_app.api.access.keys import check_access
 
     if not file.ingresses:
         raise ConfigError(f"{file.document.name}: add an ingress, or join a cluster with --address")
@@ -93,7 +93,7 @@ def _refuse_early(file: ServeFile) -> None:
 
 def _fetch_all(file: ServeFile) -> None:
     """Replicas would do this too, but without progress bars and only after Ray has started."""
-    from serve_app.cluster.bringup import check_fit
+    from serve_app.cluster.deployments.engine_plan import check_fit
 
     require_bundled(file)
     faults: list[DroverError] = []

@@ -17,7 +17,7 @@ from serve_app.errors import ConfigError, DroverError
 from serve_app.jobs.endpoint import find_key, locate, ray_address
 
 if TYPE_CHECKING:
-    from serve_app.api.status import Status
+    from serve_app.api.status.document import Status
 
 Reader = Callable[[], "Status"]
 _EVERY_S = 1
@@ -99,7 +99,7 @@ def _reader(url: str | None, address: str | None) -> Iterator[Reader]:
     if url or (not address and variable("DROVER_URL")):
         yield partial(_over_http, locate(url), find_key())
         return
-    from serve_app.cluster import deploy
+    from serve_app.cluster.launcher import deploy
 
     try:
         deploy.connect(ray_address(address) or "auto")
@@ -112,9 +112,10 @@ def _reader(url: str | None, address: str | None) -> Iterator[Reader]:
 
 
 def _through_ray() -> "Status":
-    from serve_app.cluster import deploy, discovery
-    from serve_app.cluster.status import status_of
-    from serve_app.cluster.survey import cause
+    from serve_app.cluster.launcher import deploy
+    from serve_app.cluster.state import discovery
+    from serve_app.cluster.state.serve_details import cause
+    from serve_app.cluster.state.status import status_of
 
     try:
         fleet = discovery.look(_TIMEOUT_S)
@@ -126,7 +127,7 @@ def _through_ray() -> "Status":
 
 
 def _over_http(url: str, key: str | None) -> "Status":
-    from serve_app.api.status import Status
+    from serve_app.api.status.document import Status
 
     code, body = _get(f"{url}/status", key)
     if code == 401:

@@ -7,7 +7,7 @@ from itertools import groupby
 from rich.cells import cell_len
 from rich.text import Text
 
-from serve_app.api.status import ModelStatus, Process, ReplicaStatus, Status
+from serve_app.api.status.document import ModelStatus, Process, ReplicaStatus, Status
 
 _WINDOW_S = 10
 _COLOURS = {

@@ -44,7 +44,7 @@ class File(BaseModel):
     executable: bool = False
 
 
-class Model(BaseModel):
+class BundledModel(BaseModel):
     source: str
     """For people: where it came from, without credentials."""
     commit: str | None = None
@@ -57,7 +57,7 @@ class Manifest(BaseModel):
     platform: str
     engines: dict[str, Name]
     """The llama-server for `cpu` replicas and for `gpu` replicas."""
-    models: dict[str, Model]
+    models: dict[str, BundledModel]
     files: dict[Name, File]
     links: dict[Name, str]
 

@@ -10,19 +10,19 @@ from typing import Any
 
 import orjson
 
-from serve_app.engine import gpu
-from serve_app.engine.arguments import SOCKET, TEMPLATE, arguments, environment, value_of
-from serve_app.engine.binary import Device, devices
+from serve_app.engine.build.binary import Device, devices
 from serve_app.engine.calls import Facts
-from serve_app.engine.client import Client, Exchange
-from serve_app.engine.diagnosis import exit_words, start_failure, with_log
-from serve_app.engine.group import Group, Peer
-from serve_app.engine.log import EngineLog
-from serve_app.engine.plan import Plan
-from serve_app.engine.process import Process
-from serve_app.engine.scratch import Scratch
-from serve_app.engine.template import template_source
-from serve_app.engine.user_args import split_options
+from serve_app.engine.multinode.group import Group, Peer
+from serve_app.engine.options import gpu
+from serve_app.engine.options.arguments import SOCKET, TEMPLATE, arguments, environment, value_of
+from serve_app.engine.options.plan import Plan
+from serve_app.engine.options.template import template_source
+from serve_app.engine.options.user_args import split_options
+from serve_app.engine.process.child import Process
+from serve_app.engine.process.client import Client, Exchange
+from serve_app.engine.process.diagnosis import exit_words, start_failure, with_log
+from serve_app.engine.process.log import EngineLog
+from serve_app.engine.process.scratch import Scratch
 from serve_app.errors import ConfigError, DroverError, EngineError, EngineLost
 
 _GRACE_S = 3.0

@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from serve_app.engine import wordpiece
 from serve_app.engine.calls import Call, Facts, Head
-from serve_app.engine.client import Exchange
-from serve_app.engine.conversations import Conversations
-from serve_app.engine.diagnosis import with_log
-from serve_app.engine.group import Peer
-from serve_app.engine.kv_store import KvStore
-from serve_app.engine.plan import Plan
+from serve_app.engine.multinode.group import Peer
+from serve_app.engine.options import wordpiece
+from serve_app.engine.options.plan import Plan
+from serve_app.engine.process.client import Exchange
+from serve_app.engine.process.diagnosis import with_log
+from serve_app.engine.prompt_cache.conversations import Conversations
+from serve_app.engine.prompt_cache.kv_store import KvStore
 from serve_app.engine.server import Engine
-from serve_app.engine.slots import SlotQueue
+from serve_app.engine.slot_queue import SlotQueue
 from serve_app.engine.warmup import cache_prompts, warm_up
 from serve_app.engine.watchdog import Watchdog
 from serve_app.errors import BadRequest, DroverError, EngineError, EngineLost, Unavailable

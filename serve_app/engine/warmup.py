@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from serve_app.engine.conversations import Conversations
+from serve_app.engine.prompt_cache.conversations import Conversations
 from serve_app.engine.server import Engine
 from serve_app.errors import ConfigError, EngineError
 

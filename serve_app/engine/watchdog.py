@@ -5,7 +5,7 @@ import re
 import time
 from contextlib import suppress
 
-from serve_app.engine.client import Exchange
+from serve_app.engine.process.client import Exchange
 from serve_app.engine.server import Engine
 from serve_app.errors import EngineError, EngineLost
 

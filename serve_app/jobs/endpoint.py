@@ -71,8 +71,8 @@ def _in_ray() -> bool:
 
 
 def _ask_cluster(address: str) -> str:
-    from serve_app.cluster import deploy
-    from serve_app.cluster.launch import find_endpoint
+    from serve_app.cluster.launcher import deploy
+    from serve_app.cluster.launcher.launch import find_endpoint
 
     if _in_ray():
         return find_endpoint()

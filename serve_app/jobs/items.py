@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from serve_app.api.runpod_job import JobCall, call_to, parse_job
+from serve_app.compat.runpod.job_input import JobCall, call_to, parse_job
 from serve_app.errors import BadRequest
 from serve_app.jobs.entries import MAX_ENTRY, UNDECODED, Entry
 from serve_app.jobs.exchange import Request

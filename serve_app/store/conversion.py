@@ -7,8 +7,8 @@ from typing import Any
 from serve_app.errors import ConfigError, ModelError
 from serve_app.store import choice, disk
 from serve_app.store.convert import plan
+from serve_app.store.model_cache import Entry, Shelf, digest
 from serve_app.store.request import Found, Request
-from serve_app.store.shelf import Entry, Shelf, digest
 from serve_app.store.verify import unreadable, verify_model
 
 UNQUANTISED = ("F16", "BF16", "F32")

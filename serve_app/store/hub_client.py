@@ -17,8 +17,8 @@ from serve_app.store import disk
 from serve_app.store.choice import ABSENT
 from serve_app.store.hub_cache import RepoCache, is_commit
 from serve_app.store.lease import lease
+from serve_app.store.model_cache import digest
 from serve_app.store.request import Request, bar_class
-from serve_app.store.shelf import digest
 from serve_app.store.source import is_gguf, shown
 from serve_app.store.verify import verify_file
 

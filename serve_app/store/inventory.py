@@ -11,7 +11,7 @@ from typing import Literal
 from serve_app.store import disk
 from serve_app.store.hub_cache import OWN_FOLDER, cache_root
 from serve_app.store.lease import is_abandoned
-from serve_app.store.shelf import Entry, Shelf
+from serve_app.store.model_cache import Entry, Shelf
 from serve_app.store.staging import staging_shelf
 
 Kind = Literal["converted", "downloaded", "staged", "leftover"]

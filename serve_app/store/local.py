@@ -8,8 +8,8 @@ from serve_app.config.paths import absolute
 from serve_app.errors import ModelError
 from serve_app.store import choice, disk
 from serve_app.store.conversion import Conversions, is_convertible
+from serve_app.store.model_cache import Entry
 from serve_app.store.request import Found, Request
-from serve_app.store.shelf import Entry
 from serve_app.store.source import LocalSource
 from serve_app.store.verify import unreadable
 

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from serve_app.errors import DroverError
 from serve_app.store import disk
+from serve_app.store.model_cache import Entry, Shelf, digest
 from serve_app.store.request import Found, Request, require_network
-from serve_app.store.shelf import Entry, Shelf, digest
 from serve_app.store.source import RemoteSource, is_gguf
 from serve_app.store.verify import verify_model
 

@@ -13,9 +13,9 @@ from serve_app.config.paths import absolute
 from serve_app.errors import ModelError
 from serve_app.store import disk
 from serve_app.store.hub import pin_key
+from serve_app.store.model_cache import MANIFEST, Entry, Shelf, digest
 from serve_app.store.remote import identity
 from serve_app.store.request import Found, Request
-from serve_app.store.shelf import MANIFEST, Entry, Shelf, digest
 from serve_app.store.source import HubSource, LocalSource, RemoteSource, Source
 
 ORIGIN_TIMEOUT_S = 3.0

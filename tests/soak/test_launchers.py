@@ -8,7 +8,7 @@ import httpx
 import psutil
 import yaml
 
-from serve_app.cluster.local import free_port
+from serve_app.cluster.launcher.local_node import free_port
 from tests.support import assets
 from tests.support.api_clients import Clients
 from tests.support.batches import read_results

@@ -13,14 +13,14 @@ BUILDS = ("default", "conda-forge")
 
 @cache
 def binary(build="default"):
-    from serve_app.engine.find import find_engine, managed_engine
+    from serve_app.engine.install.find import find_engine, managed_engine
 
     return find_engine() if build == "default" else managed_engine(build)
 
 
 @cache
 def gguf(source):
-    from serve_app.engine.binary import quantize
+    from serve_app.engine.build.binary import quantize
     from serve_app.store.prepare import prepare
 
     return prepare(ModelConfig(source=source), quantize=partial(quantize, binary())).weights

@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 from filelock import FileLock
 
 from serve_app.config.home import drover_home
+from serve_app.engine.build.commands import run
 from serve_app.engine.install.apt import PrivateApt, debian_mirrors, system_sources
-from serve_app.engine.install.commands import run
 from serve_app.engine.install.debian import KEYRING, is_debian
 
 NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")

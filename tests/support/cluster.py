@@ -14,9 +14,10 @@ import httpx
 import psutil
 import yaml
 
-from serve_app.cluster import board, deploy, discovery
-from serve_app.cluster.local import LocalNode, free_port
-from serve_app.cluster.records import Spare
+from serve_app.cluster.launcher import deploy
+from serve_app.cluster.launcher.local_node import LocalNode, free_port
+from serve_app.cluster.state import discovery, gcs_store
+from serve_app.cluster.state.records import Spare
 from serve_app.config.document import Document
 from serve_app.config.file import INGRESS_PATH, MODEL_PATH, parse
 from tests.support import assets
@@ -143,7 +144,7 @@ class Cluster:
         return discovery.serve_details(30)
 
     def notices(self):
-        return board.read()
+        return gcs_store.read()
 
     def view(self, name):
         return discovery.look(30).models.get(name)
@@ -187,7 +188,7 @@ class Cluster:
         """Waits for the node's spare worker, and returns its pid."""
 
         def listed():
-            text = board.get(f"spare/{node}")
+            text = gcs_store.get(f"spare/{node}")
             return text and (pid := Spare.model_validate_json(text).pid) != after and pid
 
         pid = until(listed)

@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 
 from serve_app.config.model import ModelConfig
-from serve_app.engine.binary import probe
+from serve_app.engine.build.binary import probe
 from serve_app.engine.calls import Call
-from serve_app.engine.client import Client
-from serve_app.engine.plan import Plan
+from serve_app.engine.options.plan import Plan
+from serve_app.engine.process.client import Client
 from serve_app.engine.supervisor import Supervisor
 from tests.support import fake_engine
 

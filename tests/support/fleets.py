@@ -2,10 +2,10 @@
 
 from contextlib import contextmanager
 
-from serve_app.api.status import status_routes
-from serve_app.cluster.fleet import Fleet, ModelView, Need, Node, ReplicaView
-from serve_app.cluster.records import Cap, Card, Member, Traffic, Usage
-from serve_app.cluster.status import status_of
+from serve_app.api.status.document import status_routes
+from serve_app.cluster.state.records import Cap, Card, Member, Traffic, Usage
+from serve_app.cluster.state.status import status_of
+from serve_app.cluster.state.views import Fleet, ModelView, Need, Node, ReplicaView
 from serve_app.config.model import ModelConfig
 from tests.support.local_api import serving
 

@@ -11,10 +11,10 @@ from functools import cache
 import uvicorn
 
 from serve_app.api.app import ROUTES, create_app
-from serve_app.api.backend import Model, Reply
+from serve_app.api.backend import ModelInfo, Reply
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
-from serve_app.engine.plan import Plan
+from serve_app.engine.options.plan import Plan
 from serve_app.engine.supervisor import Supervisor
 from serve_app.errors import EngineLost
 from tests.support.api_clients import Clients
@@ -118,7 +118,7 @@ class EngineBackend:
 
     def models(self):
         return [
-            Model(name, config, "ready", replicas=1, facts=supervisor.facts)
+            ModelInfo(name, config, "ready", replicas=1, facts=supervisor.facts)
             for name, (config, supervisor) in self._engines.items()
         ]
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 import typer.main
 from pydantic import BaseModel
 
-from serve_app.api.keyfile import KeyFile
+from serve_app.api.access.keyfile import KeyFile
 from serve_app.cli.main import app
 from serve_app.config import units
 from serve_app.config.ingress import IngressConfig

@@ -5,7 +5,7 @@ import json
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-from serve_app.api.backend import Model, Reply
+from serve_app.api.backend import ModelInfo, Reply
 from serve_app.config.model import ModelConfig
 from serve_app.engine.calls import Facts, Head
 from serve_app.errors import EngineLost
@@ -20,7 +20,7 @@ TEXT = "".join(TOKENS)
 def model(name="m", *, state="ready", replicas=1, facts=None, task="generate", **settings):
     config = ModelConfig.parse({"source": "/secret/m.gguf"} | settings)
     known = Facts(task, 4096, config.slots, 1000, "b1", **(facts or {}))
-    return Model(name, config, state, replicas=replicas, facts=known)
+    return ModelInfo(name, config, state, replicas=replicas, facts=known)
 
 
 @dataclass

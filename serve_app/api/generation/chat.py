@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from serve_app.api.body import Json
 from serve_app.api.faults import TEMPLATE_REFUSED
 from serve_app.api.generation import logprobs
 from serve_app.api.generation.filters import CallReader, StopReader
 from serve_app.api.generation.progress import Generation
+from serve_app.api.http.body import Json
 from serve_app.api.job import Job, Order
-from serve_app.api.request.conversation import without_late_system
+from serve_app.api.parsing.conversation import without_late_system
 from serve_app.errors import BadRequest
 
 

@@ -6,8 +6,8 @@ from contextlib import aclosing
 from typing import TypeVar
 
 from serve_app.api import faults
-from serve_app.api.body import Json
 from serve_app.api.generation.progress import Generation
+from serve_app.api.http.body import Json
 from serve_app.api.job import Order, parse_reply
 from serve_app.api.sse import EventParser
 from serve_app.errors import BadRequest, DroverError, EngineLost

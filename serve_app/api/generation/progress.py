@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
-from serve_app.api.body import Json
+from serve_app.api.http.body import Json
 from serve_app.api.job import Job, Order
-from serve_app.api.request.sampling import is_constrained
+from serve_app.api.parsing.sampling import is_constrained
 from serve_app.errors import BadRequest
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}, "timings_per_token": True}

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from serve_app.api.body import Json
 from serve_app.api.generation import logprobs
 from serve_app.api.generation.progress import Generation
+from serve_app.api.http.body import Json
 from serve_app.api.job import Job, Order
-from serve_app.api.request.prompts import extended
+from serve_app.api.parsing.prompts import extended
 
 
 class TextGeneration(Generation):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from serve_app.engine.install.commands import run
+from serve_app.engine.build.commands import run
 
 _ROLLING_SUITES = {"oldstable", "stable", "testing", "unstable", "sid"}
 _TIMEOUT_S = 1800

@@ -15,9 +15,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import unquote
 
-from serve_app.engine.binary import RPC_NAMES, TOOLS
+from serve_app.engine.build.binary import RPC_NAMES, TOOLS
+from serve_app.engine.build.commands import run
 from serve_app.engine.install.apt import PrivateApt, debian_mirrors, system_sources
-from serve_app.engine.install.commands import run
 from serve_app.engine.install.folder import Contents, Report
 from serve_app.errors import EngineError
 

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from serve_app.config.records import read_record
-from serve_app.engine.binary import RPC_NAMES, TOOLS, Binary, library_env
-from serve_app.engine.install.commands import run
+from serve_app.engine.build.binary import RPC_NAMES, TOOLS, Binary, library_env
+from serve_app.engine.build.commands import run
 from serve_app.engine.install.folder import MANIFEST, Contents, seal, staging
 from serve_app.errors import EngineError
 

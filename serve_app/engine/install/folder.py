@@ -11,8 +11,8 @@ from pathlib import Path
 
 from serve_app.config.home import drover_home
 from serve_app.config.records import read_record
-from serve_app.engine.binary import check_runs
-from serve_app.engine.install.records import FORMAT, write_record
+from serve_app.engine.build.binary import check_runs
+from serve_app.engine.build.records import FORMAT, write_record
 from serve_app.errors import EngineError
 
 MANIFEST = "drover-engine.json"

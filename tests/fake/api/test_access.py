@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.api import keys
+from serve_app.api.access import keys
 from serve_app.api.app import create_app
 from serve_app.config.ingress import IngressConfig
 from serve_app.errors import ConfigError

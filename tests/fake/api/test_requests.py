@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from serve_app.api.app import ROUTES
+from serve_app.api.protocols.openai import chat
 from serve_app.api.route import Route
-from serve_app.api.routes import chat
 from tests.support.api_clients import CHAT, TEXT, error_of, user
 from tests.support.api_samples import SAMPLES, places
 from tests.support.scripted_backend import PROMPT_TOKENS, TOKENS, Raw, model

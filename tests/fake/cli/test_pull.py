@@ -19,7 +19,7 @@ def test_the_name_that_nodes_report_holds_no_credentials(monkeypatch):
     spread = SimpleNamespace(prepare_on_nodes=lambda models, **_: sent.update(models))
     deploy = SimpleNamespace(connect=lambda address: None)
     monkeypatch.setitem(sys.modules, "serve_app.cli.fetch", fetching)
-    monkeypatch.setitem(sys.modules, "serve_app.cluster.spread", spread)
+    monkeypatch.setitem(sys.modules, "serve_app.cluster.launcher.prefetch", spread)
     monkeypatch.setattr(serve_app.cluster, "deploy", deploy, raising=False)
     pull(url, stage=True)
     assert {name: model.source for name, model in sent.items()} == {

@@ -9,9 +9,10 @@ import typer
 from typer.testing import CliRunner
 
 from serve_app.cli import status as command
-from serve_app.cluster import deploy, discovery
-from serve_app.cluster.deploy import connect
-from serve_app.cluster.fleet import Fleet
+from serve_app.cluster.launcher import deploy
+from serve_app.cluster.launcher.deploy import connect
+from serve_app.cluster.state import discovery
+from serve_app.cluster.state.views import Fleet
 from serve_app.errors import ConfigError, DroverError
 from tests.support.fleets import fleet, showing, traffic, varied, view
 from tests.support.scripted_backend import ScriptedBackend

@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 
-from serve_app.engine.binary import Device, cpu_features, devices, probe, quantize
+from serve_app.engine.build.binary import Device, cpu_features, devices, probe, quantize
 from serve_app.engine.install import debian
 from serve_app.engine.install.folder import Contents
 from serve_app.errors import EngineError
@@ -40,7 +40,7 @@ def test_a_binary_is_asked_once_until_it_changes(server, calls):
 def test_another_cpu_sharing_the_home_asks_for_itself(server, calls, monkeypatch):
     binary = probe(server, "PATH")
     cpu_features(binary)
-    monkeypatch.setattr("serve_app.engine.binary.cpu_flags", lambda: {"other"})
+    monkeypatch.setattr("serve_app.engine.build.binary.cpu_flags", lambda: {"other"})
     cpu_features(binary)
     assert calls().count("-m") == 2
 

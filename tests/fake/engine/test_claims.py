@@ -8,15 +8,15 @@ import sys
 
 import pytest
 
-from serve_app.engine import hardware, pinning
-from serve_app.engine.hardware import Core
-from serve_app.engine.pinning import claim_cpus
+from serve_app.engine.hardware import pinning, resources
+from serve_app.engine.hardware.pinning import claim_cpus
+from serve_app.engine.hardware.resources import Core
 
 CLAIMANT = """
 import json, os, pathlib, subprocess, sys
 from serve_app.engine import hardware, pinning
-hardware.topology = lambda: [hardware.Core(n, (n, n + 4)) for n in range(4)]
-hardware.cpu_quota = lambda: None
+resources.topology = lambda: [resources.Core(n, (n, n + 4)) for n in range(4)]
+resources.cpu_quota = lambda: None
 os.umask(0o077)
 sys.stdin.readline()
 grant = pinning.claim_cpus(int(sys.argv[2]), 8, pathlib.Path(sys.argv[1]))
@@ -30,8 +30,8 @@ sys.stdin.read()
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "topology", lambda: [Core(n, (n, n + 4)) for n in range(4)])
-    monkeypatch.setattr(hardware, "cpu_quota", lambda: None)
+    monkeypatch.setattr(resources, "topology", lambda: [Core(n, (n, n + 4)) for n in range(4)])
+    monkeypatch.setattr(resources, "cpu_quota", lambda: None)
     return tmp_path / "claims"
 
 

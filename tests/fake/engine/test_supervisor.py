@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from serve_app.engine.scratch import Scratch
+from serve_app.engine.process.scratch import Scratch
 from serve_app.engine.supervisor import Supervisor
 from serve_app.errors import BadRequest, ConfigError, EngineError, EngineLost, Unavailable
 from tests.support import fake_engine

@@ -13,7 +13,7 @@ from filelock import FileLock
 from serve_app.cli.bundle import bundle, require_bundled
 from serve_app.config.bundle import MANIFEST, BundleError
 from serve_app.config.file import from_apps, load
-from serve_app.engine.find import find_engine
+from serve_app.engine.install.find import find_engine
 from serve_app.engine.install.folder import engines_folder, install_once
 from serve_app.errors import ConfigError, DroverError, EngineError, ModelError
 from tests.support.installs import isolate, pack, server_script, sha256, stub_installer

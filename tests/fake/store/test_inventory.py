@@ -2,7 +2,7 @@ import json
 import os
 
 from serve_app.store.inventory import list_store, prune_store, remove_item
-from serve_app.store.shelf import MANIFEST
+from serve_app.store.model_cache import MANIFEST
 from tests.support import checkpoints
 from tests.support.store import contents, model_bytes, put
 

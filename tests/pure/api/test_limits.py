@@ -1,9 +1,9 @@
 import pytest
 
-from serve_app.api.admission import may_queue
-from serve_app.api.keyfile import read_keys
-from serve_app.api.keys import Key
-from serve_app.api.quotas import Quotas
+from serve_app.api.access.admission import may_queue
+from serve_app.api.access.keyfile import read_keys
+from serve_app.api.access.keys import Key
+from serve_app.api.access.quotas import Quotas
 from serve_app.errors import ConfigError, TooManyRequests
 
 FILE = """\

@@ -5,11 +5,11 @@ import re
 import pytest
 
 from serve_app.api.generation.filters import CallReader
-from serve_app.api.request.fields import Fields
-from serve_app.api.request.patterns import spelled_out
-from serve_app.api.request.sampling import read_sampling
-from serve_app.api.request.schemas import Fitter
-from serve_app.api.request.tools import read_tools
+from serve_app.api.parsing.fields import Fields
+from serve_app.api.parsing.sampling import read_sampling
+from serve_app.api.parsing.tools import read_tools
+from serve_app.api.schemas.fitting import Fitter
+from serve_app.api.schemas.patterns import spelled_out
 from serve_app.errors import BadRequest
 
 VALUES = ["".join(cs) for n in range(4) for cs in itertools.product('a1-. "\\\né😀', repeat=n)]

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from serve_app.api.keys import Keyring
+from serve_app.api.access.keys import Keyring
 from serve_app.config.bundle import BundleError, active_bundle
 from serve_app.config.home import drover_home, offline
 from serve_app.config.ingress import IngressConfig
-from serve_app.engine.find import find_engine
+from serve_app.engine.install.find import find_engine
 from serve_app.errors import ConfigError, EngineError
 from serve_app.jobs.endpoint import find_key, locate
 from serve_app.store.hub_cache import cache_root

@@ -1,4 +1,4 @@
-from serve_app.cluster.fleet import ACCELERATOR_LABEL, Need, Node, unplaceable
+from serve_app.cluster.state.views import ACCELERATOR_LABEL, Need, Node, unplaceable
 from serve_app.config.model import ModelConfig
 
 

@@ -5,9 +5,9 @@ from prometheus_client import generate_latest
 from ray._private.telemetry.open_telemetry_metric_recorder import OpenTelemetryMetricRecorder
 from ray.util import metrics as ray_metrics
 
-from serve_app.api.record import Record
-from serve_app.cluster.metrics import EngineMetrics, RequestMetrics
-from serve_app.cluster.records import Card
+from serve_app.api.record import RequestRecord
+from serve_app.cluster.deployments.metrics import EngineMetrics, RequestMetrics
+from serve_app.cluster.state.records import Card
 from tests.support import monitoring
 from tests.support.monitoring import total
 
@@ -34,9 +34,9 @@ def samples():
         patch.setattr(ray_metrics, "CythonGauge", native(agent.register_gauge_metric))
         patch.setattr(ray_metrics, "CythonHistogram", native(agent.register_histogram_metric))
         requests, calm, shaky = RequestMetrics(), *(EngineMetrics(m, "r", 4) for m in "mn")
-    requests.observe(Record("1", "/", **CHAT, queued_s=0.2, first_token_s=1, duration_s=1.3))
-    requests.observe(Record("2", "/", model="n", status=503, failovers=2))
-    requests.observe(Record("3", "/", status=401))
+    requests.observe(RequestRecord("1", "/", **CHAT, queued_s=0.2, first_token_s=1, duration_s=1.3))
+    requests.observe(RequestRecord("2", "/", model="n", status=503, failovers=2))
+    requests.observe(RequestRecord("3", "/", status=401))
     calm.observe(Card(digest="d", state="ready", busy=3, starts=1))
     for restarts in (1, 1, 3):
         shaky.observe(Card(digest="d", state="failed", restarts=restarts))

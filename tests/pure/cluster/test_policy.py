@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from serve_app.cluster.policy import Pace, capped
-from serve_app.cluster.scaling import POLICY, ingress_scaling, model_scaling
+from serve_app.cluster.scaling.autoscaling import POLICY, ingress_scaling, model_scaling
+from serve_app.cluster.scaling.policy import Pace, capped
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ConfigError
 

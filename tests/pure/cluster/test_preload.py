@@ -2,12 +2,12 @@ import subprocess
 import sys
 
 import serve_app
-from serve_app.cluster import preload, spare
+from serve_app.cluster.scaling import preload, spare_worker
 
 
 def test_equal_environments_share_a_spare_and_others_do_not():
     first, same, other = (preload.variables({"env_vars": {"A": value}}) for value in "112")
-    assert first == same and first[spare.ENV_VARIABLE] != other[spare.ENV_VARIABLE]
+    assert first == same and first[spare_worker.ENV_VARIABLE] != other[spare_worker.ENV_VARIABLE]
 
 
 def test_an_applications_own_hook_is_left_alone():
@@ -23,10 +23,10 @@ def test_serve_is_imported_without_pandas_which_stays_importable():
     script = """
 import gc, os, sys
 from serve_app.cluster import preload, spare
-spare.claim, spare.watch = lambda: True, lambda chosen: None  # These need a cluster.
+spare_worker.claim, spare_worker.watch = lambda: True, lambda chosen: None  # These need a cluster.
 os.environ.pop("OMP_NUM_THREADS", None)
 preload.run()
-assert "serve_app.cluster.replica" in sys.modules and "pandas" not in sys.modules
+assert "serve_app.cluster.deployments.replica" in sys.modules and "pandas" not in sys.modules
 assert gc.isenabled() and "OMP_NUM_THREADS" not in os.environ
 import pandas
 """

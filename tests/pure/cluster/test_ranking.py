@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from serve_app.cluster.ranking import Candidate, Holders, choose
+from serve_app.cluster.routing.ranking import Candidate, Holders, choose
 
 REPLICAS = ["a", "b", "c", "d"]
 

@@ -1,7 +1,7 @@
 import asyncio
 from contextlib import aclosing, asynccontextmanager
 
-from serve_app.cluster.relay import MAX_MESSAGE, Relay
+from serve_app.cluster.routing.relay import MAX_MESSAGE, Relay
 from serve_app.engine.calls import Head
 from serve_app.errors import EngineLost
 

@@ -2,7 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.cluster.fleet import (
+from serve_app.cluster.scaling.eviction import Demand, make_room, to_retire, wants_room
+from serve_app.cluster.state.records import Card, Member
+from serve_app.cluster.state.views import (
     Fleet,
     ModelView,
     Need,
@@ -11,8 +13,6 @@ from serve_app.cluster.fleet import (
     overbooked,
     unplaceable,
 )
-from serve_app.cluster.records import Card, Member
-from serve_app.cluster.room import Demand, make_room, to_retire, wants_room
 from serve_app.config.model import ModelConfig
 
 NOW = 1000.0

@@ -1,9 +1,9 @@
 from dataclasses import replace
 
-from serve_app.api.status import Status
+from serve_app.api.status.document import Status
 from serve_app.cli.status_table import Rates, table
-from serve_app.cluster.fleet import Fleet, ReplicaView
-from serve_app.cluster.status import status_of
+from serve_app.cluster.state.status import status_of
+from serve_app.cluster.state.views import Fleet, ReplicaView
 from tests.support.fleets import CPU, fleet, replica, traffic, varied, view
 
 

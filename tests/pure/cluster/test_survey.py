@@ -1,7 +1,7 @@
 import pytest
 
-from serve_app.cluster.board import Notices
-from serve_app.cluster.survey import MARK, survey
+from serve_app.cluster.state.gcs_store import Notices
+from serve_app.cluster.state.serve_details import MARK, survey
 from tests.support.fleets import NODES
 
 

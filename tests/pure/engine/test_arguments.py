@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from serve_app.engine import gpu
-from serve_app.engine.arguments import arguments, check_engine_args, environment, value_of
-from serve_app.engine.binary import Binary, Device, parse_flags
-from serve_app.engine.template import template_source
+from serve_app.engine.build.binary import Binary, Device, parse_flags
+from serve_app.engine.options import gpu
+from serve_app.engine.options.arguments import arguments, check_engine_args, environment, value_of
+from serve_app.engine.options.template import template_source
 from serve_app.errors import ConfigError, EngineError
 from tests.support.engines import make_plan
 

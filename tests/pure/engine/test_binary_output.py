@@ -1,6 +1,6 @@
 import pytest
 
-from serve_app.engine.binary import (
+from serve_app.engine.build.binary import (
     Device,
     parse_devices,
     parse_features,

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_app.engine.client import Exchange
-from serve_app.engine.log import EngineLog
+from serve_app.engine.process.client import Exchange
+from serve_app.engine.process.log import EngineLog
 from serve_app.errors import EngineLost
 
 PIECES = st.lists(

@@ -5,8 +5,8 @@ import sys
 import psutil
 import pytest
 
-from serve_app.engine import hardware
-from serve_app.engine.hardware import Core
+from serve_app.engine.hardware import resources
+from serve_app.engine.hardware.resources import Core
 
 MIB = 1 << 20
 V2 = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw\n"
@@ -40,9 +40,9 @@ def test_the_tightest_of_nested_version_2_limits_holds(system):
             "CG/pods/one/app/memory.max": "max",
         }
     )
-    assert hardware.cpu_quota(root) == 1.5
-    assert hardware.total_memory(root) == 50 * MIB
-    assert hardware.available_memory(root) == 8 * MIB
+    assert resources.cpu_quota(root) == 1.5
+    assert resources.total_memory(root) == 50 * MIB
+    assert resources.available_memory(root) == 8 * MIB
 
 
 def test_version_1_in_a_container_that_sees_only_its_own_group(system):
@@ -60,8 +60,8 @@ def test_version_1_in_a_container_that_sees_only_its_own_group(system):
             "CG/memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {20 * MIB}",
         }
     )
-    assert hardware.cpu_quota(root) == 2
-    assert hardware.available_memory(root) == 24 * MIB
+    assert resources.cpu_quota(root) == 2
+    assert resources.available_memory(root) == 24 * MIB
 
 
 def test_version_1_without_a_memory_limit(system):
@@ -72,13 +72,13 @@ def test_version_1_without_a_memory_limit(system):
             "CG/memory/memory.limit_in_bytes": 9223372036854771712,
         }
     )
-    assert hardware.memory_limit(root) is None
+    assert resources.memory_limit(root) is None
 
 
 def test_a_system_without_proc_or_sys_has_no_limits(tmp_path):
-    assert hardware.cpu_quota(tmp_path) is None
-    assert hardware.total_memory(tmp_path) == psutil.virtual_memory().total
-    assert hardware.topology([0, 1], tmp_path) == (Core(0, (0,)), Core(1, (1,)))
+    assert resources.cpu_quota(tmp_path) is None
+    assert resources.total_memory(tmp_path) == psutil.virtual_memory().total
+    assert resources.topology([0, 1], tmp_path) == (Core(0, (0,)), Core(1, (1,)))
 
 
 def test_a_core_keeps_its_id_when_the_mask_hides_its_first_thread(system):
@@ -88,14 +88,14 @@ def test_a_core_keeps_its_id_when_the_mask_hides_its_first_thread(system):
         | {"sys/devices/system/node/node0/cpulist": "0-1,4-5"}
         | {"sys/devices/system/node/node1/cpulist": "2-3,6-7"}
     )
-    assert hardware.topology([0, 4, 7], root) == (Core(0, (0, 4), 0), Core(3, (7,), 1))
+    assert resources.topology([0, 4, 7], root) == (Core(0, (0, 4), 0), Core(3, (7,), 1))
 
 
 @pytest.mark.parametrize("label", ["flags\t\t", "Features\t"])
 def test_cpu_flags_on_x86_and_arm(system, monkeypatch, label):
     monkeypatch.setattr(sys, "platform", "linux")
     root = system({"proc/cpuinfo": f"processor : 0\nvmx flags : no\n{label}: one two\n"})
-    assert hardware.cpu_flags(root) == {"one", "two"}
+    assert resources.cpu_flags(root) == {"one", "two"}
 
 
 def test_macos_needs_no_linux_call(monkeypatch):
@@ -103,12 +103,12 @@ def test_macos_needs_no_linux_call(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     monkeypatch.setattr(subprocess, "check_output", lambda *_, **__: sysctl)
-    assert len(hardware.usable_cores()) == os.cpu_count()
-    assert hardware.cpu_flags() == {"asimd", "asimddp"}
+    assert len(resources.usable_cores()) == os.cpu_count()
+    assert resources.cpu_flags() == {"asimd", "asimddp"}
 
 
 @pytest.mark.parametrize(("quota", "expected"), [(None, 4), (1.5, 1.5), (9, 4)])
 def test_usable_cpus_is_the_lesser_of_mask_and_quota(monkeypatch, quota, expected):
-    monkeypatch.setattr(hardware, "usable_cores", lambda: (0, 2, 4, 6))
-    monkeypatch.setattr(hardware, "cpu_quota", lambda: quota)
-    assert hardware.usable_cpus() == expected
+    monkeypatch.setattr(resources, "usable_cores", lambda: (0, 2, 4, 6))
+    monkeypatch.setattr(resources, "cpu_quota", lambda: quota)
+    assert resources.usable_cpus() == expected

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.engine.binary import Binary
-from serve_app.engine.diagnosis import file_fault
-from serve_app.engine.kv_files import KvFiles
-from serve_app.engine.kv_store import identity
+from serve_app.engine.build.binary import Binary
+from serve_app.engine.process.diagnosis import file_fault
+from serve_app.engine.prompt_cache.kv_files import KvFiles
+from serve_app.engine.prompt_cache.kv_store import identity
 from tests.support.engines import make_plan
 
 

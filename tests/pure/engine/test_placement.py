@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_app.engine.hardware import Core
-from serve_app.engine.pinning import Host, place
+from serve_app.engine.hardware.pinning import Host, place
+from serve_app.engine.hardware.resources import Core
 
 
 def machine(nodes=1, cores=4, smt=1):

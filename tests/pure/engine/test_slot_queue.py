@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from serve_app.engine.calls import Call
-from serve_app.engine.holdings import Holding, best_slot
-from serve_app.engine.slots import SlotQueue
+from serve_app.engine.prompt_cache.slot_contents import Holding, best_slot
+from serve_app.engine.slot_queue import SlotQueue
 from serve_app.engine.supervisor import backoff_s
 
 

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from serve_app.config.model import ModelConfig
-from serve_app.engine.binary import Binary, Device
-from serve_app.engine.group import check_group, group_flags
-from serve_app.engine.split import Room, divide, rooms, split, weigh
-from serve_app.engine.tensor_cache import TensorCache
+from serve_app.engine.build.binary import Binary, Device
+from serve_app.engine.multinode.group import check_group, group_flags
+from serve_app.engine.multinode.layer_split import DeviceMemory, divide, rooms, split, weigh
+from serve_app.engine.multinode.tensor_cache import TensorCache
 from serve_app.errors import ConfigError, EngineError
 from tests.support.engines import make_plan
 
@@ -39,7 +39,7 @@ def model(tensors=None, **config):
 
 
 def ram(*gibs):
-    return [Room(f"10.0.0.{n}", "CPU", int(gib * GIB)) for n, gib in enumerate(gibs, 1)]
+    return [DeviceMemory(f"10.0.0.{n}", "CPU", int(gib * GIB)) for n, gib in enumerate(gibs, 1)]
 
 
 @pytest.mark.parametrize(

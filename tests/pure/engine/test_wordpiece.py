@@ -1,6 +1,6 @@
 import pytest
 
-from serve_app.engine.wordpiece import applies, rewritten
+from serve_app.engine.options.wordpiece import applies, rewritten
 from tests.support.engines import make_plan
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from serve_app.api.runpod_job import CHAT, COMPLETIONS, parse_job
+from serve_app.compat.runpod.job_input import CHAT, COMPLETIONS, parse_job
 from serve_app.errors import BadRequest
 from serve_app.jobs.entries import Entry
 from serve_app.jobs.items import parse_item

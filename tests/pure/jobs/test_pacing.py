@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from serve_app.api.admission import background_limit
-from serve_app.api.backend import Model
+from serve_app.api.access.admission import background_limit
+from serve_app.api.backend import ModelInfo
 from serve_app.config.model import ModelConfig
 from serve_app.jobs.exchange import Outcome, read_reply
 from serve_app.jobs.window import Window, demand
@@ -12,7 +12,7 @@ from serve_app.jobs.window import Window, demand
 @pytest.mark.parametrize("slots", [1, 4, 256])
 @pytest.mark.parametrize("replicas", [0, 1, 50])
 def test_demand_covers_what_the_ingress_lets_through_after_the_next_replica(slots, replicas):
-    grown = Model("m", ModelConfig(source="m", slots=slots), "ready", replicas=replicas + 1)
+    grown = ModelInfo("m", ModelConfig(source="m", slots=slots), "ready", replicas=replicas + 1)
     listed = {"m": {"id": "m", "slots": slots, "replicas": replicas}}
     assert background_limit(grown, 1) <= demand(["m"], listed) <= 4 * slots * (replicas + 1)
 

@@ -7,7 +7,7 @@ import pytest
 from ray.serve.schema import ServeDeploySchema
 
 from serve_app.cli.review import review
-from serve_app.cluster.fleet import Need, Node
+from serve_app.cluster.state.views import Need, Node
 from serve_app.config.file import load
 from tests.support.configs import FOLDER, KUBERAY, manifests
 

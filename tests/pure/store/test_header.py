@@ -1,6 +1,6 @@
 import pytest
 
-from serve_app.cluster.bringup import check_fit
+from serve_app.cluster.deployments.engine_plan import check_fit
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ModelError
 from serve_app.store.fit import memory_needed, require_fit

@@ -20,7 +20,7 @@ def test_pull_prints_the_path_last(chat_gguf):
 
 
 def test_doctor_describes_the_engine_and_warns_of_unused_vector_units(each_engine):
-    from serve_app.engine.binary import vector_warning
+    from serve_app.engine.build.binary import vector_warning
 
     done = drover("doctor", DROVER_LLAMA_SERVER=str(each_engine.path))
     assert done.returncode == 0 and each_engine.build in done.stdout

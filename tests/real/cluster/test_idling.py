@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from serve_app.cluster import controller
+from serve_app.cluster.ray_compat import controller
 from tests.support.api_clients import CHAT, TEXT, user
 from tests.support.cluster import alive, model_app
 from tests.support.waiting import until

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from serve_app.cluster import discovery
+from serve_app.cluster.state import discovery
 from serve_app.config.file import load
 from tests.support import assets
 from tests.support.api_clients import CHAT, user

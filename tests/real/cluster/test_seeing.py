@@ -10,7 +10,7 @@ import pytest
 import ray
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
-from serve_app.cluster.local import QUIET
+from serve_app.cluster.launcher.local_node import QUIET
 from tests.support import monitoring
 from tests.support.api_clients import CHAT, user
 from tests.support.cluster import BIN

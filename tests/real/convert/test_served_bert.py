@@ -9,9 +9,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from serve_app.cluster.bringup import plan_engine
+from serve_app.cluster.deployments.engine_plan import plan_engine
 from serve_app.config.model import ModelConfig
-from serve_app.engine.wordpiece import KEEP_ACCENTS
+from serve_app.engine.options.wordpiece import KEEP_ACCENTS
 from tests.support import assets
 from tests.support.checkpoints import MARKED_TEXT, MIXED_TEXT
 from tests.support.converted import hub_folder, reference_tokenizer, serving

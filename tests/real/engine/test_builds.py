@@ -14,11 +14,11 @@ import gguf
 import psutil
 import pytest
 
-from serve_app.cluster.local import free_port
-from serve_app.engine import hardware
-from serve_app.engine.arguments import environment
-from serve_app.engine.binary import TOOLS, cpu_features, probe, quantize, vector_warning
-from serve_app.engine.find import export_engine, find_engine, managed_engine
+from serve_app.cluster.launcher.local_node import free_port
+from serve_app.engine.build.binary import TOOLS, cpu_features, probe, quantize, vector_warning
+from serve_app.engine.hardware import resources
+from serve_app.engine.install.find import export_engine, find_engine, managed_engine
+from serve_app.engine.options.arguments import environment
 from serve_app.errors import EngineError
 from tests.support.engines import make_plan
 from tests.support.installs import isolate
@@ -72,12 +72,12 @@ def test_each_build_describes_itself(each_engine):
 
 
 def test_debians_build_uses_the_vector_units(debian):
-    assert ("AVX2" in cpu_features(debian)) == ("avx2" in hardware.cpu_flags())
+    assert ("AVX2" in cpu_features(debian)) == ("avx2" in resources.cpu_flags())
     assert vector_warning(debian) is None
 
 
 def test_conda_forges_baseline_build_is_warned_of(conda, monkeypatch):
-    monkeypatch.setattr("serve_app.engine.binary.cpu_flags", lambda: {"avx", "avx2"})
+    monkeypatch.setattr("serve_app.engine.build.binary.cpu_flags", lambda: {"avx", "avx2"})
     assert "unused (AVX, AVX2)" in vector_warning(conda)
 
 

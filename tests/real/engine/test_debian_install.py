@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from serve_app.engine.binary import cpu_features
-from serve_app.engine.find import managed_engine
+from serve_app.engine.build.binary import cpu_features
 from serve_app.engine.install import debian
+from serve_app.engine.install.find import managed_engine
 from serve_app.engine.install.folder import MANIFEST, engines_folder
 from serve_app.errors import EngineError
 from tests.support.apt_mirror import Key, build_deb, publish

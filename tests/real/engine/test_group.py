@@ -12,11 +12,11 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from serve_app.cluster.bringup import plan_engine
+from serve_app.cluster.deployments.engine_plan import plan_engine
 from serve_app.config.model import ModelConfig
-from serve_app.engine import hardware
-from serve_app.engine.pinning import CpuGrant
-from serve_app.engine.rpc import RpcServer
+from serve_app.engine.hardware import resources
+from serve_app.engine.hardware.pinning import CpuGrant
+from serve_app.engine.multinode.rpc_server import RpcServer
 from serve_app.engine.supervisor import Supervisor
 from serve_app.errors import ConfigError, EngineError, EngineLost
 from tests.support import assets
@@ -24,7 +24,7 @@ from tests.support.engines import ask, chat, content, gone, running, until, unti
 
 MIB = 2**20
 HOSTS = ("127.0.0.2", "127.0.0.3") if sys.platform == "linux" else ("127.0.0.1", "localhost")
-CORE = hardware.usable_cores()[-1]
+CORE = resources.usable_cores()[-1]
 FRANCE = chat("What is the capital of France?", max_tokens=8)
 
 
@@ -35,8 +35,8 @@ def planned(chat_gguf, tmp_path, monkeypatch, engine):
     monkeypatch.setenv("DROVER_HOME", str(tmp_path))
 
     def plan(room=100, **args):
-        monkeypatch.setattr(hardware, "total_memory", lambda: 200 * MIB)
-        monkeypatch.setattr(hardware, "available_memory", lambda: (266 + room) * MIB)
+        monkeypatch.setattr(resources, "total_memory", lambda: 200 * MIB)
+        monkeypatch.setattr(resources, "available_memory", lambda: (266 + room) * MIB)
         args = {"nodes": 3, "trusted_network": True, "context": 512, "slots": 1} | args
         config = ModelConfig(source=str(chat_gguf), prompt_cache=0, cpus=0.5, **args)
         return plan_engine("m", config, node_cpus=1, pins=None, report=print, held=held)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from gguf import GGUFWriter
 
-from serve_app.engine.user_args import check_engine_args, refused_variable, spellings
+from serve_app.engine.options.user_args import check_engine_args, refused_variable, spellings
 from serve_app.errors import ConfigError, EngineError
 from tests.support import assets
 from tests.support.engines import (

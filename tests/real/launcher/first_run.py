@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from serve_app.cluster.spare import ENV_VARIABLE
+from serve_app.cluster.scaling.spare_worker import ENV_VARIABLE
 from tests.support.api_clients import CHAT, TEXT, Clients, Streamed, events_in, user
 from tests.support.cluster import BIN, ROOT, alive
 from tests.support.overload import overload, replicas

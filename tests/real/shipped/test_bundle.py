@@ -20,7 +20,7 @@ import asyncio, json, os, sys
 from pathlib import Path
 from serve_app.cli.bundle import require_bundled
 from serve_app.config.file import load
-from serve_app.engine.find import find_engine
+from serve_app.engine.install.find import find_engine
 from serve_app.store.prepare import prepare
 from tests.support.engines import ask, chat, content, make_plan, running
 

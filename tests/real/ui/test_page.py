@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 from starlette.routing import Mount, Router
 
-from serve_app.cluster.records import Member
+from serve_app.cluster.state.records import Member
 from serve_app.errors import Unavailable
 from tests.support.api_clients import user
 from tests.support.browser import chromium

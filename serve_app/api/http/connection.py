@@ -1,0 +1,128 @@
+"""One client's ASGI connection: sending, keep-alive comments, and noticing that it has left."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+
+import orjson
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Send
+
+from serve_app.api.http.body import Json
+from serve_app.api.record import RequestRecord
+from serve_app.api.sse import COMMENT
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+
+
+class Connection:
+    """It cancels the task that made it when the client leaves, and sets `left`."""
+
+    def __init__(
+        self, receive: Receive, send: Send, record: RequestRecord, timeout_s: float
+    ) -> None:
+        self.left = False
+        self.streaming = False
+        """Whether a stream's status line has gone out."""
+        self._receive = receive
+        self._send = send
+        self._record = record
+        self._timeout_s = timeout_s
+        self._keepalive_s = 0.0
+        self._loop = asyncio.get_running_loop()
+        self._owner = asyncio.current_task()
+        self._watcher: asyncio.Task[None] | None = None
+        self._comment: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._written_at = 0.0
+        self._writing = False
+
+    def watch(self) -> None:
+        """Call once the body has been read."""
+        self._watcher = self._loop.create_task(self._wait_for_hang_up())
+
+    def keep_alive(self, every_s: float) -> None:
+        """Call once the reply is known to be a stream. One timer serves all of it."""
+        self._keepalive_s = every_s
+        self._written_at = self._loop.time()
+        self._timer = self._loop.call_later(self._patience(), self._tick)
+
+    def close(self) -> None:
+        for pending in (self._watcher, self._comment, self._timer):
+            if pending:
+                pending.cancel()
+
+    async def reply(self, status: int, body: Json, headers: Mapping[str, str]) -> None:
+        data = orjson.dumps(body)
+        self.close()
+        own = {"content-type": "application/json", "content-length": str(len(data))}
+        await self._send(self._start(status, {**own, **headers}))
+        await self._send({"type": "http.response.body", "body": data})
+
+    async def write(self, data: bytes) -> None:
+        if self._comment:
+            await self._comment
+        self._writing, self._written_at = True, self._loop.time()
+        try:
+            if not self.streaming:
+                self.streaming = True
+                await self._send(self._start(200, _STREAM_HEADERS))
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        except OSError:
+            raise ClientDisconnect from None
+        self._writing = False
+
+    async def end(self, data: bytes = b"") -> None:
+        if self._comment or not self.streaming:
+            await self.write(b"")
+        self.close()
+        await self._send({"type": "http.response.body", "body": data})
+
+    def _start(self, status: int, headers: Mapping[str, str]) -> Message:
+        pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
+        pairs.append((b"x-request-id", self._record.request_id.encode()))
+        if self._record.replica:
+            pairs.append((b"x-drover-replica", self._record.replica.encode()))
+        return {"type": "http.response.start", "status": status, "headers": pairs}
+
+    async def _wait_for_hang_up(self) -> None:
+        with suppress(Exception):
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+        self._abandon()
+
+    def _abandon(self) -> None:
+        if self._owner and not self.left:
+            self.left = True
+            self._owner.cancel()
+
+    def _patience(self) -> float:
+        return min(self._keepalive_s or self._timeout_s, self._timeout_s)
+
+    def _tick(self) -> None:
+        quiet_s = self._loop.time() - self._written_at
+        wait_s = self._patience()
+        if self._writing:
+            if quiet_s >= self._timeout_s:
+                self._abandon()
+                return
+        elif quiet_s < self._keepalive_s - 0.002:
+            wait_s = min(wait_s, self._keepalive_s - quiet_s)
+        elif self._keepalive_s:
+            start, self.streaming = not self.streaming, True
+            self._writing, self._written_at = True, self._loop.time()
+            self._comment = self._loop.create_task(self._send_comment(start))
+        self._timer = self._loop.call_later(wait_s, self._tick)
+
+    async def _send_comment(self, start: bool) -> None:
+        try:
+            if start:
+                await self._send(self._start(200, _STREAM_HEADERS))
+            await self._send({"type": "http.response.body", "body": COMMENT, "more_body": True})
+        except OSError:
+            self._abandon()
+        self._writing, self._comment = False, None

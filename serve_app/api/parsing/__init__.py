@@ -1,0 +1,1 @@
+"""Readers for the request fields that several protocols share."""

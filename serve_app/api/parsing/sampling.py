@@ -1,0 +1,206 @@
+"""The settings that all generating routes share. Only those listed here reach an engine."""
+
+import re
+from typing import Any
+
+from serve_app.api.http.body import Json
+from serve_app.api.parsing.fields import INT_MAX, Fields
+from serve_app.api.schemas.fitting import Fitter
+from serve_app.config.model import ModelConfig
+from serve_app.engine.calls import Facts
+from serve_app.errors import BadRequest
+
+MAX_LOGPROBS = 20
+MAX_STOPS = 256
+
+_NUMBERS = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "typical_p": (0, 1),
+    "top_n_sigma": (-1, 1000),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+    "repeat_penalty": (0.001, 100),
+    "xtc_probability": (0, 1),
+    "xtc_threshold": (0, 1),
+    "dynatemp_range": (0, 100),
+    "dynatemp_exponent": (0, 100),
+    "dry_multiplier": (0, 100),
+    "dry_base": (0, 100),
+    "mirostat_tau": (0, 100),
+    "mirostat_eta": (0, 100),
+    "adaptive_target": (-1, 1),
+    "adaptive_decay": (0, 0.99),
+}
+_INTEGERS = {
+    "top_k": (-1, INT_MAX),
+    "min_keep": (0, INT_MAX),
+    "mirostat": (0, 2),
+    "dry_allowed_length": (0, INT_MAX),
+    "dry_penalty_last_n": (-1, INT_MAX),
+    "repeat_last_n": (-1, INT_MAX),
+    "n_indent": (0, INT_MAX),
+    "t_max_predict_ms": (-1, INT_MAX),
+}
+_FLAGS = ("ignore_eos", "cache_prompt")
+_LISTS = ("samplers", "dry_sequence_breakers")
+_LIMITS = (
+    "max_completion_tokens",
+    "max_tokens",
+    "n_predict",
+    "max_new_tokens",
+    "max_output_tokens",
+)
+_SYNONYMS = {"repetition_penalty": "repeat_penalty", "mirostat_mode": "mirostat", "n_cmpl": "n"}
+
+KNOWN = frozenset(
+    {*_NUMBERS, *_INTEGERS, *_FLAGS, *_LISTS, *_LIMITS, *_SYNONYMS}
+    | {"model", "stream", "stream_options", "n", "seed", "stop", "logit_bias", "grammar"}
+    | {"json_schema", "response_format", "prompt_cache_key", "timings_per_token"}
+)
+PASSED_ON = KNOWN - {"stream", "stream_options", "n", "n_cmpl"}
+"""What a route that is translated to a chat hands over as it is."""
+REFUSED = {
+    "lora": "the operator chooses the adapters",
+    "min_tokens": "the engine has no lower bound on length; see 'ignore_eos'",
+    "use_beam_search": "the engine has no beam search",
+    "truncate_prompt_tokens": "shorten the prompt yourself",
+    "include_stop_str_in_output": "a reply ends before its stop string",
+    "prompt_logprobs": "the engine does not score prompts",
+    **dict.fromkeys(
+        ("stop_token_ids", "bad_words", "allowed_token_ids"), "use 'stop' or 'logit_bias'"
+    ),
+    **dict.fromkeys(
+        ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
+        "use 'response_format' or 'grammar'",
+    ),
+    **dict.fromkeys(("grammar_lazy", "grammar_triggers"), "a grammar applies from the start"),
+}
+
+
+def read_sampling(fields: Fields, *, least_tokens: int = 1) -> Json:
+    """The engine's form of these settings. `fit_sampling` completes it."""
+    if not _SYNONYMS.keys().isdisjoint(fields.values):
+        given = {_SYNONYMS[name]: fields.get(name) for name in _SYNONYMS if name in fields}
+        fields = Fields(fields.values | given, fields.path)
+    body: Json = {}
+    for name, value in fields.values.items():
+        if value is None:
+            continue
+        if name in _NUMBERS:
+            body[name] = fields.number(name, *_NUMBERS[name])
+        elif name in _INTEGERS:
+            body[name] = fields.integer(name, *_INTEGERS[name])
+        elif name in _FLAGS:
+            body[name] = fields.flag(name)
+        elif name in _LISTS and fields.texts(name, MAX_STOPS):
+            body[name] = value if name == "samplers" else fields.texts(name, MAX_STOPS)
+        elif name in _LIMITS and value != -1:
+            limit = fields.integer(name, least_tokens) or 0
+            body["max_tokens"] = min(limit, body.get("max_tokens", limit))
+    if (n := fields.integer("n", 1) or 1) > 1:
+        body["n"] = n
+    if (seed := fields.integer("seed", -(2**63))) not in (None, -1):
+        # The engine's seeds have 32 bits, and the highest means "random".
+        body["seed"] = (seed or 0) % (2**32 - 1)
+    if stop := [text for text in fields.texts("stop", MAX_STOPS) if text]:
+        body["stop"] = stop
+    if "logit_bias" in fields:
+        body["logit_bias"] = _logit_bias(fields)
+    return body | _constraint(fields)
+
+
+def fit_sampling(body: Json, config: ModelConfig, facts: Facts) -> None:
+    """Hold the settings to the operator's limits and to what this model has."""
+    if (limit := body.get("max_tokens", config.default_max_tokens)) is not None:
+        body["max_tokens"] = min(limit, facts.context)
+    if body.get("n", 1) > facts.slots:
+        raise BadRequest(
+            f"'n' is {body['n']}, but this model generates at most {facts.slots} choices at once "
+            "(its `slots`). Send several requests.",
+            param="n",
+        )
+    for name in ("repeat_last_n", "dry_penalty_last_n"):
+        # The engine allocates a buffer of this length.
+        if name in body and not 0 <= body[name] <= facts.context:
+            body[name] = facts.context
+    if "logit_bias" in body:
+        check_tokens([token for token, _ in body["logit_bias"]], facts, "logit_bias")
+
+
+def check_one_choice(fields: Fields) -> None:
+    for name in ("n", "n_cmpl"):
+        if (fields.integer(name, 1) or 1) > 1:
+            raise fields.unsupported(name, "use /v1/chat/completions for several choices")
+
+
+def is_constrained(body: Json) -> bool:
+    return "grammar" in body or "json_schema" in body
+
+
+def check_tokens(items: list[Any], facts: Facts, param: str) -> None:
+    for item in items:
+        if isinstance(item, int) and not 0 <= item < facts.vocab_size:
+            raise BadRequest(
+                f"'{param}' holds the token {item}, but this model's tokens run from 0 to "
+                f"{facts.vocab_size - 1}. It may come from another tokenizer.",
+                param=param,
+            )
+
+
+def _logit_bias(fields: Fields) -> list[list[Any]]:
+    value = fields.get("logit_bias")
+    if isinstance(value, dict):
+        value = [[_token_or_text(name), bias] for name, bias in value.items()]
+    if not isinstance(value, list) or not all(map(_is_bias, value)):
+        raise fields.bad("logit_bias", "must map token ids to numbers from -100 to 100")
+    return value
+
+
+def _token_or_text(name: str) -> int | str:
+    return int(name) if len(name) < 19 and name.removeprefix("-").isdecimal() else name
+
+
+def _is_bias(pair: Any) -> bool:
+    if not (isinstance(pair, list) and len(pair) == 2 and type(pair[0]) in (int, str)):
+        return False
+    return pair[1] is False or (type(pair[1]) in (int, float) and -100 <= pair[1] <= 100)
+
+
+def _constraint(fields: Fields) -> Json:
+    schema = fields.child("json_schema").values if "json_schema" in fields else None
+    if "response_format" in fields:
+        form = fields.child("response_format")
+        kind = form.choice("type", ("text", "json_object", "json_schema"), "text")
+        holder = form.child("json_schema") if "json_schema" in form else form
+        if kind == "json_schema":
+            holder.need("schema")
+        if kind != "text":
+            schema = holder.child("schema").values or schema or {}
+    grammar = fields.text("grammar")
+    if grammar and not re.search(r"\broot\s*::=", grammar):
+        raise fields.bad("grammar", "must be GBNF with a rule named root")
+    if any(float(low or 0) > float(high or 0) for low, high in _repeats(grammar)):
+        raise fields.bad("grammar", "has a repetition {m,n} with m above n")
+    if schema is None:
+        return {"grammar": grammar} if grammar else {}
+    if grammar:
+        raise fields.bad("grammar", "can't be combined with a JSON format")
+    fitter = Fitter()
+    # Some builds take an empty schema for no constraint at all.
+    schema = fitter.fit(schema or {"type": "object"})
+    if fitter.lost:
+        raise BadRequest(
+            f"The engine can't enforce '{fitter.lost[0][:200]}' in the JSON schema. Simplify it, "
+            "or leave it out and check the reply yourself.",
+            code="unsupported_parameter",
+            param="response_format" if "response_format" in fields else "json_schema",
+        )
+    return {"json_schema": schema}
+
+
+def _repeats(grammar: str) -> list[tuple[str, str]]:
+    """The bounds of its repetitions. An engine unrolls reversed ones until memory runs out."""
+    skipped = r'"(?:[^"\\]++|\\.)*+"?|\[(?:[^\]\\]++|\\.)*+\]?|#.*'
+    return re.findall(skipped + r"|\{\s*+([0-9]++)\s*+,\s*+([0-9]++)", grammar)

@@ -1,0 +1,118 @@
+"""A request's tools, and the schemas that hold a reply to calls of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from serve_app.api.http.body import Json
+from serve_app.api.parsing.fields import Fields
+from serve_app.api.schemas.fitting import Fitter
+
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+@dataclass(frozen=True, slots=True)
+class Tools:
+    offered: list[Json]
+    """What the prompt shows."""
+    allowed: list[Json]
+    """What the reply may call, with the schemas as the client sent them."""
+    forced: bool
+
+
+def read_tools(fields: Fields, most: int) -> Tools:
+    tools = [_tool(item) for item in fields.children("tools", most)]
+    if isinstance(fields.get("tool_choice"), str | None):
+        mode = fields.choice("tool_choice", ("auto", "none", "required"), "auto")
+        chosen = tools
+    else:
+        mode, chosen = _named_choice(fields.child("tool_choice"), tools)
+    if mode == "required" and not chosen:
+        raise fields.bad("tool_choice", "requires a call, but 'tools' is empty")
+    allowed, fitter = [] if mode == "none" else chosen, Fitter()
+    offered = [_shown(tool, fitter) for tool in (tools if mode == "required" else allowed)]
+    return Tools(offered, allowed, mode == "required")
+
+
+def call_schema(tools: list[Json], *, several: bool) -> Json:
+    """The engine's own `required` allows any amount of prose first, so a schema is used."""
+    definitions, calls = {}, []
+    for index, tool in enumerate(tools):
+        function, place = tool["function"], f"#/$defs/tool{index}"
+        parameters = function["parameters"]
+        if parameters.keys() <= {"type", "properties"} and not parameters.get("properties"):
+            parameters = _NO_PARAMETERS
+        elif parameters.keys().isdisjoint(("anyOf", "oneOf", "allOf", "$ref")):
+            parameters = parameters | {"type": "object"}
+        definitions[f"tool{index}"] = _moved(parameters, place)
+        calls.append(
+            {
+                "type": "object",
+                "properties": {"name": {"const": function["name"]}, "arguments": {"$ref": place}},
+                "required": ["name", "arguments"],
+                "additionalProperties": False,
+            }
+        )
+    one = {"anyOf": calls}
+    shape: Json = {"type": "array", "items": one, "minItems": 1} if several else one
+    return Fitter().fit(shape | {"$defs": definitions})
+
+
+def call_or_answer_schema(tools: list[Json], answer: Json) -> Json:
+    """With a format of its own, the engine would allow no call."""
+    calls, place = call_schema(tools, several=False), "#/$defs/answer"
+    definitions = calls["$defs"] | {"answer": _moved(answer, place)}
+    return {"anyOf": [*calls["anyOf"], {"$ref": place}], "$defs": definitions}
+
+
+def _shown(tool: Json, fitter: Fitter) -> Json:
+    """The engine makes its own grammar of these, and the model reads them."""
+    function = dict(tool["function"])
+    function["parameters"] = fitter.fit(function["parameters"], patterns=function.pop("strict"))
+    return tool | {"function": function}
+
+
+def _moved(schema: Any, place: str) -> Any:
+    """The schema with its references following it to `place`."""
+    if isinstance(schema, list):
+        return [_moved(item, place) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {name: _moved(value, place) for name, value in schema.items()}
+    if isinstance(target := moved.get("$ref"), str) and target.startswith("#"):
+        moved["$ref"] = place + target[1:]
+    return moved
+
+
+def _tool(item: Fields) -> Json:
+    item.choice("type", ("function",), "function")
+    function = item.child("function")
+    if not (name := function.text("name", None)):
+        raise function.bad("name", "must not be empty")
+    return {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": function.text("description"),
+            "parameters": function.child("parameters").values
+            or {"type": "object", "properties": {}},
+            "strict": function.flag("strict"),
+        },
+    }
+
+
+def _named_choice(choice: Fields, tools: list[Json]) -> tuple[str, list[Json]]:
+    if choice.choice("type", ("function", "allowed_tools"), "function") == "function":
+        mode, wanted = "required", [choice]
+    else:
+        allowed = choice.child("allowed_tools")
+        mode = allowed.choice("mode", ("auto", "required"), "auto")
+        wanted = list(allowed.children("tools"))
+    by_name = {tool["function"]["name"]: tool for tool in tools}
+    chosen = {}
+    for item in wanted:
+        name = item.child("function").text("name", None)
+        if name not in by_name:
+            known = ", ".join(by_name)[:500] or "none"
+            raise item.bad("function", f"names '{name[:80]}', but the tools are: {known}")
+        chosen[name] = by_name[name]
+    return mode, list(chosen.values())

@@ -1,0 +1,1 @@
+"""One folder for each protocol that clients speak. None imports another."""

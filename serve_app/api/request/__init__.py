@@ -1,1 +1,0 @@
-"""Request bodies, checked and rewritten for the engine."""

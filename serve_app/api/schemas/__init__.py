@@ -1,0 +1,1 @@
+"""JSON schemas, rewritten so that every engine build can enforce them."""

@@ -1,0 +1,151 @@
+"""The status document, and the routes that serve it and its page."""
+
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
+
+from serve_app.api.app import caller
+
+_MEDIA_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "js": "text/javascript",
+    "svg": "image/svg+xml",
+}
+_PAGE_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",
+}
+
+
+class _Part(BaseModel):
+    # Unknown fields and states pass, so that one release can read another's document.
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+class Process(_Part):
+    """One engine process. A replica that spans nodes has several."""
+
+    node: str
+    pid: int | None = None
+    build: str = ""
+    threads: int = 0
+    cores: tuple[int, ...] | None = None
+    """None when it is not pinned."""
+    gpus: tuple[str, ...] = ()
+
+
+class ReplicaStatus(_Part):
+    id: str
+    state: str
+    reason: str = ""
+    outdated: bool = False
+    """It runs an earlier config of its model."""
+    node_id: str | None = None
+    busy_slots: int = 0
+    starts: int = 0
+    wakes: int = 0
+    restarts: int = 0
+    processes: tuple[Process, ...] = ()
+
+
+class Totals(_Part):
+    """Requests that have ended, since one ingress replica started."""
+
+    requests: int = 0
+    generated_tokens: int = 0
+
+
+class ModelStatus(_Part):
+    name: str
+    state: str
+    reason: str = ""
+    gave_way_to: str | None = None
+    aliases: tuple[str, ...] = ()
+    task: str | None = None
+    context: int | None = None
+    running_replicas: int = 0
+    slots: int = 0
+    """Of all running replicas together."""
+    busy_slots: int = 0
+    in_flight: int = 0
+    totals: dict[str, Totals] = {}
+    """By ingress replica. Their sum falls when one leaves, so take differences of each."""
+    replicas: tuple[ReplicaStatus, ...] = ()
+
+
+class NodeStatus(_Part):
+    id: str
+    cpus: float = 0
+    free_cpus: float = 0
+    gpus: float = 0
+    free_gpus: float = 0
+
+
+class IngressStatus(_Part):
+    name: str
+    running_replicas: int
+
+
+class Status(_Part):
+    version: int = 1
+    models: tuple[ModelStatus, ...]
+    ingresses: tuple[IngressStatus, ...] = ()
+    nodes: tuple[NodeStatus, ...] = ()
+
+    def limited_to(self, names: frozenset[str]) -> Self:
+        """These models, by name or alias, and nothing of the cluster around them."""
+        mine = [m for m in self.models if not names.isdisjoint((m.name, *m.aliases))]
+        visible = {None, *(model.name for model in mine)}
+        models = tuple(m if m.gave_way_to in visible else _without_claimant(m) for m in mine)
+        return self.model_copy(update={"models": models, "ingresses": (), "nodes": ()})
+
+
+def _without_claimant(model: ModelStatus) -> ModelStatus:
+    reason = model.reason
+    if reason.endswith(named := f" {model.gave_way_to}"):
+        reason = f"{reason.removesuffix(named)} another model"
+    return model.model_copy(update={"reason": reason, "gave_way_to": None})
+
+
+def status_routes(read: Callable[[], Status]) -> list[Route]:
+    """`read` runs on the event loop, so it must not block."""
+    assets = {
+        file.name: (file.read_bytes(), media_type)
+        for file in files("serve_app.api.status").joinpath("ui").iterdir()
+        if (media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]))
+    }
+    html, _ = assets.pop("index.html")
+
+    async def status(request: Request) -> Response:
+        key = caller(request)
+        document = read() if key.models is None else read().limited_to(key.models)
+        headers = {"cache-control": "no-store"}
+        return Response(document.model_dump_json(), 200, headers, "application/json")
+
+    # The page holds no data, and has to load before it can ask for a key.
+    async def page(request: Request) -> Response:
+        return Response(html, 200, _PAGE_HEADERS, "text/html")
+
+    async def asset(request: Request) -> Response:
+        if not (name := request.path_params["name"]):
+            # Relative, like the page's own links, so that any prefix or proxy may be in front.
+            return RedirectResponse("../ui")
+        if name not in assets:
+            raise HTTPException(404)
+        content, media_type = assets[name]
+        return Response(content, 200, _PAGE_HEADERS, media_type)
+
+    return [Route("/status", status), Route("/ui", page), Route("/ui/{name:path}", asset)]

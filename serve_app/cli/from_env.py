@@ -1,0 +1,64 @@
+"""What the launcher does before it serves. The cluster that it starts inherits its environment."""
+
+import os
+from dataclasses import replace
+
+from serve_app.cli.output import warn
+from serve_app.compat.environment.machine import this_machine
+from serve_app.compat.environment.setup import OPEN, Setup, from_environment
+from serve_app.config.file import ServeFile, parse
+from serve_app.errors import ConfigError
+
+_STORE = ("HF_", "HUGGINGFACE_", "DROVER_HOME", "DROVER_OFFLINE", "DROVER_LLAMA_SERVER")
+
+
+def read_setup() -> Setup:
+    setup = from_environment(os.environ, this_machine())
+    for note in setup.notes:
+        warn(note)
+    return setup
+
+
+def adopt_secrets(setup: Setup) -> None:
+    for name in ("DROVER_API_KEYS", "HF_TOKEN"):
+        os.environ.pop(name, None)  # A form's empty field means none.
+    os.environ.update(setup.secrets)
+
+
+def adopt_store(file: ServeFile) -> None:
+    """The launcher fetches models too, and must put them where their replicas will look."""
+    envs = [_env_vars(app) for app in file.apps if app["name"] in file.models]
+    for name, value in envs[0].items() if envs else ():
+        if name.startswith(_STORE) and all(env.get(name) == value for env in envs):
+            os.environ[name] = value
+
+
+def listening(file: ServeFile, host: str | None, port: int | None) -> ServeFile:
+    changes = {key: value for key, value in (("host", host), ("port", port)) if value}
+    options = file.data.get("http_options") or {}
+    if not changes or not isinstance(options, dict):
+        return file
+    data = file.data | {"http_options": options | changes}
+    return parse(replace(file.document, data=data))
+
+
+def require_access(file: ServeFile) -> None:
+    """The ingress's own refusal, in terms of variables. Call it after `adopt_secrets`."""
+    from serve_app.api.access.keys import Keyring, check_access
+
+    for ingress in file.ingresses.values():
+        Keyring(ingress)  # A key that is unusable has a message of its own.
+        try:
+            check_access(ingress, file.host)
+        except ConfigError:
+            raise ConfigError(
+                f"refusing to serve on {file.host} with no API key; set API_PASSWORD or "
+                f"DROVER_API_KEYS, or set {OPEN}=true to let in anyone who can reach the port"
+            ) from None
+
+
+def _env_vars(app: dict[str, object]) -> dict[str, str]:
+    # Serve's schema has not seen the file yet.
+    runtime_env = app.get("runtime_env")
+    env = runtime_env.get("env_vars") if isinstance(runtime_env, dict) else None
+    return {str(name): str(value) for name, value in env.items()} if isinstance(env, dict) else {}

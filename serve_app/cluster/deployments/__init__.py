@@ -1,0 +1,1 @@
+"""The three Serve deployments: `Ingress`, `Replica` and `Model`."""

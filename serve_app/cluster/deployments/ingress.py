@@ -1,0 +1,81 @@
+"""The `Ingress` deployment: the HTTP API, over the models of this cluster."""
+
+import asyncio
+import ctypes
+import logging
+from typing import Any
+
+import orjson
+from ray import serve
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from serve_app.api.app import ROUTES, create_app
+from serve_app.api.record import RequestRecord
+from serve_app.api.status.document import status_routes
+from serve_app.cluster import worker
+from serve_app.cluster.deployments.metrics import RequestMetrics
+from serve_app.cluster.routing.backend import ServeBackend
+from serve_app.cluster.state import discovery
+from serve_app.cluster.state.status import status_of
+from serve_app.compat.routes import with_extras
+from serve_app.config.ingress import IngressConfig
+
+logger = logging.getLogger("drover.requests")
+_TRIM_EVERY_S = 15
+
+
+class Ingress:
+    async def __init__(self, args: dict[str, Any]) -> None:  # type: ignore[misc]
+        worker.attach_logging()
+        context = serve.get_replica_context()
+        fleet = await asyncio.to_thread(discovery.look, 30)
+        self._backend = ServeBackend(context.app_name, context.replica_tag, fleet)
+        self._metrics = RequestMetrics()
+        self._app = create_app(
+            IngressConfig.parse(args),
+            self._backend,
+            host=fleet.host,
+            observe=self._observe,
+            routes=with_extras(ROUTES, self._backend),
+        )
+        for model in fleet.models:
+            self._metrics.announce(model)
+        self._app.router.routes.extend(status_routes(lambda: status_of(self._backend.fleet)))
+        self._tasks = [asyncio.create_task(job) for job in (self._backend.follow(), _trim_heap())]
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return _one_request_id(self._app)
+
+    def reconfigure(self, config: object) -> None:
+        """Serve requires this of a deployment with a `user_config`, which marks it as ours."""
+
+    def _observe(self, record: RequestRecord) -> None:
+        self._backend.count(record.model, record.generated_tokens)
+        self._metrics.observe(record)
+        logger.info(orjson.dumps(record).decode())
+
+    async def __del__(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+
+async def _trim_heap() -> None:
+    """glibc keeps what each of Ray's many threads has freed, which looks like a slow leak."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while trim:
+        await asyncio.sleep(_TRIM_EVERY_S)
+        await asyncio.to_thread(trim, 0)
+
+
+def _one_request_id(app: ASGIApp) -> ASGIApp:
+    """Serve's own server adds this header to each reply, and clients would join the two."""
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_without_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [h for h in message["headers"] if h[0] != b"x-request-id"]
+            await send(message)
+
+        await app(scope, receive, send_without_id)
+
+    return wrapped

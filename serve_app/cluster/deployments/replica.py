@@ -1,0 +1,205 @@
+"""The `Replica` deployment: one supervised llama-server."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+from ray import serve
+
+from serve_app.cluster import worker
+from serve_app.cluster.deployments.engine_plan import plan_engine
+from serve_app.cluster.deployments.metrics import EngineMetrics
+from serve_app.cluster.deployments.rpc_actors import RemotePeer, enlist
+from serve_app.cluster.ray_compat import controller
+from serve_app.cluster.routing.relay import Envelope, Message, Relay
+from serve_app.cluster.scaling import spare_worker
+from serve_app.cluster.state import gcs_store
+from serve_app.cluster.state.records import Card, Member, Proven, digest
+from serve_app.config.model import ModelConfig
+from serve_app.engine.calls import Facts
+from serve_app.engine.supervisor import Supervisor
+from serve_app.errors import ConfigError, DroverError
+
+logger = logging.getLogger("drover.replica")
+_MAX_BACKOFF_S = 30
+_FAILURES_TO_REPORT = 3
+_FAILURES_TO_GIVE_UP = 6
+# Serve sends a replica nothing until its controller has seen that the constructor is done.
+_UNTIL_ROUTED_S = (0.01, 0.02, 0.04)
+_PAUSE_S = 2
+# A first request often comes right after the start, and should have the node to itself.
+_UNUSED_S = 10
+
+
+class Replica:
+    async def __init__(self, args: dict[str, Any]) -> None:  # type: ignore[misc]
+        worker.attach_logging()
+        context = serve.get_replica_context()
+        self._id, self._name = context.replica_tag, context.app_name
+        self._config = ModelConfig.parse(args)
+        self._card = Card(
+            digest=digest(args),
+            state="starting",
+            model=self._name,
+            actor=worker.actor_id(),
+            node=worker.node_id(),
+        )
+        self._engine: Supervisor | None = None
+        self._held = contextlib.ExitStack()
+        self._peers: list[RemotePeer] = []
+        self._retired = ""
+        self._changed = asyncio.Event()
+        self._tasks = [asyncio.create_task(self._publish())]
+
+        self._engine = await self._start_until_it_works(args)
+        self._note(reason="", ready_at=time.time())
+        # Requests wait only for a model's first replica, and a large fleet's rounds are long.
+        if context.rank and context.rank.rank == 0:
+            self._tasks.append(asyncio.create_task(controller.hurry(_UNTIL_ROUTED_S)))
+        if self._config.elastic:
+            self._tasks.append(asyncio.create_task(self._keep_spare()))
+
+    async def _start_until_it_works(self, args: dict[str, Any]) -> Supervisor:
+        # After three failed constructors Serve would give up for good, so this one never fails.
+        failures = 0
+        while True:
+            try:
+                return await self._start(args)
+            except Exception as error:
+                await asyncio.to_thread(self._held.close)
+                explained = isinstance(error, DroverError)
+                reason = str(error) if explained else f"{type(error).__name__}: {error}"
+                logger.error("Could not start: %s", reason, exc_info=not explained)
+                failures += 1
+                # One failure may be chance, and must not turn waiting requests away.
+                final = failures > 1 or isinstance(error, ConfigError)
+                self._note(state="failed" if final else "starting", reason=reason)
+                asked_s = getattr(error, "retry_after_s", None) or 0
+                await asyncio.sleep(
+                    max(asked_s, min(_MAX_BACKOFF_S, 0.25 * 2 ** min(failures, 10)))
+                )
+
+    async def _start(self, args: dict[str, Any]) -> Supervisor:
+        loop = asyncio.get_running_loop()
+
+        def report(text: str) -> None:
+            logger.info(text)
+            if self._card.state != "failed":
+                loop.call_soon_threadsafe(lambda: self._note(reason=text))
+
+        self._peers = enlist(self._config, self._held)
+        plan = await asyncio.to_thread(
+            lambda: plan_engine(
+                self._name,
+                self._config,
+                node_cpus=worker.node_cpus(),
+                pins=gcs_store.Pins(self._name, self._card.digest),
+                report=report,
+                held=self._held,
+            )
+        )
+        member = Member(
+            node=worker.node_address(),
+            node_id=worker.node_id(),
+            build=plan.binary.build,
+            threads=plan.threads,
+            cores=plan.cores,
+            gpus=worker.granted_gpus(),
+        )
+        if self._peers:
+            report("waiting for the other nodes")
+        self._note(members=(member, *[await peer.join() for peer in self._peers]))
+        report(f"loading {plan.weights.name}")
+        engine = Supervisor(plan, peers=self._peers, on_change=self._changed.set)
+        await asyncio.gather(engine.start(), asyncio.to_thread(controller.connect))
+        try:
+            proven = Proven(args=args, facts=engine.facts)
+            await asyncio.to_thread(gcs_store.put, f"proven/{self._name}", proven)
+        except Exception:
+            await engine.stop()
+            raise
+        return engine
+
+    async def call(self, envelope: Envelope) -> AsyncIterator[Message]:
+        assert self._engine is not None
+        call = envelope.call
+        if call.timeout_s is not None and envelope.waited_s > 0.1:
+            call = replace(call, timeout_s=max(0.1, call.timeout_s - envelope.waited_s))
+        relay = Relay(self._id, envelope.window_s)
+        async with contextlib.aclosing(relay.messages(self._engine.call(call))) as messages:
+            async for message in messages:
+                yield message
+
+    async def facts(self, _: None) -> AsyncIterator[Facts]:
+        assert self._engine is not None
+        yield self._engine.facts
+
+    async def check_health(self) -> None:
+        """Reads only memory, so that a stalled mount can't fail it."""
+        if self._retired:
+            raise DroverError(f"This replica stops first, because {self._retired}.")
+        if self._engine and (lost := [peer.node for peer in self._peers if peer.lost]):
+            raise DroverError(f"This replica has lost its member on {', '.join(lost)}.")
+        if self._engine and (now := self._engine.snapshot()).failures >= _FAILURES_TO_GIVE_UP:
+            raise DroverError(f"The engine keeps failing here: {now.reason}")
+
+    async def __del__(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._engine:
+            await self._engine.stop()
+        await asyncio.to_thread(self._held.close)
+
+    def _note(self, **changes: Any) -> None:
+        self._card = self._card.model_copy(update=changes)
+        self._changed.set()
+
+    def _current_card(self) -> Card:
+        if self._engine is None:
+            return self._card
+        now = self._engine.snapshot()
+        pids = zip(self._card.members, (now.pid, *now.peer_pids), strict=True)
+        failing = now.state == "restarting" and now.failures >= _FAILURES_TO_REPORT
+        live = {
+            "state": "failed" if failing else now.state,
+            "reason": now.reason,
+            "members": tuple(member.model_copy(update={"pid": pid}) for member, pid in pids),
+        }
+        counts = ("busy", "queued", "last_used", "starts", "wakes", "restarts")
+        return self._card.model_copy(update=live | {name: getattr(now, name) for name in counts})
+
+    async def _publish(self) -> None:
+        metrics, published = EngineMetrics(self._name, self._id, self._config.slots), None
+        while True:
+            self._changed.clear()
+            card = self._current_card()
+            metrics.observe(card)
+            try:
+                await asyncio.to_thread(self._exchange, card if card != published else None)
+                published = card
+            except Exception as error:
+                logger.debug("Ray's store did not answer: %r", error)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._changed.wait()
+
+    def _exchange(self, card: Card | None) -> None:
+        if card:
+            gcs_store.put(f"card/{self._id}", card)
+        self._retired = self._retired or gcs_store.get(f"retire/{self._id}") or ""
+
+    async def _keep_spare(self) -> None:
+        """A worker's start takes a core for seconds, so it waits for a pause in the calls."""
+        first = True
+        while True:
+            await asyncio.sleep(_PAUSE_S / 4 if first else _PAUSE_S)
+            card = self._current_card()
+            pause_s = _PAUSE_S if card.last_used > card.ready_at else _UNUSED_S
+            if not card.busy and time.time() - max(card.last_used, card.ready_at) >= pause_s:
+                # Only once, or two models with different environments would take turns for ever.
+                await asyncio.to_thread(spare_worker.keep_one, replace=first)
+                first = False

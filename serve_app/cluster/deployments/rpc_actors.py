@@ -1,0 +1,121 @@
+"""A replica's further nodes: one Ray actor in each further bundle of its placement group."""
+
+import asyncio
+from contextlib import ExitStack
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from serve_app.cluster import worker
+from serve_app.cluster.state.records import Member
+from serve_app.config.model import ModelConfig
+from serve_app.engine.hardware.pinning import claim_cpus, default_claims_folder
+from serve_app.engine.install.find import find_engine
+from serve_app.engine.multinode.layer_split import DeviceMemory
+from serve_app.engine.multinode.rpc_server import RpcServer
+from serve_app.engine.options.plan import Plan
+from serve_app.errors import DroverError, EngineError
+
+
+class MemberActor:
+    """It dies with the replica that made it, and its RPC server and its claim on cores with it."""
+
+    async def join(self, config: ModelConfig) -> Member:
+        node = worker.node_address()
+        try:
+            binary = await asyncio.to_thread(find_engine, gpu=config.gpus > 0)
+        except EngineError as error:
+            raise EngineError(f"on node {node}: {error}") from None
+        grant = claim_cpus(config.cpus, worker.node_cpus(), default_claims_folder())
+        self._server = RpcServer(node, binary, grant)
+        return Member(
+            node=node,
+            node_id=worker.node_id(),
+            build=binary.build,
+            threads=grant.threads,
+            cores=grant.cores,
+            gpus=worker.granted_gpus(),
+        )
+
+    async def call(self, method: str, *args: Any) -> Any:
+        return await getattr(self._server, method)(*args)
+
+    async def live(self) -> None:
+        await asyncio.Event().wait()
+
+
+class RemotePeer:
+    """The replica's end of a MemberActor."""
+
+    def __init__(self, config: ModelConfig, bundle: int) -> None:
+        group = ray.util.get_current_placement_group()
+        if group is None:
+            raise EngineError("this replica has no placement group; check `deployments` overrides")
+        place = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle)
+        options = {"num_cpus": config.cpus, "num_gpus": config.gpus, "scheduling_strategy": place}
+        actor_class: Any = ray.remote(MemberActor)
+        self._actor = actor_class.options(**options).remote()
+        self._joined = self._actor.join.remote(config)
+        self.node = f"{bundle + 1} of {config.nodes}"
+        self._life = asyncio.create_task(self._outlive())
+
+    @property
+    def lost(self) -> bool:
+        """Known even while the engine sleeps."""
+        return self._life.done()
+
+    async def join(self) -> Member:
+        member: Member = await _result(self._joined)
+        self.node = member.node
+        return member
+
+    def dismiss(self) -> None:
+        ray.kill(self._actor)
+
+    async def offer(self, plan: Plan) -> list[DeviceMemory]:
+        return list(await self._call("offer", plan))
+
+    async def start(self, plan: Plan, names: list[str], expected: int) -> tuple[str, int]:
+        endpoint, pid = await self._call("start", plan, names, expected)
+        return endpoint, pid
+
+    async def loaded(self) -> None:
+        await self._call("loaded")
+
+    async def ended(self) -> str:
+        return str(await self._call("ended"))
+
+    async def cpu_seconds(self) -> float:
+        return float(await self._call("cpu_seconds"))
+
+    async def stop(self) -> None:
+        await self._call("stop")
+
+    async def _call(self, method: str, *args: Any) -> Any:
+        return await _result(self._actor.call.remote(method, *args))
+
+    async def _outlive(self) -> None:
+        await asyncio.gather(_result(self._actor.live.remote()), return_exceptions=True)
+
+
+def enlist(config: ModelConfig, held: ExitStack) -> list[RemotePeer]:
+    """Returns at once. The actors start meanwhile, and are kept until `held` closes."""
+    peers = []
+    for bundle in range(1, config.nodes):
+        peers.append(peer := RemotePeer(config, bundle))
+        held.callback(peer.dismiss)
+    return peers
+
+
+async def _result(reference: Any) -> Any:
+    try:
+        return await reference
+    except RayTaskError as error:
+        cause = error.cause
+        raise cause if isinstance(cause, DroverError) else EngineError(repr(cause)) from None
+    except RayError as error:
+        raise EngineError(
+            f"a member's Ray actor or node is gone ({type(error).__name__})"
+        ) from None

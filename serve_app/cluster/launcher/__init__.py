@@ -1,0 +1,1 @@
+"""Starting a private cluster, and deploying a config to any cluster."""

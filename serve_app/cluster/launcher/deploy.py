@@ -1,0 +1,169 @@
+"""Adds a config's applications to a cluster, and takes only those away again."""
+
+import contextlib
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import ray
+from ray._private import ray_constants
+from ray._private.services import find_gcs_addresses
+from ray.serve._private.api import serve_start
+from ray.serve.config import gRPCOptions
+from ray.serve.context import _get_global_client, _set_global_client
+from ray.serve.schema import ServeDeploySchema
+
+from serve_app.cluster.state import discovery, gcs_store
+from serve_app.cluster.state.serve_details import Details
+from serve_app.cluster.state.views import Fleet
+from serve_app.config.file import ServeFile
+from serve_app.errors import ConfigError, DroverError
+
+_LOCK_S = 15
+CLUSTER_GONE = (ray.exceptions.RayError, ConnectionError)
+
+
+def connect(address: str, *, logs: bool = False) -> None:
+    if ray.is_initialized():
+        return
+    _check_listening(address)
+    _stay_on_loopback(address)
+    try:
+        ray.init(address, namespace="serve", logging_level=logging.ERROR, log_to_driver=logs)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        if "Could not find any running Ray" in str(error):
+            raise DroverError("no Ray cluster is running on this machine") from None
+        raise DroverError(f"cannot reach a Ray cluster at '{address}': {error}") from None
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+
+
+def _stay_on_loopback(address: str) -> None:
+    """Ray would swap 127.0.0.1 for this machine's address, where a private cluster is not."""
+    private = {found for found in find_gcs_addresses() if found.startswith("127.0.0.1:")}
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or next(iter(private), address)
+    if address.replace("localhost", "127.0.0.1") in private:
+        ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+def _check_listening(address: str) -> None:
+    """Ray would go on trying a dead address for minutes."""
+    host, _, port = address.rpartition(":")
+    if "/" in host or not (host and port.isdecimal()):
+        return
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), 10).close()
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise DroverError(f"no Ray cluster answers at {address} ({error})") from None
+
+
+def disconnect() -> None:
+    _set_global_client(None)  # Serve would go on using this cluster's controller.
+    ray.shutdown()
+
+
+def add(file: ServeFile) -> list[str]:
+    """Returns the applications added. An ingress that the cluster already has is used instead."""
+    schema = ServeDeploySchema.model_validate(file.data)
+    if not discovery.serve_details(30):
+        serve_start(
+            http_options=schema.http_options.model_dump(),
+            proxy_location=schema.proxy_location,
+            grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
+            global_logging_config=schema.logging_config,
+            global_tracing_config=schema.tracing_config,
+            controller_options=schema.controller_options,
+        )
+    with _one_at_a_time():
+        details, fleet = discovery.look_closely(30)
+        live = _declared(details)
+        adopted = [app["name"] for app in file.apps if _left_behind(app, live)]
+        skipped = {*adopted, *(file.ingresses if fleet.ingresses else ())}
+        ours = [app for app in file.apps if app["name"] not in skipped]
+        _refuse_clashes(file, ours, details["applications"], fleet)
+        settings = {"target_capacity": details.get("target_capacity")} if live else file.data
+        apply(settings | {"applications": live + ours})
+        names = adopted + [app["name"] for app in ours]
+        for name in names:
+            gcs_store.put(f"launcher/{name}", ray.get_runtime_context().get_job_id())
+    return names
+
+
+def _left_behind(app: Mapping[str, Any], live: list[dict[str, Any]]) -> bool:
+    """Whether a launcher that was killed deployed this very application."""
+    keys = ("name", "import_path", "args")
+    if not any(all((app.get(k) or None) == (other.get(k) or None) for k in keys) for other in live):
+        return False
+    launcher = gcs_store.get(f"launcher/{app['name']}")
+    return any(job["JobID"] == launcher and job["IsDead"] for job in ray._private.state.jobs())
+
+
+def _refuse_clashes(
+    file: ServeFile, ours: list[dict[str, Any]], live: Mapping[str, Any], fleet: Fleet
+) -> None:
+    taken = {alias: m.name for m in fleet.models.values() for alias in m.config.aliases}
+    taken |= {name: name for name in live}
+    routes = {app.get("route_prefix"): name for name, app in live.items()}
+    for app in ours:
+        model = file.models.get(app["name"])
+        for name in (app["name"], *(model.aliases if model else ())):
+            if name in taken:
+                raise ConfigError(
+                    f"{file.at(app['name'], 'name')}: the name '{name}' is in use on this "
+                    f"cluster, by the application {taken[name]}; choose another"
+                )
+        if (route := app.get("route_prefix", "/")) and route in routes:
+            raise ConfigError(
+                f"{file.at(app['name'], 'route_prefix')}: route_prefix: {route} is in use on "
+                f"this cluster, by the application {routes[route]}; choose another"
+            )
+
+
+def remove(names: Collection[str], hurry: Callable[[], bool]) -> None:
+    """Waits for running requests, unless `hurry` says otherwise."""
+    # The ingress goes first: requests that it has accepted still need the models.
+    first = set(names) & discovery.look(30).ingresses.keys()
+    for group in (first, set(names) - first):
+        with _one_at_a_time():
+            if not (details := discovery.serve_details(30)):
+                return  # Serve has been shut down.
+            kept = [app for app in _declared(details) if app["name"] not in group]
+            apply({"target_capacity": details.get("target_capacity"), "applications": kept})
+            for name in group:
+                gcs_store.remove(f"launcher/{name}")
+        while not hurry():
+            details, fleet = discovery.look_closely(30)
+            discovery.tidy(fleet)
+            if group.isdisjoint(details.get("applications", ())):
+                break
+            time.sleep(0.1)
+
+
+def _declared(details: Details) -> list[dict[str, Any]]:
+    """A declarative deploy deletes the declared applications that it leaves out."""
+    return [
+        app["deployed_app_config"]
+        for app in details["applications"].values()
+        if app.get("deployed_app_config") and app["status"] != "DELETING"
+    ]
+
+
+def apply(config: Mapping[str, Any]) -> None:
+    client = _get_global_client()
+    assert client is not None
+    client.deploy_apps(ServeDeploySchema.model_validate(config))
+
+
+@contextlib.contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """Two launchers that both read the live config would each delete the other's additions."""
+    deadline = time.monotonic() + _LOCK_S  # After that, its holder must have died.
+    while not gcs_store.put("lock/deploy", "held", overwrite=False) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    try:
+        yield
+    finally:
+        gcs_store.remove("lock/deploy")

@@ -1,0 +1,123 @@
+"""A config brought up until it serves, and taken down when its user is done."""
+
+import contextlib
+import ssl
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+
+from ray._private.state import state as ray_state
+
+from serve_app.cluster.launcher import deploy
+from serve_app.cluster.state import discovery
+from serve_app.cluster.state.serve_details import Details, failure
+from serve_app.cluster.state.views import Fleet, overbooked
+from serve_app.config.file import ServeFile
+from serve_app.config.variables import variable
+from serve_app.errors import ConfigError, DroverError
+
+_HTTP_DEADLINE_S = 60
+
+
+@contextlib.contextmanager
+def launched(
+    file: ServeFile, report: Callable[[str], None], hurry: Callable[[], bool] = lambda: False
+) -> Iterator[str]:
+    """Yields the endpoint's URL once every model that starts with a replica is warm."""
+    added = deploy.add(file)
+    try:
+        if file.ingresses.keys() - added:
+            report("Using the cluster's own ingress, with its address, keys and limits")
+        url = _wait_until_serving(file, added, report)
+        wants_keys = any(ingress.api_keys_file for ingress in file.ingresses.values())
+        if (wants_keys or variable("DROVER_API_KEYS")) and _status(f"{url}/v1/models") == 200:
+            raise ConfigError(
+                f"keys are set here, but the ingress at {url} asks for none. It reads them on its "
+                "own node: set DROVER_API_KEYS where Ray is started, or give it `api_keys_file`"
+            )
+        yield url
+    finally:
+        with contextlib.suppress(*deploy.CLUSTER_GONE):
+            deploy.remove(added, hurry)
+
+
+def find_endpoint() -> str:
+    """The ingress's URL, from any process that is connected to the cluster."""
+    return _endpoint(*discovery.look_closely(30))
+
+
+def _endpoint(details: Details, fleet: Fleet) -> str:
+    if not fleet.ingresses:
+        raise DroverError(
+            "this cluster runs no Drover ingress; add an application with "
+            "`import_path: serve_app:build_ingress`"
+        )
+    host = fleet.host
+    if host in ("0.0.0.0", "::"):
+        host = details["controller_info"].get("node_ip") or "127.0.0.1"
+    options = details["http_options"]
+    scheme = "https" if options.get("ssl_certfile") else "http"
+    prefix = details["applications"][next(iter(fleet.ingresses))]["route_prefix"] or ""
+    host = f"[{host}]" if ":" in host else host
+    return f"{scheme}://{host}:{fleet.port}{prefix.rstrip('/')}"
+
+
+def _wait_until_serving(file: ServeFile, added: list[str], report: Callable[[str], None]) -> str:
+    told: dict[str, str] = {}
+    while True:
+        details, fleet = discovery.look_closely(30)
+        waiting = {n: w for n in added if (w := _awaited(file, n, details, fleet)) is not None}
+        for name, reason in waiting.items():
+            if reason and told.get(name) != reason:
+                told[name] = reason
+                report(f"{name}: {reason}")
+        if not waiting:
+            url = _endpoint(details, fleet)
+            _wait_for_http(url, any(name in file.models for name in added))
+            return url
+        time.sleep(0.2)
+
+
+def _awaited(file: ServeFile, name: str, details: Details, fleet: Fleet) -> str | None:
+    """None once the application serves, else what it waits for. Raises if it never will."""
+    app, model = details["applications"][name], fleet.models.get(name)
+    if model is None:
+        if why := failure(app):
+            raise DroverError(f"{file.at(name)}: {why}")
+        return None if app["status"] == "RUNNING" else ""
+    state, reason = model.model.state, model.model.reason
+    if state == "failed":
+        raise DroverError(f"{file.at(name, 'args', 'source')}: could not start: {reason}")
+    if model.unplaceable or (model.pending and not model.running):
+        stuck = any(r.age_s > model.config.queue_timeout_s for r in model.pending)
+        why = model.unplaceable or overbooked(fleet) or (reason if stuck else "")
+        if why and not _can_grow():
+            raise DroverError(f"{file.at(name, 'args')}: {why}")
+    return None if model.digest and (model.running or not model.floor) else reason
+
+
+def _can_grow() -> bool:
+    """Whether Ray's autoscaler may yet add a node that fits."""
+    config = ray_state.get_cluster_config()
+    return any(group.max_count for group in getattr(config, "node_group_configs", ()))
+
+
+def _wait_for_http(url: str, ready: bool) -> None:
+    # The proxy learns of the ingress, and the ingress of the models, a moment after Serve does.
+    deadline = time.monotonic() + _HTTP_DEADLINE_S
+    while (status := _status(f"{url}/{'ready' if ready else 'health'}")) != 200:
+        if time.monotonic() > deadline:
+            raise DroverError(f"Serve is running, but {url} does not answer: {status}")
+        time.sleep(0.1)
+
+
+def _status(url: str) -> int | str:
+    """The status of a GET without a key, or why there is none."""
+    # Nothing secret is sent, and the certificate need not name the address that is used here.
+    unverified = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), unverified)
+    try:
+        with opener.open(url, timeout=5) as reply:
+            return int(reply.status)
+    except OSError as error:
+        return getattr(error, "code", None) or str(error)

@@ -1,0 +1,116 @@
+"""Starts a private Ray cluster on this machine. Imports no Ray, which reads its settings then."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from serve_app.errors import DroverError
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Ray reports once that reporting is off. With no scheme, this fails before any connection.
+    "RAY_USAGE_STATS_REPORT_URL": "nowhere",
+    # Despite its name, this keeps a node on 127.0.0.1 on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Replicas bind a gRPC port on all interfaces, whatever the node's address.
+    "RAY_AUTH_MODE": "token",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+_DEFAULTS = {
+    # Ray's workers, and so the engines, would otherwise give way to every other process here.
+    "RAY_worker_niceness": "0",
+    # Otherwise three replicas killed while they load would disable their model for good.
+    "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1000",
+    # Each wake-up of Ray's housekeeping stalls every thread of an engine that shares its core.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_event_stats": "0",
+    # Ray would keep an idle worker for each CPU, of a kind that no replica can use.
+    "RAY_prestart_worker_first_driver": "0",
+}
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def fast_serve(folder: Path) -> dict[str, str]:
+    """Serve's fastest way to the ingress: HAProxy straight to its replicas, where Ray ships it."""
+    if sys.platform != "linux" or os.environ.get("RAY_SERVE_ENABLE_HA_PROXY", "1") != "1":
+        return {}
+    return {
+        "RAY_SERVE_ENABLE_HA_PROXY": "1",
+        # Its admin socket is writable by all, so it lives in a private folder.
+        "RAY_SERVE_HAPROXY_SOCKET_PATH": str(folder / "admin.sock"),
+        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(folder / "exporter.sock"),
+        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(folder / "server-state"),
+        "RAY_SERVE_HAPROXY_LOG_TARGET": "stderr",
+        "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
+        "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_port()),
+        "RAY_SERVE_HAPROXY_NBTHREAD": "1",
+        # Each change of ingress replicas reloads HAProxy, and streams must outlast the old one.
+        "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",
+        "RAY_SERVE_PORT_QUARANTINE_S": "150",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",
+    }
+
+
+class LocalNode:
+    """A head node, or with `gcs_address` a worker. The settings are those of Ray's RayParams."""
+
+    address: str
+    dashboard: str | None
+    id: str
+    logs: str
+
+    def __init__(self, env: Mapping[str, str] | None = None, **settings: Any) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="drover-", dir="/tmp")
+        self._log = Path(self._folder.name) / "node.log"
+        inherited = {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"}
+        defaults = _DEFAULTS | fast_serve(Path(self._folder.name))
+        module = "serve_app.cluster.launcher.node_main"
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, json.dumps(settings)],
+                env=defaults | inherited | QUIET | dict(env or {}),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                # Ctrl-C goes to the launcher alone, which drains requests before stopping this.
+                start_new_session=True,
+            )
+
+    def wait(self) -> Self:
+        assert self.process.stdout is not None
+        line = self.process.stdout.readline()
+        if not line:
+            last = self._log.read_text(errors="replace").strip().splitlines()[-3:]
+            raise DroverError("Ray did not start: " + "\n".join(last))
+        vars(self).update(json.loads(line))
+        return self
+
+    def stop(self) -> None:
+        self.process.terminate()
+        self.process.wait()
+        for pipe in (self.process.stdin, self.process.stdout):
+            if pipe:
+                pipe.close()
+        self._folder.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()

@@ -1,0 +1,169 @@
+"""Which models give up replicas when another waits and no node has room."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from serve_app.cluster.state.views import Fleet, ModelView, Need, Node, ReplicaView
+
+IDLE_AFTER_S = 0.3
+"""Longer than the gap between the requests of one busy client."""
+STARTUP_S = 10.0
+"""A replica still without a process after this long is taken not to be starting."""
+RETIRE_AFTER_S = 3.0
+_SLOWEST_STARTUP_S = 180.0
+
+
+@dataclass(frozen=True)
+class Demand:
+    in_flight: int = 0
+    last_used: float = 0.0
+    pending_s: float = 0.0
+    """How long the model has had a replica without a place."""
+
+
+def wants_room(model: ModelView, demand: Demand) -> bool:
+    if not model.pending or model.unplaceable or model.cap:
+        return False
+    updating = any(r.outdated for r in model.placed)
+    waiting = demand.in_flight > len(model.placed) * model.config.slots
+    return waiting or updating or len(model.placed) < model.floor
+
+
+def make_room(
+    claimant: ModelView, fleet: Fleet, demands: Mapping[str, Demand], now: float
+) -> dict[str, int]:
+    """How many replicas each model that gives way may keep. Empty if none should, or can."""
+    overdue = demands[claimant.name].pending_s > STARTUP_S
+    need, ready = claimant.need, _roomy(claimant, fleet, overdue)
+    if _enough(need, ready):
+        return {}
+    others = [n for n in fleet.nodes if need.further.suits(n) and n not in ready]
+    plans = [
+        (n, plan) for n in others if (plan := _clear(n, claimant, fleet, demands, now, overdue))
+    ]
+    if not _enough(need, ready + [node for node, _ in plans]):
+        return {}
+    # One node at a time, the one that must carry the labels first.
+    has_first = any(map(need.suits, ready))
+    useful = [plan for node, plan in plans if has_first or need.suits(node)]
+    best = min(useful, key=lambda plan: (max(cost for cost, _ in plan), len(plan)))
+    taken = Counter(model.name for _, model in best)
+    caps = {name: fleet.models[name].kept - n for name, n in taken.items()}
+    # A model that only wants one replica more would snatch the place as it comes free.
+    for other in fleet.models.values():
+        growing = other.pending and len(other.placed) >= max(1, other.floor)
+        if growing and other.yields and other is not claimant and not claimant.placed:
+            caps.setdefault(other.name, len(other.placed))
+    return caps
+
+
+def to_retire(model: ModelView, demand: Demand, fleet: Fleet) -> ReplicaView | None:
+    """The old replica that must stop first, because its replacement has no room beside it."""
+    old = [r for r in model.running if r.outdated]
+    moving = any(r.stopping or (r.node and not r.running) for r in model.replicas)
+    if not old or moving or not model.pending or model.unplaceable:
+        return None
+    # Stopping what serves costs more than waking what idles, so a slow start gets far longer.
+    overdue = demand.pending_s > _SLOWEST_STARTUP_S
+    if demand.pending_s < RETIRE_AFTER_S or _enough(model.need, _roomy(model, fleet, overdue)):
+        return None
+    suitable = {node.id for node in fleet.nodes if model.need.suits(node)}
+    return min(old, key=lambda r: (r.node not in suitable, r.card.busy if r.card else 0, r.id))
+
+
+def _enough(need: Need, nodes: list[Node]) -> bool:
+    return len(nodes) >= need.nodes and any(map(need.suits, nodes))
+
+
+def _roomy(model: ModelView, fleet: Fleet, overdue: bool) -> list[Node]:
+    """The nodes that could take a replica of the model, or a member of one."""
+    need = model.need
+    nodes = [
+        n for n in fleet.nodes if need.further.suits(n) and need.within(_free(n, fleet, overdue))
+    ]
+    if overdue and 0 < need.resources.get("GPU", 0) < 1:
+        # Parts of several GPUs add up to room that no replica can use.
+        stopping = [r for m in fleet.models.values() for r in m.replicas if r.stopping]
+        return [node for node in nodes if any(node.id in r.nodes for r in stopping)]
+    return nodes
+
+
+def _free(node: Node, fleet: Fleet, overdue: bool) -> dict[str, float]:
+    """What the node will have once its stopping replicas are gone.
+
+    Ray's own figure also counts a replica whose process is still starting, which may be the
+    claimant's. So it is believed only once that start must be over.
+    """
+    free = dict(node.available if overdue else node.total)
+    for model in fleet.models.values():
+        here = [r for r in model.replicas if node.id in r.nodes]
+        count = sum(r.stopping for r in here) if overdue else -sum(not r.stopping for r in here)
+        for name, amount in model.need.resources.items():
+            free[name] = free.get(name, 0) + count * amount
+    return free
+
+
+Cost = tuple[bool, float]
+"""Whether a model is busy, and when it was last used."""
+
+
+def _clear(
+    node: Node,
+    claimant: ModelView,
+    fleet: Fleet,
+    demands: Mapping[str, Demand],
+    now: float,
+    overdue: bool,
+) -> list[tuple[Cost, ModelView]]:
+    """The cheapest replicas whose going makes room on this node."""
+    offers = []
+    for model in fleet.models.values():
+        if model is claimant or not model.yields:
+            continue
+        cost = _cost(model, demands.get(model.name, Demand()), claimant, demands, now)
+        here = sum(node.id in r.nodes for r in model.placed)
+        if cost is not None:
+            offers += [(cost, model)] * min(here, model.kept - model.floor)
+
+    free, plan = _free(node, fleet, overdue), []
+    needed = claimant.need.resources
+    for cost, model in sorted(offers, key=lambda offer: offer[0]):
+        # With enough in the sums and still no place, the shortage is within single GPUs.
+        short = [r for r, n in needed.items() if free.get(r, 0) + 1e-6 < n]
+        short = short or ["GPU" if "GPU" in needed else "CPU"]
+        if not any(model.need.resources.get(name) for name in short):
+            continue
+        plan.append((cost, model))
+        for name, amount in model.need.resources.items():
+            free[name] = free.get(name, 0) + amount
+        if claimant.need.within(free):
+            return plan
+    return []
+
+
+def _cost(
+    model: ModelView, demand: Demand, claimant: ModelView, demands: Mapping[str, Demand], now: float
+) -> Cost | None:
+    """None if the model need not give way yet."""
+    cards = [r.card for r in model.placed if r.card]
+    last_used = max([demand.last_used, *(card.last_used for card in cards)])
+    working = demand.in_flight or any(card.busy or card.queued for card in cards)
+    if model.model.state == "failed":
+        return False, last_used
+    # Even if its clients have given up. Otherwise two slow models could undo each other for ever.
+    if not model.running and any(r.age_s < model.config.load_timeout_s for r in model.placed):
+        return None
+    if not working and now - last_used >= IDLE_AFTER_S:
+        return False, last_used
+    if claimant.placed:
+        return None  # It is being served, only more slowly.
+    # A busy model keeps its place for a turn, or two models would do nothing but load.
+    turn_s = claimant.config.switch_after_s
+    served_s = now - min((card.ready_at for card in cards if card.ready_at), default=now)
+    spare = model.kept > 1
+    if demands[claimant.name].pending_s >= turn_s and (
+        spare or served_s >= turn_s or not model.running
+    ):
+        return True, last_used
+    return None

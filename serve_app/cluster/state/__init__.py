@@ -1,0 +1,1 @@
+"""What runs on the cluster, as Serve and Drover's own processes report it."""

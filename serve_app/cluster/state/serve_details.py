@@ -1,0 +1,211 @@
+"""Drover's applications, read from Serve's own account of the cluster and from the board."""
+
+import time
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from serve_app.cluster.scaling.autoscaling import POLICY
+from serve_app.cluster.scaling.spare_worker import ENV_VARIABLE
+from serve_app.cluster.state.gcs_store import Notices
+from serve_app.cluster.state.records import digest
+from serve_app.cluster.state.views import (
+    ACCELERATOR_LABEL,
+    Fleet,
+    ModelView,
+    Need,
+    Node,
+    ReplicaView,
+    unplaceable,
+)
+from serve_app.config.file import kind_of
+from serve_app.config.model import ModelConfig
+from serve_app.errors import ConfigError
+
+Details = Mapping[str, Any]
+MARK = "drover"
+"""The `user_config` key that marks a root deployment as Drover's. A model's holds its `args`."""
+
+
+def listed_replicas(details: Details) -> Iterator[str]:
+    for app in details.get("applications", {}).values():
+        for deployment in app["deployments"].values():
+            yield from (replica["replica_id"] for replica in deployment["replicas"])
+
+
+def survey(
+    details: Details, notices: Notices, nodes: tuple[Node, ...], alive: Collection[str]
+) -> Fleet:
+    """`alive` holds the id of every replica whose process exists or is on its way."""
+    if not details:
+        return Fleet(nodes=nodes)
+    models, ingresses, deleting = {}, {}, []
+    for name, app in details["applications"].items():
+        declared = kind_of((app.get("deployed_app_config") or {}).get("import_path"))
+        if app["status"] == "DELETING":
+            deleting.append(name)
+        elif _mark(app, "Ingress"):
+            ingresses[name] = _replicas(app["deployments"]["Ingress"], notices, "")
+        elif declared == "ingress":
+            ingresses[name] = ()
+        elif (args := _mark(app, "Model")) and "Replica" in app["deployments"]:
+            models[name] = _model(name, app, args, notices, nodes)
+        elif declared == "model":
+            models[name] = _unlisted_model(name, app, notices, alive)
+    return Fleet(
+        models,
+        nodes,
+        details["http_options"]["host"],
+        details["http_options"]["port"],
+        ingresses,
+        traffic={owner: traffic for owner, traffic in notices.traffic.items() if owner in alive},
+        litter=tuple(key for key in notices.keys if _is_litter(key, notices, models, nodes, alive)),
+        actors=frozenset(card.actor for replica, card in notices.cards.items() if replica in alive),
+        deleting=tuple(deleting),
+    )
+
+
+def _mark(app: Details, deployment: str) -> Any:
+    settings = app["deployments"].get(deployment, {}).get("deployment_config", {})
+    config = settings.get("user_config")
+    return config.get(MARK) if isinstance(config, dict) else None
+
+
+def _is_litter(
+    key: str,
+    notices: Notices,
+    models: Mapping[str, ModelView],
+    nodes: tuple[Node, ...],
+    alive: Collection[str],
+) -> bool:
+    kind, name, *rest = key.split("/", 3)
+    if kind in ("card", "traffic", "retire"):
+        return name not in alive
+    if kind == "cap":
+        return name not in models or notices.caps[name].owner not in alive
+    if kind == "spare":
+        # The replicas go by their `args`, and would ask again for one that is taken away.
+        wanted = any(
+            not (model.floor and model.listed) or model.config.elastic for model in models.values()
+        )
+        return not wanted or all(node.id != name for node in nodes)
+    if kind == "pin" and name in models:
+        model = models[name]
+        return model.listed and rest[0] != model.digest
+    return kind in ("pin", "proven") and name not in models
+
+
+def failure(app: Details) -> str:
+    """Why Serve gave up on an application, if it did."""
+    if app["status"] != "DEPLOY_FAILED":
+        return ""
+    messages = [d["message"] for d in app["deployments"].values() if d["status"] != "HEALTHY"]
+    return cause(next(filter(None, messages), app["message"])) or "Serve gave no reason"
+
+
+def _unlisted_model(name: str, app: Details, notices: Notices, alive: Collection[str]) -> ModelView:
+    """Serve is building its config, or could not. The replicas of an earlier one still serve."""
+    created, proven = int(app["last_deployed_time_s"]), notices.proven.get(name)
+    replicas = tuple(
+        ReplicaView(replica, running=True, node=card.node, actor=card.actor, card=card)
+        for replica, card in notices.cards.items()
+        if card.model == name and card.ready_at and replica in alive
+    )
+    serving = proven if replicas else None
+    config = _parsed(serving.args if serving else app["deployed_app_config"].get("args") or {})
+    return ModelView(
+        name,
+        config,
+        digest(serving.args) if serving else "",
+        Need.of(config),
+        replicas,
+        facts=serving.facts if serving else None,
+        floor=1,
+        yields=False,
+        listed=False,
+        failure=failure(app),
+        created=created,
+    )
+
+
+def _model(
+    name: str, app: Details, args: Details, notices: Notices, nodes: tuple[Node, ...]
+) -> ModelView:
+    deployment, wanted = app["deployments"]["Replica"], digest(args)
+    need = _need(deployment, _parsed(args))
+    replicas = _replicas(deployment, notices, wanted)
+    proven = notices.proven.get(name)
+    if proven and {r.outdated for r in replicas if r.running} == {True}:
+        args = proven.args  # The update is not serving yet, and may never.
+    scaling = deployment["deployment_config"].get("autoscaling_config") or {}
+    return ModelView(
+        name,
+        _parsed(args),
+        wanted,
+        need,
+        replicas,
+        facts=proven.facts if proven and digest(proven.args) == digest(args) else None,
+        target=deployment["target_num_replicas"],
+        floor=scaling.get("min_replicas", deployment["target_num_replicas"]),
+        yields=(scaling.get("policy") or {}).get("policy_function") == POLICY,
+        failure=failure(app),
+        unplaceable=unplaceable(need, nodes),
+        cap=notices.caps.get(name),
+        created=int(app["last_deployed_time_s"]),
+        worker_env=_worker_env(deployment),
+    )
+
+
+def _worker_env(deployment: Details) -> str:
+    options = deployment["deployment_config"].get("ray_actor_options") or {}
+    variables = (options.get("runtime_env") or {}).get("env_vars") or {}
+    return str(variables.get(ENV_VARIABLE, ""))
+
+
+def _parsed(args: Mapping[str, Any]) -> ModelConfig:
+    try:
+        return ModelConfig.parse(args)
+    except ConfigError:
+        # Bad, or from a newer release. Only the ingress's own limits fall back to defaults.
+        return ModelConfig(source="unknown")
+
+
+def _replicas(deployment: Details, notices: Notices, wanted: str) -> tuple[ReplicaView, ...]:
+    views = []
+    for replica in deployment["replicas"]:
+        card = notices.cards.get(replica["replica_id"])
+        views.append(
+            ReplicaView(
+                replica["replica_id"],
+                running=replica["state"] in ("RUNNING", "UPDATING", "PENDING_MIGRATION")
+                or (replica["state"] == "RECOVERING" and card is not None and card.ready_at > 0),
+                stopping=replica["state"] == "STOPPING",
+                outdated=card is not None and card.digest != wanted,
+                node=replica.get("node_id"),
+                actor=replica.get("actor_id"),
+                card=card,
+                age_s=time.time() - replica["start_time_s"],
+            )
+        )
+    return tuple(views)
+
+
+def _need(deployment: Details, config: ModelConfig) -> Need:
+    if config.nodes > 1:
+        return Need.of(config)  # Serve's details leave out placement groups.
+    settings = deployment["deployment_config"]
+    options = settings.get("ray_actor_options") or {}
+    resources = {"CPU": options.get("num_cpus", 1), "GPU": options.get("num_gpus") or 0}
+    resources |= options.get("resources") or {}
+    labels = dict(options.get("label_selector") or {})
+    if accelerator := options.get("accelerator_type"):
+        labels[ACCELERATOR_LABEL] = accelerator
+    return Need({name: n for name, n in resources.items() if n}, labels)
+
+
+def cause(message: str) -> str:
+    """The explanation at the end of one of Serve's tracebacks."""
+    _, found, ours = message.rpartition("serve_app.errors.")
+    if found:
+        return ours.partition(": ")[2].strip()
+    lines = message.strip().splitlines()
+    return lines[-1] if lines else ""

@@ -1,0 +1,89 @@
+"""A fleet as the status document."""
+
+from serve_app.api.access.catalog import task_of
+from serve_app.api.status.document import (
+    IngressStatus,
+    ModelStatus,
+    NodeStatus,
+    Process,
+    ReplicaStatus,
+    Status,
+    Totals,
+)
+from serve_app.cluster.state.views import Fleet, ModelView, Node, ReplicaView
+
+
+def status_of(fleet: Fleet) -> Status:
+    return Status(
+        models=tuple(_model(view, fleet) for _, view in sorted(fleet.models.items())),
+        ingresses=tuple(
+            IngressStatus(name=name, running_replicas=sum(r.running for r in replicas))
+            for name, replicas in sorted(fleet.ingresses.items())
+        ),
+        nodes=tuple(_node(node) for node in sorted(fleet.nodes, key=lambda node: node.id)),
+    )
+
+
+def _model(view: ModelView, fleet: Fleet) -> ModelStatus:
+    model = view.model
+    usage = {
+        ingress: traffic.models[view.name]
+        for ingress, traffic in fleet.traffic.items()
+        if view.name in traffic.models
+    }
+    return ModelStatus(
+        name=view.name,
+        state=model.state,
+        reason=model.reason,
+        gave_way_to=view.cap.claimant if view.cap else None,
+        aliases=view.config.aliases,
+        task=task_of(model),
+        context=view.facts.context if view.facts else view.config.context,
+        running_replicas=model.replicas,
+        slots=model.replicas * view.config.slots,
+        busy_slots=sum(r.card.busy for r in view.running if r.card),
+        in_flight=sum(each.in_flight for each in usage.values()),
+        totals={
+            ingress: Totals(requests=each.requests, generated_tokens=each.generated_tokens)
+            for ingress, each in usage.items()
+        },
+        replicas=tuple(_replica(r) for r in sorted(view.replicas, key=lambda r: (-r.age_s, r.id))),
+    )
+
+
+def _replica(view: ReplicaView) -> ReplicaStatus:
+    card, state = view.card, _state(view)
+    if card is None:
+        return ReplicaStatus(id=view.id, state=state, node_id=view.node)
+    return ReplicaStatus(
+        id=view.id,
+        state=state,
+        reason=card.reason,
+        outdated=view.outdated,
+        node_id=view.node,
+        busy_slots=card.busy,
+        starts=card.starts,
+        wakes=card.wakes,
+        restarts=card.restarts,
+        processes=tuple(Process.model_validate(member.model_dump()) for member in card.members),
+    )
+
+
+def _state(view: ReplicaView) -> str:
+    if view.stopping:
+        return "draining"
+    if view.card:
+        return view.card.state
+    if view.running:
+        return "ready"
+    return "starting" if view.node else "pending"
+
+
+def _node(node: Node) -> NodeStatus:
+    return NodeStatus(
+        id=node.id,
+        cpus=node.total.get("CPU", 0),
+        free_cpus=node.available.get("CPU", 0),
+        gpus=node.total.get("GPU", 0),
+        free_gpus=node.available.get("GPU", 0),
+    )

@@ -1,0 +1,1 @@
+"""RunPod's jobs, through /runsync and through RunPod's SDK."""

@@ -1,0 +1,1 @@
+"""One build of llama.cpp: how to run it, and what it supports."""

@@ -1,0 +1,237 @@
+"""One llama.cpp build: how to run it, and what it says that it can do."""
+
+import hashlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from serve_app.engine.build.commands import run
+from serve_app.engine.build.records import remembered
+from serve_app.engine.hardware.resources import cpu_flags, usable_cpus
+from serve_app.errors import EngineError
+
+TOOLS = ("llama-server", "llama-quantize", "llama-gguf-split", "llama-bench")
+RPC_NAMES = ("ggml-rpc-server", "rpc-server", "llama-rpc-server")
+_MIB = 1 << 20
+_FEATURES_TIMEOUT_S = 60
+# The kernel's name for a vector unit, llama.cpp's name, and the one that people know.
+_VECTOR_UNITS = (
+    ("avx", "AVX", "AVX"),
+    ("avx2", "AVX2", "AVX2"),
+    ("avx512bw", "AVX512", "AVX-512"),
+    ("asimd", "NEON", "NEON"),
+    ("asimddp", "DOTPROD", "dot product"),
+    ("i8mm", "MATMUL_INT8", "int8 matrix"),
+)
+
+
+@dataclass(frozen=True)
+class Binary:
+    path: Path
+    origin: str
+    build: str
+    """The version that it reports, which is the same wherever the build is copied."""
+    flags: frozenset[str] = field(repr=False)
+    help: str = field(repr=False)
+    env: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """What to add to the environment of this build's programs."""
+
+    def tool(self, name: str) -> Path:
+        """Another program of the same build."""
+        if name == "llama-server":
+            return self.path
+        real = self.path.resolve().parent
+        # A system-wide Debian package keeps the RPC server out of PATH.
+        folders = (real, self.path.parent, *real.parent.glob("libexec/*/llama/bin"))
+        for folder in folders:
+            for spelling in RPC_NAMES if name in RPC_NAMES else (name,):
+                if (folder / spelling).is_file() and os.access(folder / spelling, os.X_OK):
+                    return folder / spelling
+        option = " (-DGGML_RPC=ON)" if name in RPC_NAMES else ""
+        raise EngineError(
+            f"the llama.cpp build at {self.path} ({self.origin}) has no {name}; set "
+            f"DROVER_LLAMA_SERVER to a build that has it{option}, such as Debian's or one of "
+            "llama.cpp's release archives"
+        )
+
+    def command(self, name: str = "llama-server") -> list[str]:
+        return [str(self.tool(name))]
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    total_bytes: int
+    free_bytes: int
+
+
+def probe(path: Path, origin: str) -> Binary:
+    """Describe the llama-server at `path`, running it only if that has not been done before."""
+    path = path.absolute()
+    if not path.is_file():
+        raise EngineError(f"{path} ({origin}) is not a file; name a llama-server binary")
+    if not os.access(path, os.X_OK):
+        raise EngineError(f"{path} ({origin}) is not executable; run chmod +x on it")
+    try:
+        build = remembered(path, "build", lambda: check_runs(path))
+        text = remembered(path, "help", lambda: _ask(path, "--help"))
+    except EngineError as error:
+        raise EngineError(
+            f"{error.message}\nThis engine came from {origin}. Repair it, or set "
+            "DROVER_LLAMA_SERVER to a llama-server built for this machine."
+        ) from None
+    flags = parse_flags(text)
+    if "unknown" in build:  # Built outside git: the flags are all that tells versions apart.
+        build += " " + hashlib.sha256(" ".join(sorted(flags)).encode()).hexdigest()[:8]
+    return Binary(path, origin, build, flags, text, library_env(path))
+
+
+def check_runs(path: Path) -> str:
+    """The build that `path` reports, asked afresh."""
+    output = _ask(path, "--version")
+    if match := re.search(r"(?m)^version: *(\S.*?)\s*$", output):
+        return match[1]
+    raise EngineError(f"{path} is not llama-server: --version printed {output.strip()[:200]!r}")
+
+
+def library_env(path: Path) -> dict[str, str]:
+    """Official images and archives keep libraries beside the program, some with no run path."""
+    folder = path.resolve().parent
+    if not any(folder.glob("libllama*")) and not any(folder.glob("libggml*")):
+        return {}
+    name = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
+    return {name: os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))}
+
+
+def parse_flags(text: str) -> frozenset[str]:
+    """The spellings that open each entry of --help, and none that a description mentions."""
+    flag = r"--?[A-Za-z][\w.-]*"
+    heads = re.findall(rf"(?m)^[ \t]{{0,8}}({flag}(?:,[ \t]*{flag})*)", text)
+    return frozenset(name for head in heads for name in re.split(r",\s*", head))
+
+
+def quantize(binary: Binary, source: Path, target: Path, kind: str) -> None:
+    """Write `source` as the type `kind`, such as Q8_0. `target` appears only when whole."""
+    try:
+        binary.tool("llama-quantize")
+    except EngineError as lacking:
+        from serve_app.engine.install.find import default_engine
+
+        try:
+            binary = default_engine()
+        except EngineError as error:
+            raise EngineError(f"{lacking.message}. No managed one can stand in: {error}") from None
+    draft = target.absolute().with_name(f".{uuid.uuid4().hex[:8]}.{target.name}")
+    threads = str(max(1, int(usable_cpus())))
+    argv = [*binary.command("llama-quantize"), str(source.absolute()), str(draft), kind, threads]
+    try:
+        run(argv, f"quantizing {source.name} to {kind}", env=_env(binary.env), timeout_s=None)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def devices(binary: Binary, env: Mapping[str, str]) -> list[Device]:
+    """The GPUs that the build finds when `env` is added to the environment."""
+    argv = [*binary.command(), "--list-devices"]
+    return parse_devices(run(argv, " ".join(argv), env=_env({**env, **binary.env})))
+
+
+def parse_devices(text: str) -> list[Device]:
+    rows = re.findall(r"(?m)^\s*(\S+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", text)
+    return [
+        Device(name, description, int(total) * _MIB, int(free) * _MIB)
+        for name, description, total, free in rows
+        if int(total) and not name.startswith(("CPU", "BLAS", "RPC"))
+    ]
+
+
+def cpu_features(binary: Binary) -> frozenset[str]:
+    """The features that the build uses on this CPU, in its own words. Empty if it won't say."""
+    question = f"features on {sorted(cpu_flags())}"
+    try:
+        return parse_features(remembered(binary.path, question, lambda: _system_info(binary)))
+    except OSError:
+        return frozenset()
+
+
+def parse_features(system_info: str) -> frozenset[str]:
+    features, back_end = set(), "CPU"  # Older builds label no back end.
+    for item in system_info.split("|")[1:]:
+        label, _, setting = item.rpartition(" : ")
+        back_end = label.strip() or back_end
+        name, _, value = (part.strip() for part in setting.partition("="))
+        if back_end == "CPU" and value not in {"", "0"}:
+            features.add(name)
+    return frozenset(features)
+
+
+def unused_vector_units(host_flags: Set[str], features: Set[str]) -> list[str]:
+    return [
+        label
+        for flag, feature, label in _VECTOR_UNITS
+        if features and flag in host_flags and feature not in features
+    ]
+
+
+def vector_warning(binary: Binary) -> str | None:
+    if not (unused := unused_vector_units(cpu_flags(), cpu_features(binary))):
+        return None
+    return (
+        f"llama-server at {binary.path} ({binary.origin}) leaves this CPU's vector units unused "
+        f"({', '.join(unused)}), so it runs slower than it could. Set DROVER_LLAMA_SERVER to one "
+        "of llama.cpp's release archives, or to a build made for this CPU."
+    )
+
+
+def _system_info(binary: Binary) -> str:
+    """llama-server names its features only as it starts, so start it with no model to load."""
+    # The names are relative because a socket's path must be short.
+    argv = [*binary.command(), "-m", "absent.gguf", "--host", "./probe.sock"]
+    argv += ["--verbose"] if "--verbose" in binary.flags else []
+    deadline = time.monotonic() + _FEATURES_TIMEOUT_S
+    with tempfile.TemporaryDirectory(prefix="drover-probe-") as name:
+        log, socket = Path(name, "log"), Path(name, "probe.sock")
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                argv,
+                cwd=name,
+                env=_env(binary.env),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        try:
+            while time.monotonic() < deadline:
+                # The log is written by a thread of its own, so it may trail the socket.
+                if socket.exists():
+                    deadline = min(deadline, time.monotonic() + 0.25)
+                ended = process.poll() is not None
+                found = re.search(r"system_info: (.*)\n", log.read_text(errors="replace"))
+                if found or ended:
+                    return found[1] if found else ""
+                time.sleep(0.005)
+            if socket.exists():
+                return ""
+            raise TimeoutError
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _ask(path: Path, flag: str) -> str:
+    return run([path, flag], f"{path} {flag}", env=_env(library_env(path)))
+
+
+def _env(extra: Mapping[str, str]) -> dict[str, str]:
+    # LLAMA_ARG_* variables act as flags, and one could make a probe download a model.
+    merged = {**os.environ, **extra}
+    return {name: value for name, value in merged.items() if not name.startswith("LLAMA_ARG_")}

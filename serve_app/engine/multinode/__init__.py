@@ -1,0 +1,1 @@
+"""One model divided between nodes, over llama.cpp's RPC protocol."""

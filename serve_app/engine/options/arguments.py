@@ -1,0 +1,187 @@
+"""The command line and environment of an engine, decided from what its build offers."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from serve_app.config.home import drover_home
+from serve_app.engine.build.binary import Device
+from serve_app.engine.options import wordpiece
+from serve_app.engine.options.gpu import offload
+from serve_app.engine.options.plan import Plan
+from serve_app.engine.options.profiles import PROFILES
+from serve_app.engine.options.template import built_in_templates
+from serve_app.engine.options.user_args import (
+    check_engine_args,
+    refused_variable,
+    spellings,
+    split_options,
+    user_options,
+)
+from serve_app.errors import ConfigError
+
+__all__ = ["SOCKET", "TEMPLATE", "arguments", "check_engine_args", "environment", "value_of"]
+
+SOCKET = "engine.sock"
+TEMPLATE = "template.jinja"
+
+Flags = dict[str, str | None]
+
+_SECRETS = {"DROVER_API_KEYS", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}
+_SECRETS |= {"API_PASSWORD", "LANGSEARCH_API_KEY", "LLAMA_SERVER_CMD_ARGS"}
+_NO_GPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "ROCR_VISIBLE_DEVICES": "",
+    "GGML_VK_VISIBLE_DEVICES": "",
+}
+# Some builds would add RDMA links, or ports between the RPC servers, to the given addresses.
+_PLAIN_RPC = {"GGML_RPC_NO_RDMA": "1", "GGML_RPC_NO_COMM": "1"}
+
+
+def arguments(plan: Plan, folder: Path, gpus: Sequence[Device] = ()) -> list[str]:
+    """What follows the program's name. `folder` is private, and holds SOCKET and TEMPLATE."""
+    binary = plan.binary
+    chosen = [*user_options(binary, plan.config.engine_args), *split_options(plan.extra_args)]
+    taken = {form for option in chosen for form in spellings(binary, option[0])}
+
+    flags = _needed(plan, folder)
+    for flag in flags:
+        if flag not in binary.flags:
+            raise ConfigError(
+                f"{plan.name} needs {flag}, which {binary.path} ({binary.build}) does not have; "
+                "point DROVER_LLAMA_SERVER at a newer llama-server"
+            )
+    wished = _defaults(plan, folder) | _devices(plan, gpus, taken)
+    if plan.config.kv_store and "--kv-unified" in taken:
+        # Otherwise the engine empties idle slots before they can be saved.
+        wished["--no-cache-idle-slots"] = None
+    if plan.config.total_context == 0:
+        wished["--fit"] = "on"  # It shortens a trained length that memory can't hold.
+    flags |= {flag: value for flag, value in wished.items() if flag in binary.flags}
+    options = [(f,) if v is None else (f, v) for f, v in flags.items() if f not in taken]
+    if wordpiece.applies(plan):
+        # Of several such flags, only the last is promised to count.
+        overrides = [value for o in chosen if o[0] == "--override-kv" for value in o[1:]]
+        chosen = [option for option in chosen if option[0] != "--override-kv"]
+        chosen.append(("--override-kv", ",".join([*overrides, wordpiece.KEEP_ACCENTS])))
+    return [word for option in (*options, *chosen) for word in option]
+
+
+def environment(plan: Plan, environ: Mapping[str, str]) -> dict[str, str]:
+    """The user's environment, without secrets or a way round the refused flags."""
+    env = {
+        **PROFILES[plan.config.profile].env,
+        # The default cache is small, and in a home folder that a container loses.
+        "CUDA_CACHE_PATH": str(drover_home() / "cuda-kernels"),
+        "CUDA_CACHE_MAXSIZE": str(4 * 2**30),
+        # An engine that aborts would run a debugger, whose output buries the cause.
+        "GGML_NO_BACKTRACE": "1",
+        **environ,
+        **plan.binary.env,
+        # Ray sets this from the CPU grant, which may exceed the quota; BLAS libraries follow it.
+        "OMP_NUM_THREADS": _threads(plan),
+        **({} if plan.config.gpus else _NO_GPU),
+        **(_PLAIN_RPC if plan.config.nodes > 1 else {}),
+    }
+    return {k: v for k, v in env.items() if k not in _SECRETS and not refused_variable(k)}
+
+
+def value_of(args: Sequence[str], *forms: str) -> str | None:
+    """The value that a command line gives last to any of these flags."""
+    values = [option[1] for option in split_options(args) if option[0] in forms and option[1:]]
+    return values[-1] if values else None
+
+
+def _threads(plan: Plan) -> str:
+    asked = value_of(plan.config.engine_args, "-t", "--threads") or ""
+    return asked if asked.isdigit() and int(asked) else str(plan.threads)
+
+
+def _slot_context(plan: Plan) -> int:
+    # The engine divides its context between the slots in steps of 256.
+    return -(-plan.context // 256) * 256
+
+
+def _needed(plan: Plan, folder: Path) -> Flags:
+    config = plan.config
+    flags: Flags = {
+        "--model": str(plan.weights),
+        "--host": str(folder / SOCKET),
+        "--parallel": str(config.slots),
+        "--ctx-size": str(_slot_context(plan) * config.slots),
+        "--threads": str(plan.threads),
+        "--metrics": None,
+    }
+    if config.total_context is not None:
+        flags["--ctx-size"] = str(config.total_context)
+    if plan.task != "generate":
+        flags["--embeddings" if plan.task == "embed" else "--reranking"] = None
+    if plan.mmproj:
+        flags["--mmproj"] = str(plan.mmproj)
+    if plan.draft:
+        flags["--model-draft"] = str(plan.draft)
+    if plan.loras:
+        flags["--lora"] = ",".join(_csv_field(str(path)) for path in plan.loras)
+    if config.chat_template in built_in_templates(plan.binary):
+        flags["--chat-template"] = config.chat_template
+    elif config.chat_template:
+        flags["--chat-template-file"] = str(folder / TEMPLATE)
+    return flags
+
+
+def _defaults(plan: Plan, folder: Path) -> Flags:
+    config = plan.config
+    flags: Flags = {
+        "--alias": plan.name.replace(",", "-"),
+        "--no-webui": None,
+        "--offline": None,
+        "--log-prefix": None,
+        "--log-colors": "off",
+        # The engine's pings would look like progress.
+        "--sse-ping-interval": "-1",
+        # Drover's own warm-up, or the waking request, does this work and more.
+        "--no-warmup": None,
+        **PROFILES[config.profile].flags,
+    }
+    if plan.task != "generate":
+        # An input is encoded in one piece, so the batch must hold the longest.
+        size = str(_slot_context(plan))
+        flags.pop("--spec-type", None)
+        flags["--no-cache-idle-slots"] = None
+        return flags | {"--batch-size": size, "--ubatch-size": size, "--cache-ram": "0"}
+
+    flags["--cache-ram"] = str(-(-config.prompt_cache // 2**20))
+    flags["--slot-save-path"] = str(folder)
+    flags["--no-context-shift"] = None
+    # With Jinja on, the engine takes any built-in name but this one for the template's text.
+    legacy = config.chat_template in set(built_in_templates(plan.binary)) - {"chatml"}
+    flags["--no-jinja" if legacy else "--jinja"] = None
+    if config.kv_store:
+        # A call that names its slot consults the RAM cache only above this similarity.
+        flags["--slot-prompt-similarity"] = "0.000001"
+    if plan.mmproj:
+        # Some models need all the tokens of an image in one batch.
+        flags.pop("--batch-size", None)
+        flags.pop("--ubatch-size", None)
+    if plan.draft and "draft-simple" in plan.binary.help:
+        flags["--spec-type"] = ",".join(filter(None, ["draft-simple", flags.get("--spec-type")]))
+    return flags
+
+
+def _devices(plan: Plan, gpus: Sequence[Device], taken: set[str]) -> Flags:
+    if "--rpc" in taken:
+        # The group names the devices, local and remote.
+        return {}
+    if not plan.config.gpus:
+        flags: Flags = {"--device": "none", "--fit": "off"}
+        if plan.draft:
+            flags["--device-draft"] = "none"
+        if plan.mmproj:
+            flags["--no-mmproj-offload"] = None
+        return flags
+    flags = {"--device": ",".join(device.name for device in gpus)}
+    return flags if "--n-gpu-layers" in taken else flags | offload(plan, gpus)
+
+
+def _csv_field(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text else text

@@ -1,0 +1,1 @@
+"""A llama.cpp child process: its life, its log, and HTTP to it."""

@@ -1,0 +1,140 @@
+"""A child process that is pinned from its start and never outlives its parent."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from serve_app.engine.process.log import EngineLog
+
+# The guard reads a pipe that only the parent keeps open, so it sees the end of the file however
+# the parent dies. Unlike PR_SET_PDEATHSIG, that works on macOS and whichever thread started it.
+_GUARD = """trap '' INT TERM HUP
+read -r pid
+read -r dismissed || { kill -9 "$pid"; rm -rf -- "$1"; }"""
+# The child names itself to the guard before it becomes the engine: there is no unguarded moment.
+_ENLIST = 'echo $$ >&0 && exec "$@" </dev/null'
+
+
+class Process:
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        cores: Sequence[int] | None,
+        folder: Path,
+        log: EngineLog,
+    ) -> None:
+        """Start it. If the parent dies first, the child is killed and `folder` removed."""
+        self._loop = asyncio.get_running_loop()
+        self.exited: asyncio.Future[int] = self._loop.create_future()
+        """The exit code, or minus the signal."""
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD, "drover-guard", str(folder)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={"PATH": env.get("PATH", "") + os.pathsep + os.defpath},
+        )
+        try:
+            with _pinned(cores):
+                self._child = subprocess.Popen(
+                    ["/bin/sh", "-c", _ENLIST, "drover", *command],
+                    stdin=self._guard.stdin,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    env=env,
+                )
+        except BaseException:
+            self._guard.communicate(b"\n\n")
+            raise
+        self.pid = self._child.pid
+        self._handle = psutil.Process(self.pid)
+        self._drain = threading.Thread(target=self._read, args=(log,), daemon=True)
+        self._drain.start()
+        threading.Thread(target=self._wait, daemon=True).start()
+
+    async def stop(self, grace_s: float) -> None:
+        """Terminate, wait, kill. Returns when it is gone, or is beyond even SIGKILL."""
+        family = self._family()
+        try:
+            if grace_s:
+                _signal(family, signal.SIGTERM)
+                _signal(family, signal.SIGCONT)
+                await asyncio.wait([self.exited], timeout=grace_s)
+        finally:
+            _signal(family, signal.SIGKILL)
+        await asyncio.wait([self.exited], timeout=10)
+
+    async def pause(self, seconds: float) -> None:
+        family = self._family()
+        _signal(family, signal.SIGSTOP)
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            _signal(family, signal.SIGCONT)
+
+    def frozen(self) -> bool:
+        with suppress(psutil.Error):
+            return self._handle.status() == psutil.STATUS_STOPPED
+        return False
+
+    def cpu_seconds(self) -> float:
+        with suppress(psutil.Error):
+            times = self._handle.cpu_times()
+            return times.user + times.system
+        return 0.0
+
+    def listens(self, port: int) -> bool:
+        for process in self._family():
+            with suppress(psutil.Error):
+                sockets = process.net_connections("tcp4")
+                if any(s.status == psutil.CONN_LISTEN and s.laddr[1] == port for s in sockets):
+                    return True
+        return False
+
+    def _family(self) -> list[psutil.Process]:
+        # DROVER_LLAMA_SERVER may name a script that runs the engine as its own child.
+        with suppress(psutil.Error):
+            if not self.exited.done():
+                return [self._handle, *self._handle.children(recursive=True)]
+        return []
+
+    def _read(self, log: EngineLog) -> None:
+        assert self._child.stdout
+        with self._child.stdout as pipe:
+            log.drain(pipe.fileno())
+
+    def _wait(self) -> None:
+        code = self._child.wait()
+        self._guard.communicate(b"\n\n")
+        self._drain.join(0.1)
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.exited.set_result, code)
+
+
+def _signal(processes: Sequence[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+@contextmanager
+def _pinned(cores: Sequence[int] | None) -> Iterator[None]:
+    """Narrow this thread's affinity for a moment, since a child inherits it for all threads."""
+    if sys.platform != "linux" or not cores:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)

@@ -1,0 +1,74 @@
+"""Why an engine exited, in words that say what to do."""
+
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+from serve_app.engine.options.plan import Plan
+from serve_app.errors import ConfigError, DroverError, EngineError
+
+_SMALLER = "lower `context` or `slots`, or choose a smaller quantisation"
+# Each is a pattern in the log, its meaning, and whether trying again is useless.
+_CAUSES = (
+    (r"failed to connect to \S+:\d+", "a member is out of reach; check the firewalls", False),
+    (r"error while handling argument|error: invalid argument", "check `engine_args`", True),
+    (r"unknown model architecture|unknown pre-tokenizer", "the model needs a newer engine", True),
+    (r"chat template (parsing error|is not supported)", "set a valid `chat_template`", True),
+    (r"failed to (load|apply) lora", "an adapter in `lora` does not fit this model", True),
+    (r"failed to load multimodal", "`mmproj` does not fit this model or engine", False),
+    (r"failed to load draft model", "the model in `draft` could not be loaded", False),
+    (r"not within the file bounds", "the model file is cut off; fetch it again", False),
+    (r"out of memory|failed to allocate|bad_alloc", f"memory ran out; {_SMALLER}", False),
+    (r"error while loading shared libraries", "the engine lacks a library it needs", False),
+)
+_BY_CODE = {
+    -signal.SIGKILL: f"it was killed, usually for lack of memory; if so, {_SMALLER}",
+    -signal.SIGILL: "this build uses instructions that the CPU lacks; see `drover doctor`",
+    126: "the engine is not executable; check its mode and that its mount allows programs",
+    127: "the engine, or a program it needs, is missing on this node",
+}
+
+
+def exit_words(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+
+
+def start_failure(plan: Plan, code: int, tail: str) -> DroverError:
+    """It reads the model's files, so call it off the event loop."""
+    files = filter(None, (plan.weights, plan.mmproj, plan.draft, *plan.loras))
+    known = [(text, final) for pattern, text, final in _CAUSES if re.search(pattern, tail, re.I)]
+    cause, final = known[0] if known else (_BY_CODE.get(code), False)
+    if not final:
+        cause = next(filter(None, map(file_fault, files)), cause)
+    message = f"the engine for {plan.name} {exit_words(code)} while starting"
+    return (ConfigError if final else EngineError)(with_log(message, tail, cause))
+
+
+def with_log(message: str, tail: str, cause: str | None = None) -> str:
+    return message + (f": {cause}" if cause else "") + (f"\nIts log ends:\n{tail}" if tail else "")
+
+
+def file_fault(path: Path) -> str | None:
+    """What the engine's "cannot open model file" leaves out."""
+    try:
+        with path.open("rb") as file:
+            start, size = file.read(64), os.fstat(file.fileno()).st_size
+    except FileNotFoundError:
+        if not path.is_absolute():
+            return f"{path} is relative, and the replica runs in {Path.cwd()}; give a full path"
+        return f"{path} is not on this node ({os.uname().nodename}); put it on a shared mount"
+    except PermissionError:
+        return f"the replica's user (uid {os.getuid()}) has no permission to read {path}"
+    except OSError as error:
+        return f"cannot read {path}: {error.strerror}"
+    if start.startswith(b"version https://git-lfs"):
+        return f"{path} is a Git LFS pointer, not the model; run `git lfs pull`"
+    if not start.startswith(b"GGUF"):
+        return f"{path} is not a GGUF file"
+    if sys.maxsize < 2**32 and size >= 2**31:
+        return f"{path} is too large for a 32-bit system; use a 64-bit one"
+    return None
