@@ -22,7 +22,7 @@ def test_there_is_no_hook_where_a_new_worker_would_find_another_copy(monkeypatch
 def test_serve_is_imported_without_pandas_which_stays_importable():
     script = """
 import gc, os, sys
-from serve_app.cluster import preload, spare
+from serve_app.cluster.scaling import preload, spare_worker
 spare_worker.claim, spare_worker.watch = lambda: True, lambda chosen: None  # These need a cluster.
 os.environ.pop("OMP_NUM_THREADS", None)
 preload.run()
