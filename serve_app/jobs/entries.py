@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import json
 import re
 import shutil
 import tempfile
@@ -12,7 +13,6 @@ from typing import IO, NamedTuple
 
 import orjson
 
-from serve_app.config.text import encoding_of
 from serve_app.errors import ConfigError
 
 MAX_ENTRY = 64 * 2**20
@@ -53,7 +53,7 @@ class Input:
         for mark, what in _NOT_TEXT.items():
             if start.startswith(mark):
                 raise ConfigError(f"{path} is {what}")
-        self._text = io.TextIOWrapper(file, encoding_of(start), "drover-mark")
+        self._text = io.TextIOWrapper(file, json.detect_encoding(start), "drover-mark")
 
     def __iter__(self) -> Iterator[Entry]:
         try:

@@ -1,6 +1,6 @@
 """A request's bytes turned into a JSON object, within the stated limits."""
 
-import codecs
+import json
 import re
 from itertools import accumulate
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 import orjson
 
 from serve_app.config.ingress import Limits
-from serve_app.config.text import encoding_of
 from serve_app.errors import BadRequest, TooLarge
 
 Json = dict[str, Any]
@@ -20,7 +19,9 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 def parse_body(data: bytes | bytearray, limits: Limits) -> Json:
     try:
-        data = _as_utf8(data)
+        # `curl -d @file` sends a file however it was saved.
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            data = data.decode(encoding).encode()
         _check_structure(data, limits)
         body = orjson.loads(data)
     except (orjson.JSONDecodeError, UnicodeError) as error:
@@ -32,14 +33,6 @@ def parse_body(data: bytes | bytearray, limits: Limits) -> Json:
 
 def too_large(limits: Limits) -> TooLarge:
     return TooLarge(f"The body is larger than {limits.max_body} bytes (limits.max_body).")
-
-
-def _as_utf8(data: bytes | bytearray) -> bytes | bytearray:
-    # `curl -d @file` sends a file however it was saved.
-    encoding = encoding_of(bytes(data[:4]))
-    if encoding != "utf-8-sig":
-        return data.decode(encoding).encode()
-    return data[3:] if data.startswith(codecs.BOM_UTF8) else data
 
 
 def _check_structure(data: bytes | bytearray, limits: Limits) -> None:
