@@ -102,7 +102,7 @@ def several_nodes(results, cluster):
                 rate = asyncio.run(load.tokens_per_second(target, 1, 4))
                 results.add("one model on several nodes, tokens/s", f"Drover, {nodes}", rate)
                 for number, member in enumerate(
-                    cluster.view(target.model).running[0].card.members, 1
+                    cluster.view(target.model).running[0].report.members, 1
                 ):
                     megabytes = psutil.Process(member.pid).memory_info().rss / 1e6
                     results.add(

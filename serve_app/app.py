@@ -10,7 +10,7 @@ from ray.serve.config import RequestRouterConfig
 from serve_app.cluster.scaling import preload
 from serve_app.cluster.scaling.autoscaling import ingress_scaling, max_ongoing, model_scaling
 from serve_app.cluster.state.serve_details import MARK
-from serve_app.cluster.state.views import Need
+from serve_app.cluster.state.views import Requirements
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
 from serve_app.engine.options.user_args import check_engine_args
@@ -100,7 +100,7 @@ def _placement(config: ModelConfig) -> dict[str, Any]:
     options: dict[str, Any] = {"num_cpus": config.cpus, "num_gpus": config.gpus}
     options["runtime_env"] = _runtime_env()
     if config.nodes > 1:
-        first = Need.of(config)
+        first = Requirements.of(config)
         needs = [first, *[first.further] * (config.nodes - 1)]
         # The replica takes the first bundle, and puts an actor in each of the others.
         return {

@@ -89,8 +89,8 @@ def _announce(file: ServeFile, url: str) -> None:
     from serve_app.cluster.state import discovery
 
     results.print(f"\nDrover is serving {', '.join(file.models) or 'no model yet'} at {url}/v1\n")
-    fleet = discovery.look(30)
-    tasks = {n: m.facts.task if m.facts else m.config.task for n, m in fleet.models.items()}
+    cluster = discovery.read_state(30)
+    tasks = {n: m.facts.task if m.facts else m.config.task for n, m in cluster.models.items()}
     name = min(file.models, key=lambda n: tasks.get(n) not in ("generate", None), default=None)
     if name is None:
         return
@@ -117,17 +117,17 @@ def _watch(file: ServeFile) -> None:
     last_seen, had_ingress = time.monotonic(), True
     while True:
         try:
-            fleet = discovery.look()
+            cluster = discovery.read_state()
             last_seen = time.monotonic()
         except Exception as error:
             if time.monotonic() - last_seen > 45:
                 raise DroverError(f"the Ray cluster no longer answers: {error}") from None
         else:
-            if had_ingress and not fleet.ingresses:
+            if had_ingress and not cluster.ingresses:
                 warn("the cluster's ingress has been removed; nothing can reach these models now")
-            had_ingress = bool(fleet.ingresses)
-            for name in file.models.keys() & fleet.models.keys():
-                now = fleet.models[name].model
+            had_ingress = bool(cluster.ingresses)
+            for name in file.models.keys() & cluster.models.keys():
+                now = cluster.models[name].model
                 line = f"{name}: {now.state}, replicas: {now.replicas}"
                 line += f" ({now.reason})" if now.reason else ""
                 if told.setdefault(name, line) != line:

@@ -118,12 +118,12 @@ def _through_ray() -> "Status":
     from serve_app.cluster.state.status import status_of
 
     try:
-        fleet = discovery.look(_TIMEOUT_S)
+        cluster = discovery.read_state(_TIMEOUT_S)
     except deploy.CLUSTER_GONE as error:
         raise DroverError(f"Ray Serve does not answer: {cause(str(error))}") from None
-    if not (fleet.models or fleet.ingresses):
+    if not (cluster.models or cluster.ingresses):
         raise DroverError(f"Ray is running, but Drover is not. {_REMEDY}")
-    return status_of(fleet)
+    return status_of(cluster)
 
 
 def _over_http(url: str, key: str | None) -> "Status":

@@ -68,7 +68,7 @@ class Chaos:
             self.engines.update(pids)
             view = self.cluster.view("chat")
             current = all(
-                r.card and r.card.state == "ready" and not r.outdated for r in view.replicas
+                r.report and r.report.state == "ready" and not r.outdated for r in view.replicas
             )
             return view.listed and current and len(pids) == 2 and all(map(alive, pids)) and pids
 
@@ -146,8 +146,8 @@ def test_no_request_is_lost(tmp_path):
                 done.set()
 
         def idle():
-            cards = [r.card for name in ("chat", "embed") for r in cluster.view(name).running]
-            return not any(c.busy or c.queued for c in cards) and not cluster.in_flight("chat")
+            reports = [r.report for name in ("chat", "embed") for r in cluster.view(name).running]
+            return not any(c.busy or c.queued for c in reports) and not cluster.in_flight("chat")
 
         until(idle, 20)
         growth_mb = (memory().rss - memory_before) / 1e6

@@ -53,7 +53,7 @@ def test_the_ingress_scales_with_its_load_and_loses_no_request(cluster, fake_env
         return [replica["state"] for replica in ingress["replicas"]]
 
     def carriers():
-        reports = cluster.notices().traffic.values()
+        reports = cluster.stored().traffic.values()
         return sum(report.models["paced"].requests > 0 for report in reports)
 
     cluster.put(model_app("paced", env=fake_env, slots=32, engine_args="--fake-tps 20"))
@@ -78,9 +78,9 @@ def test_two_busy_models_that_each_need_the_whole_node_take_turns(cluster):
 
     # Both are now busy without pause, so neither is ever idle.
     with traffic(cluster, "night", 4, 0.02) as nights, traffic(cluster, "day", 4, 0.02) as days:
-        (day,) = cluster.wait("day", lambda v: v.running and v.running[0].card.ready_at).running
+        (day,) = cluster.wait("day", lambda v: v.running and v.running[0].report.ready_at).running
         cluster.wait("day", lambda view: day.id not in [r.id for r in view.running])
-        turn_s = time.time() - day.card.ready_at
+        turn_s = time.time() - day.report.ready_at
         until(lambda: len(set(nights)) == 2)
     assert day.id in days
     assert turn_s >= 2, "a turn must last `switch_after_s`, to be worth the start"
@@ -109,13 +109,13 @@ def test_the_next_launcher_takes_over_what_a_killed_one_left(cluster):
 def test_a_stream_outlives_the_whole_node_of_a_member(cluster):
     doomed = cluster.add_node("other", num_cpus=1).wait()
     cluster.put(model_app("wide", on="first", nodes=2, trusted_network=True, slots=1))
-    pids = [member.pid for member in cluster.ready("wide").running[0].card.members]
+    pids = [member.pid for member in cluster.ready("wide").running[0].report.members]
     with cluster.add_node("other", num_cpus=1) as heir:
         heir.wait()
         with midstream(cluster, "wide", 200):
             doomed.stop()
         assert not any(map(alive, pids))
-        members = cluster.ready("wide").running[0].card.members
+        members = cluster.ready("wide").running[0].report.members
         assert [member.node_id for member in members] == [cluster.head.id, heir.id]
         cluster.drop("wide")
 

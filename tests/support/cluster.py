@@ -17,7 +17,7 @@ import yaml
 from serve_app.cluster.launcher import deploy
 from serve_app.cluster.launcher.local_node import LocalNode, free_port
 from serve_app.cluster.state import discovery, gcs_store
-from serve_app.cluster.state.records import Spare
+from serve_app.cluster.state.records import SpareWorker
 from serve_app.config.document import Document
 from serve_app.config.file import INGRESS_PATH, MODEL_PATH, parse
 from tests.support import assets
@@ -143,11 +143,11 @@ class Cluster:
     def details(self):
         return discovery.serve_details(30)
 
-    def notices(self):
+    def stored(self):
         return gcs_store.read()
 
     def view(self, name):
-        return discovery.look(30).models.get(name)
+        return discovery.read_state(30).models.get(name)
 
     def wait(self, name, condition, timeout_s=90):
         def check():
@@ -160,8 +160,8 @@ class Cluster:
         """Waits until that many replicas serve, and the ingress knows it."""
 
         def warm(view):
-            cards = [r.card for r in view.running if r.card and not r.outdated]
-            return len(view.placed) == replicas == sum(card.ready_at > 0 for card in cards)
+            reports = [r.report for r in view.running if r.report and not r.outdated]
+            return len(view.placed) == replicas == sum(report.ready_at > 0 for report in reports)
 
         view = self.wait(name, warm)
         until(lambda: self.listed().get(name, {}).get("replicas") == replicas)
@@ -176,7 +176,7 @@ class Cluster:
 
     def in_flight(self, name):
         """Calls that the ingress has open to the model."""
-        reports = discovery.look(30).traffic.values()
+        reports = discovery.read_state(30).traffic.values()
         return sum(report.models[name].in_flight for report in reports)
 
     def logged(self, text):
@@ -189,7 +189,7 @@ class Cluster:
 
         def listed():
             text = gcs_store.get(f"spare/{node}")
-            return text and (pid := Spare.model_validate_json(text).pid) != after and pid
+            return text and (pid := SpareWorker.model_validate_json(text).pid) != after and pid
 
         pid = until(listed)
         until(lambda: psutil.Process(pid).cpu_percent(0.3) < 10)  # It has done its imports.
@@ -202,8 +202,8 @@ class Cluster:
 
     def engines(self, name):
         """The engine's pid for each running replica."""
-        cards = {r.id: r.card for r in self.view(name).running if r.card}
-        return {r: m.pid for r, card in cards.items() for m in card.members[:1] if m.pid}
+        reports = {r.id: r.report for r in self.view(name).running if r.report}
+        return {r: m.pid for r, report in reports.items() for m in report.members[:1] if m.pid}
 
 
 @contextlib.contextmanager

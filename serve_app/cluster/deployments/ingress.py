@@ -28,19 +28,19 @@ class Ingress:
     async def __init__(self, args: dict[str, Any]) -> None:  # type: ignore[misc]
         worker.attach_logging()
         context = serve.get_replica_context()
-        fleet = await asyncio.to_thread(discovery.look, 30)
-        self._backend = ServeBackend(context.app_name, context.replica_tag, fleet)
+        cluster = await asyncio.to_thread(discovery.read_state, 30)
+        self._backend = ServeBackend(context.app_name, context.replica_tag, cluster)
         self._metrics = RequestMetrics()
         self._app = create_app(
             IngressConfig.parse(args),
             self._backend,
-            host=fleet.host,
+            host=cluster.host,
             observe=self._observe,
             routes=with_extras(ROUTES, self._backend),
         )
-        for model in fleet.models:
+        for model in cluster.models:
             self._metrics.announce(model)
-        self._app.router.routes.extend(status_routes(lambda: status_of(self._backend.fleet)))
+        self._app.router.routes.extend(status_routes(lambda: status_of(self._backend.cluster)))
         self._tasks = [asyncio.create_task(job) for job in (self._backend.follow(), _trim_heap())]
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

@@ -3,7 +3,7 @@
 from ray.util.metrics import Counter, Gauge, Histogram
 
 from serve_app.api.record import RequestRecord
-from serve_app.cluster.state.records import Card
+from serve_app.cluster.state.records import ReplicaReport
 
 _WAITS = [0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
 _STEPS = [0.002, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 1]
@@ -84,12 +84,12 @@ class EngineMetrics:
         for counter in self._counters.values():
             _announce(counter, self._model)
 
-    def observe(self, card: Card) -> None:
-        serving = card.state in ("ready", "asleep")
+    def observe(self, report: ReplicaReport) -> None:
+        serving = report.state in ("ready", "asleep")
         self._gauges["slots"].set(self._slots if serving else 0, self._replica)
-        self._gauges["busy_slots"].set(card.busy, self._replica)
-        self._gauges["failing"].set(int(card.state == "failed"), self._replica)
+        self._gauges["busy_slots"].set(report.busy, self._replica)
+        self._gauges["failing"].set(int(report.state == "failed"), self._replica)
         for name, counter in self._counters.items():
-            if (more := getattr(card, name) - self._counted[name]) > 0:
+            if (more := getattr(report, name) - self._counted[name]) > 0:
                 counter.inc(more, self._model)
                 self._counted[name] += more

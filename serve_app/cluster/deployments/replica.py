@@ -13,12 +13,12 @@ from ray import serve
 from serve_app.cluster import worker
 from serve_app.cluster.deployments.engine_plan import plan_engine
 from serve_app.cluster.deployments.metrics import EngineMetrics
-from serve_app.cluster.deployments.rpc_actors import RemotePeer, enlist
+from serve_app.cluster.deployments.rpc_actors import RemotePeer, start_rpc_actors
 from serve_app.cluster.ray_compat import controller
-from serve_app.cluster.routing.relay import Envelope, Message, Relay
+from serve_app.cluster.routing.relay import Relay, ReplicaRequest, ReplyMessage
 from serve_app.cluster.scaling import spare_worker
 from serve_app.cluster.state import gcs_store
-from serve_app.cluster.state.records import Card, Member, Proven, digest
+from serve_app.cluster.state.records import EngineProcess, ReplicaReport, StartedConfig, digest
 from serve_app.config.model import ModelConfig
 from serve_app.engine.calls import Facts
 from serve_app.engine.supervisor import Supervisor
@@ -41,7 +41,7 @@ class Replica:
         context = serve.get_replica_context()
         self._id, self._name = context.replica_tag, context.app_name
         self._config = ModelConfig.parse(args)
-        self._card = Card(
+        self._report = ReplicaReport(
             digest=digest(args),
             state="starting",
             model=self._name,
@@ -86,23 +86,23 @@ class Replica:
     async def _start(self, args: dict[str, Any]) -> Supervisor:
         loop = asyncio.get_running_loop()
 
-        def report(text: str) -> None:
+        def progress(text: str) -> None:
             logger.info(text)
-            if self._card.state != "failed":
+            if self._report.state != "failed":
                 loop.call_soon_threadsafe(lambda: self._note(reason=text))
 
-        self._peers = enlist(self._config, self._held)
+        self._peers = start_rpc_actors(self._config, self._held)
         plan = await asyncio.to_thread(
             lambda: plan_engine(
                 self._name,
                 self._config,
                 node_cpus=worker.node_cpus(),
-                pins=gcs_store.Pins(self._name, self._card.digest),
-                report=report,
+                pins=gcs_store.Pins(self._name, self._report.digest),
+                report=progress,
                 held=self._held,
             )
         )
-        member = Member(
+        member = EngineProcess(
             node=worker.node_address(),
             node_id=worker.node_id(),
             build=plan.binary.build,
@@ -111,25 +111,25 @@ class Replica:
             gpus=worker.granted_gpus(),
         )
         if self._peers:
-            report("waiting for the other nodes")
+            progress("waiting for the other nodes")
         self._note(members=(member, *[await peer.join() for peer in self._peers]))
-        report(f"loading {plan.weights.name}")
+        progress(f"loading {plan.weights.name}")
         engine = Supervisor(plan, peers=self._peers, on_change=self._changed.set)
         await asyncio.gather(engine.start(), asyncio.to_thread(controller.connect))
         try:
-            proven = Proven(args=args, facts=engine.facts)
-            await asyncio.to_thread(gcs_store.put, f"proven/{self._name}", proven)
+            started = StartedConfig(args=args, facts=engine.facts)
+            await asyncio.to_thread(gcs_store.put, f"proven/{self._name}", started)
         except Exception:
             await engine.stop()
             raise
         return engine
 
-    async def call(self, envelope: Envelope) -> AsyncIterator[Message]:
+    async def call(self, request: ReplicaRequest) -> AsyncIterator[ReplyMessage]:
         assert self._engine is not None
-        call = envelope.call
-        if call.timeout_s is not None and envelope.waited_s > 0.1:
-            call = replace(call, timeout_s=max(0.1, call.timeout_s - envelope.waited_s))
-        relay = Relay(self._id, envelope.window_s)
+        call = request.call
+        if call.timeout_s is not None and request.waited_s > 0.1:
+            call = replace(call, timeout_s=max(0.1, call.timeout_s - request.waited_s))
+        relay = Relay(self._id, request.window_s)
         async with contextlib.aclosing(relay.messages(self._engine.call(call))) as messages:
             async for message in messages:
                 yield message
@@ -155,14 +155,14 @@ class Replica:
         await asyncio.to_thread(self._held.close)
 
     def _note(self, **changes: Any) -> None:
-        self._card = self._card.model_copy(update=changes)
+        self._report = self._report.model_copy(update=changes)
         self._changed.set()
 
-    def _current_card(self) -> Card:
+    def _current_report(self) -> ReplicaReport:
         if self._engine is None:
-            return self._card
+            return self._report
         now = self._engine.snapshot()
-        pids = zip(self._card.members, (now.pid, *now.peer_pids), strict=True)
+        pids = zip(self._report.members, (now.pid, *now.peer_pids), strict=True)
         failing = now.state == "restarting" and now.failures >= _FAILURES_TO_REPORT
         live = {
             "state": "failed" if failing else now.state,
@@ -170,26 +170,26 @@ class Replica:
             "members": tuple(member.model_copy(update={"pid": pid}) for member, pid in pids),
         }
         counts = ("busy", "queued", "last_used", "starts", "wakes", "restarts")
-        return self._card.model_copy(update=live | {name: getattr(now, name) for name in counts})
+        return self._report.model_copy(update=live | {name: getattr(now, name) for name in counts})
 
     async def _publish(self) -> None:
         metrics, published = EngineMetrics(self._name, self._id, self._config.slots), None
         while True:
             self._changed.clear()
-            card = self._current_card()
-            metrics.observe(card)
+            report = self._current_report()
+            metrics.observe(report)
             try:
-                await asyncio.to_thread(self._exchange, card if card != published else None)
-                published = card
+                await asyncio.to_thread(self._exchange, report if report != published else None)
+                published = report
             except Exception as error:
                 logger.debug("Ray's store did not answer: %r", error)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     await self._changed.wait()
 
-    def _exchange(self, card: Card | None) -> None:
-        if card:
-            gcs_store.put(f"card/{self._id}", card)
+    def _exchange(self, report: ReplicaReport | None) -> None:
+        if report:
+            gcs_store.put(f"card/{self._id}", report)
         self._retired = self._retired or gcs_store.get(f"retire/{self._id}") or ""
 
     async def _keep_spare(self) -> None:
@@ -197,9 +197,9 @@ class Replica:
         first = True
         while True:
             await asyncio.sleep(_PAUSE_S / 4 if first else _PAUSE_S)
-            card = self._current_card()
-            pause_s = _PAUSE_S if card.last_used > card.ready_at else _UNUSED_S
-            if not card.busy and time.time() - max(card.last_used, card.ready_at) >= pause_s:
+            report = self._current_report()
+            pause_s = _PAUSE_S if report.last_used > report.ready_at else _UNUSED_S
+            if not report.busy and time.time() - max(report.last_used, report.ready_at) >= pause_s:
                 # Only once, or two models with different environments would take turns for ever.
                 await asyncio.to_thread(spare_worker.keep_one, replace=first)
                 first = False

@@ -9,7 +9,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from serve_app.cluster import worker
-from serve_app.cluster.state.records import Member
+from serve_app.cluster.state.records import EngineProcess
 from serve_app.config.model import ModelConfig
 from serve_app.engine.hardware.pinning import claim_cpus, default_claims_folder
 from serve_app.engine.install.find import find_engine
@@ -19,10 +19,10 @@ from serve_app.engine.options.plan import Plan
 from serve_app.errors import DroverError, EngineError
 
 
-class MemberActor:
+class RpcActor:
     """It dies with the replica that made it, and its RPC server and its claim on cores with it."""
 
-    async def join(self, config: ModelConfig) -> Member:
+    async def join(self, config: ModelConfig) -> EngineProcess:
         node = worker.node_address()
         try:
             binary = await asyncio.to_thread(find_engine, gpu=config.gpus > 0)
@@ -30,7 +30,7 @@ class MemberActor:
             raise EngineError(f"on node {node}: {error}") from None
         grant = claim_cpus(config.cpus, worker.node_cpus(), default_claims_folder())
         self._server = RpcServer(node, binary, grant)
-        return Member(
+        return EngineProcess(
             node=node,
             node_id=worker.node_id(),
             build=binary.build,
@@ -55,7 +55,7 @@ class RemotePeer:
             raise EngineError("this replica has no placement group; check `deployments` overrides")
         place = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle)
         options = {"num_cpus": config.cpus, "num_gpus": config.gpus, "scheduling_strategy": place}
-        actor_class: Any = ray.remote(MemberActor)
+        actor_class: Any = ray.remote(RpcActor)
         self._actor = actor_class.options(**options).remote()
         self._joined = self._actor.join.remote(config)
         self.node = f"{bundle + 1} of {config.nodes}"
@@ -66,8 +66,8 @@ class RemotePeer:
         """Known even while the engine sleeps."""
         return self._life.done()
 
-    async def join(self) -> Member:
-        member: Member = await _result(self._joined)
+    async def join(self) -> EngineProcess:
+        member: EngineProcess = await _result(self._joined)
         self.node = member.node
         return member
 
@@ -100,7 +100,7 @@ class RemotePeer:
         await asyncio.gather(_result(self._actor.live.remote()), return_exceptions=True)
 
 
-def enlist(config: ModelConfig, held: ExitStack) -> list[RemotePeer]:
+def start_rpc_actors(config: ModelConfig, held: ExitStack) -> list[RemotePeer]:
     """Returns at once. The actors start meanwhile, and are kept until `held` closes."""
     peers = []
     for bundle in range(1, config.nodes):

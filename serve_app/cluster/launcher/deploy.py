@@ -18,7 +18,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from serve_app.cluster.state import discovery, gcs_store
 from serve_app.cluster.state.serve_details import Details
-from serve_app.cluster.state.views import Fleet
+from serve_app.cluster.state.views import ClusterState
 from serve_app.config.file import ServeFile
 from serve_app.errors import ConfigError, DroverError
 
@@ -78,12 +78,12 @@ def add(file: ServeFile) -> list[str]:
             controller_options=schema.controller_options,
         )
     with _one_at_a_time():
-        details, fleet = discovery.look_closely(30)
+        details, cluster = discovery.read_details_and_state(30)
         live = _declared(details)
         adopted = [app["name"] for app in file.apps if _left_behind(app, live)]
-        skipped = {*adopted, *(file.ingresses if fleet.ingresses else ())}
+        skipped = {*adopted, *(file.ingresses if cluster.ingresses else ())}
         ours = [app for app in file.apps if app["name"] not in skipped]
-        _refuse_clashes(file, ours, details["applications"], fleet)
+        _refuse_clashes(file, ours, details["applications"], cluster)
         settings = {"target_capacity": details.get("target_capacity")} if live else file.data
         apply(settings | {"applications": live + ours})
         names = adopted + [app["name"] for app in ours]
@@ -102,9 +102,9 @@ def _left_behind(app: Mapping[str, Any], live: list[dict[str, Any]]) -> bool:
 
 
 def _refuse_clashes(
-    file: ServeFile, ours: list[dict[str, Any]], live: Mapping[str, Any], fleet: Fleet
+    file: ServeFile, ours: list[dict[str, Any]], live: Mapping[str, Any], cluster: ClusterState
 ) -> None:
-    taken = {alias: m.name for m in fleet.models.values() for alias in m.config.aliases}
+    taken = {alias: m.name for m in cluster.models.values() for alias in m.config.aliases}
     taken |= {name: name for name in live}
     routes = {app.get("route_prefix"): name for name, app in live.items()}
     for app in ours:
@@ -125,7 +125,7 @@ def _refuse_clashes(
 def remove(names: Collection[str], hurry: Callable[[], bool]) -> None:
     """Waits for running requests, unless `hurry` says otherwise."""
     # The ingress goes first: requests that it has accepted still need the models.
-    first = set(names) & discovery.look(30).ingresses.keys()
+    first = set(names) & discovery.read_state(30).ingresses.keys()
     for group in (first, set(names) - first):
         with _one_at_a_time():
             if not (details := discovery.serve_details(30)):
@@ -135,8 +135,8 @@ def remove(names: Collection[str], hurry: Callable[[], bool]) -> None:
             for name in group:
                 gcs_store.remove(f"launcher/{name}")
         while not hurry():
-            details, fleet = discovery.look_closely(30)
-            discovery.tidy(fleet)
+            details, cluster = discovery.read_details_and_state(30)
+            discovery.clean_up(cluster)
             if group.isdisjoint(details.get("applications", ())):
                 break
             time.sleep(0.1)

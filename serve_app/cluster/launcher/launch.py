@@ -11,7 +11,7 @@ from ray._private.state import state as ray_state
 from serve_app.cluster.launcher import deploy
 from serve_app.cluster.state import discovery
 from serve_app.cluster.state.serve_details import Details, failure
-from serve_app.cluster.state.views import Fleet, overbooked
+from serve_app.cluster.state.views import ClusterState, overbooked
 from serve_app.config.file import ServeFile
 from serve_app.config.variables import variable
 from serve_app.errors import ConfigError, DroverError
@@ -43,44 +43,44 @@ def launched(
 
 def find_endpoint() -> str:
     """The ingress's URL, from any process that is connected to the cluster."""
-    return _endpoint(*discovery.look_closely(30))
+    return _endpoint(*discovery.read_details_and_state(30))
 
 
-def _endpoint(details: Details, fleet: Fleet) -> str:
-    if not fleet.ingresses:
+def _endpoint(details: Details, cluster: ClusterState) -> str:
+    if not cluster.ingresses:
         raise DroverError(
             "this cluster runs no Drover ingress; add an application with "
             "`import_path: serve_app:build_ingress`"
         )
-    host = fleet.host
+    host = cluster.host
     if host in ("0.0.0.0", "::"):
         host = details["controller_info"].get("node_ip") or "127.0.0.1"
     options = details["http_options"]
     scheme = "https" if options.get("ssl_certfile") else "http"
-    prefix = details["applications"][next(iter(fleet.ingresses))]["route_prefix"] or ""
+    prefix = details["applications"][next(iter(cluster.ingresses))]["route_prefix"] or ""
     host = f"[{host}]" if ":" in host else host
-    return f"{scheme}://{host}:{fleet.port}{prefix.rstrip('/')}"
+    return f"{scheme}://{host}:{cluster.port}{prefix.rstrip('/')}"
 
 
 def _wait_until_serving(file: ServeFile, added: list[str], report: Callable[[str], None]) -> str:
     told: dict[str, str] = {}
     while True:
-        details, fleet = discovery.look_closely(30)
-        waiting = {n: w for n in added if (w := _awaited(file, n, details, fleet)) is not None}
+        details, cluster = discovery.read_details_and_state(30)
+        waiting = {n: w for n in added if (w := _awaited(file, n, details, cluster)) is not None}
         for name, reason in waiting.items():
             if reason and told.get(name) != reason:
                 told[name] = reason
                 report(f"{name}: {reason}")
         if not waiting:
-            url = _endpoint(details, fleet)
+            url = _endpoint(details, cluster)
             _wait_for_http(url, any(name in file.models for name in added))
             return url
         time.sleep(0.2)
 
 
-def _awaited(file: ServeFile, name: str, details: Details, fleet: Fleet) -> str | None:
+def _awaited(file: ServeFile, name: str, details: Details, cluster: ClusterState) -> str | None:
     """None once the application serves, else what it waits for. Raises if it never will."""
-    app, model = details["applications"][name], fleet.models.get(name)
+    app, model = details["applications"][name], cluster.models.get(name)
     if model is None:
         if why := failure(app):
             raise DroverError(f"{file.at(name)}: {why}")
@@ -90,10 +90,10 @@ def _awaited(file: ServeFile, name: str, details: Details, fleet: Fleet) -> str 
         raise DroverError(f"{file.at(name, 'args', 'source')}: could not start: {reason}")
     if model.unplaceable or (model.pending and not model.running):
         stuck = any(r.age_s > model.config.queue_timeout_s for r in model.pending)
-        why = model.unplaceable or overbooked(fleet) or (reason if stuck else "")
+        why = model.unplaceable or overbooked(cluster) or (reason if stuck else "")
         if why and not _can_grow():
             raise DroverError(f"{file.at(name, 'args')}: {why}")
-    return None if model.digest and (model.running or not model.floor) else reason
+    return None if model.digest and (model.running or not model.min_replicas) else reason
 
 
 def _can_grow() -> bool:

@@ -8,7 +8,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from serve_app.cluster.state import discovery
 from serve_app.cluster.state.serve_details import cause
-from serve_app.cluster.state.views import Need, unplaceable
+from serve_app.cluster.state.views import Requirements, unplaceable
 from serve_app.config.model import ModelConfig
 from serve_app.engine.build.binary import quantize
 from serve_app.engine.install.find import find_engine
@@ -40,7 +40,7 @@ def prepare_on_nodes(
     nodes, faults = discovery.nodes(), []
     task = ray.remote(_prepare_here)
     for name, config in models.items():
-        need = Need.of(config)
+        need = Requirements.of(config)
         if reason := unplaceable(need, nodes):
             faults.append(f"{name}: {reason}")
         running = {

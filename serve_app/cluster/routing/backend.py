@@ -10,14 +10,14 @@ from dataclasses import replace
 from serve_app.api.backend import ModelInfo, Reply
 from serve_app.cluster import worker
 from serve_app.cluster.ray_compat import controller
-from serve_app.cluster.routing.model_client import Line
-from serve_app.cluster.routing.relay import Envelope, Message
+from serve_app.cluster.routing.model_client import ModelClient
+from serve_app.cluster.routing.relay import ReplicaRequest, ReplyMessage
 from serve_app.cluster.scaling import spare_worker
 from serve_app.cluster.scaling.eviction import Demand
-from serve_app.cluster.scaling.evictor import Arbiter
+from serve_app.cluster.scaling.evictor import Evictor
 from serve_app.cluster.state import discovery, gcs_store
-from serve_app.cluster.state.records import Traffic, Usage
-from serve_app.cluster.state.views import Fleet
+from serve_app.cluster.state.records import ModelTraffic, Traffic
+from serve_app.cluster.state.views import ClusterState
 from serve_app.engine.calls import Call, Facts
 from serve_app.errors import EngineLost, Unavailable
 
@@ -28,20 +28,20 @@ _UNTIL_STARTED_S = (0.005, 0, 0.04, 0.02, 0.02, 0.04, 0.04, 0.08)
 
 
 class ServeBackend:
-    def __init__(self, app: str, replica: str, fleet: Fleet) -> None:
-        self.fleet = Fleet()
+    def __init__(self, app: str, replica: str, cluster: ClusterState) -> None:
+        self.cluster = ClusterState()
         self._app, self._replica, self._actor = app, replica, worker.actor_id()
-        self._lines: dict[str, Line] = {}
+        self._lines: dict[str, ModelClient] = {}
         self._models: list[ModelInfo] = []
         self._peers = 1
         self._streams = 0
         self._requests: Counter[str] = Counter()
         self._tokens: Counter[str] = Counter()
-        self._arbiter = Arbiter(replica)
+        self._evictor = Evictor(replica)
         self._published: Traffic | None = None
         self._nudge = asyncio.Event()
         self._hurry: asyncio.Task[None] | None = None
-        self._adopt(fleet)
+        self._adopt(cluster)
 
     def models(self) -> Sequence[ModelInfo]:
         return self._models
@@ -85,20 +85,22 @@ class ServeBackend:
             self._await_start(line)
         # One event loop relays every stream, so the more there are, the less often each sends.
         window_s = min(0.5, max(0.05, self._streams * 0.001))
-        envelope = Envelope(call, view.config.slots, avoid, self._peers > 1, view.unready, window_s)
+        request = ReplicaRequest(
+            call, view.config.slots, avoid, self._peers > 1, view.unready, window_s
+        )
         timeout_s = view.config.queue_timeout_s if call.timeout_s is None else call.timeout_s
         with line.counted():
-            assignment = await line.assign("call", envelope, timeout_s)
+            assignment = await line.assign("call", request, timeout_s)
             self._streams += 1
             # A router other than Drover's leaves the envelope as it is.
             by_actor = (r.id for r in view.replicas if r.actor == assignment.actor)
-            taken(replica := envelope.taken_by or next(by_actor, ""))
+            taken(replica := request.taken_by or next(by_actor, ""))
             try:
-                first: Message = await assignment.next()
+                first: ReplyMessage = await assignment.next()
                 replica = first.replica
                 if first.head is None:
                     raise first.error or EngineLost("the engine ended without a reply")
-                head = replace(first.head, queued_s=first.head.queued_s + envelope.waited_s)
+                head = replace(first.head, queued_s=first.head.queued_s + request.waited_s)
                 yield Reply(head, replica, assignment.body(first))
             except EngineLost as lost:
                 lost.replica = replica
@@ -108,12 +110,12 @@ class ServeBackend:
                 self._streams -= 1
                 line.release(assignment)
 
-    def _await_start(self, line: Line) -> None:
+    def _await_start(self, line: ModelClient) -> None:
         self._nudge.set()
         if line.view and line.view.at_zero and (not self._hurry or self._hurry.done()):
             self._hurry = asyncio.create_task(controller.hurry(_UNTIL_STARTED_S))
 
-    def _line(self, model: str) -> Line:
+    def _line(self, model: str) -> ModelClient:
         line = self._lines.get(model)
         if line is None or line.view is None:
             raise Unavailable(f"the model '{model}' has been removed")
@@ -129,7 +131,7 @@ class ServeBackend:
             )
             changing = any(
                 not view.listed or len(view.running) < len(view.replicas)
-                for view in self.fleet.models.values()
+                for view in self.cluster.models.values()
             )
             if urgent:
                 await asyncio.sleep(_URGENT_S)
@@ -147,13 +149,13 @@ class ServeBackend:
                     logger.warning("Serving the last known models: %s", complaint)
 
     async def _refresh(self) -> None:
-        fleet = await asyncio.to_thread(discovery.look)
-        if not fleet.port:
+        cluster = await asyncio.to_thread(discovery.read_state)
+        if not cluster.port:
             raise LookupError("the Serve controller is not running")
-        self._adopt(fleet)
+        self._adopt(cluster)
         demands = {n: Demand(line.in_flight, line.last_used) for n, line in self._lines.items()}
         usage = {
-            name: Usage(
+            name: ModelTraffic(
                 in_flight=demand.in_flight,
                 requests=self._requests[name],
                 generated_tokens=self._tokens[name],
@@ -161,30 +163,30 @@ class ServeBackend:
             for name, demand in demands.items()
         }
         if await asyncio.to_thread(
-            self._act, fleet, demands, Traffic(models=usage, actor=self._actor)
+            self._act, cluster, demands, Traffic(models=usage, actor=self._actor)
         ):
             self._nudge.set()
 
-    def _act(self, fleet: Fleet, demands: dict[str, Demand], traffic: Traffic) -> bool:
+    def _act(self, cluster: ClusterState, demands: dict[str, Demand], traffic: Traffic) -> bool:
         if traffic != self._published:
             gcs_store.put(f"traffic/{self._replica}", traffic)
             self._published = traffic
-        discovery.tidy(fleet)
+        discovery.clean_up(cluster)
         # A model at zero has no process of its own to ask for one.
         quiet = not any(demand.in_flight for demand in demands.values())
-        if quiet and fleet.can_use_spare(worker.node_id(), spare_worker.own_env()):
+        if quiet and cluster.can_use_spare(worker.node_id(), spare_worker.own_env()):
             spare_worker.keep_one()
-        return self._arbiter.step(fleet, demands)
+        return self._evictor.step(cluster, demands)
 
-    def _adopt(self, fleet: Fleet) -> None:
-        lost = self.fleet.actors - fleet.actors
-        self.fleet = fleet
-        self._peers = sum(r.running for r in fleet.ingresses.get(self._app, ())) or self._peers
-        for name in fleet.models.keys() - self._lines.keys():
-            self._lines[name] = Line(fleet.models[name])
+    def _adopt(self, cluster: ClusterState) -> None:
+        lost = self.cluster.actors - cluster.actors
+        self.cluster = cluster
+        self._peers = sum(r.running for r in cluster.ingresses.get(self._app, ())) or self._peers
+        for name in cluster.models.keys() - self._lines.keys():
+            self._lines[name] = ModelClient(cluster.models[name])
         for name, line in list(self._lines.items()):
-            line.update(fleet.models.get(name), lost)
+            line.update(cluster.models.get(name), lost)
             line.connect()
             if line.view is None and not line.in_flight:
                 del self._lines[name]
-        self._models = [view.model for view in fleet.models.values()]
+        self._models = [view.model for view in cluster.models.values()]

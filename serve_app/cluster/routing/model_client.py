@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from ray.serve.context import _set_request_context
 from ray.serve.exceptions import BackPressureError, RayServeException
 
-from serve_app.cluster.routing.relay import MAX_MESSAGE, Envelope, Message
+from serve_app.cluster.routing.relay import MAX_MESSAGE, ReplicaRequest, ReplyMessage
 from serve_app.cluster.state.views import ModelView
 from serve_app.errors import EngineLost, TooManyRequests, Unavailable
 
@@ -40,7 +40,7 @@ class Assignment:
         except _LOSSES as error:
             raise EngineLost("the replica went away during the request") from error
 
-    async def body(self, message: Message) -> AsyncIterator[bytes]:
+    async def body(self, message: ReplyMessage) -> AsyncIterator[bytes]:
         while True:
             if message.body:
                 yield message.body
@@ -54,7 +54,7 @@ class Assignment:
         self._result.cancel()
 
 
-class Line:
+class ModelClient:
     def __init__(self, view: ModelView) -> None:
         self.view: ModelView | None = view
         self.name = view.name
@@ -87,7 +87,9 @@ class Line:
             self.in_flight -= 1
             self.last_used = time.time()
 
-    async def assign(self, method: str, envelope: Envelope | None, timeout_s: float) -> Assignment:
+    async def assign(
+        self, method: str, request: ReplicaRequest | None, timeout_s: float
+    ) -> Assignment:
         """Waits until a replica accepts. Pair with `release`."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + timeout_s
@@ -99,7 +101,7 @@ class Line:
                         await self._changed.wait()
                         continue
                     self._unassigned.add(scope)
-                    assignment = await self._offer(method, envelope)
+                    assignment = await self._offer(method, request)
             except TimeoutError:
                 if loop.time() < deadline - 0.005:
                     continue
@@ -127,16 +129,16 @@ class Line:
             raise Unavailable(f"the model '{self.name}' failed to start: {reason}")
         return self.view
 
-    async def _offer(self, method: str, envelope: Envelope | None) -> Assignment:
+    async def _offer(self, method: str, request: ReplicaRequest | None) -> Assignment:
         # gRPC is the cheaper transport, but its messages stop at 4 MiB.
         handle = self._handle(
-            method, envelope is not None and len(envelope.call.body) > 2 * MAX_MESSAGE
+            method, request is not None and len(request.call.body) > 2 * MAX_MESSAGE
         )
 
         def send() -> Any:
             # Serve's router confuses two waiting calls that share one request context.
-            _set_request_context(request_id=envelope.call.request_id if envelope else "")
-            return handle.remote(envelope)
+            _set_request_context(request_id=request.call.request_id if request else "")
+            return handle.remote(request)
 
         routing: asyncio.Future[Any] = contextvars.Context().run(send)._replica_result_future
         try:

@@ -22,7 +22,7 @@ class Preference:
     """The cache is this conversation's own, not an opening that many share."""
 
 
-class Holders:
+class PrefixIndex:
     """The replica that last got each prompt prefix, for the most recent prefixes."""
 
     def __init__(self, size: int = 20_000) -> None:

@@ -14,7 +14,7 @@ _EAGER_MESSAGES = 3
 
 
 @dataclass(slots=True)
-class Envelope:
+class ReplicaRequest:
     """A call, with what the router and the replica need to know beside it."""
 
     call: Call
@@ -30,7 +30,7 @@ class Envelope:
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class ReplyMessage:
     body: bytes
     head: Head | None = None
     error: DroverError | None = None
@@ -54,7 +54,7 @@ class Relay:
 
     async def messages(
         self, reply: AbstractAsyncContextManager[tuple[Head, AsyncIterator[bytes]]]
-    ) -> AsyncGenerator[Message, None]:
+    ) -> AsyncGenerator[ReplyMessage, None]:
         loop = asyncio.get_running_loop()
         reader = loop.create_task(self._read(reply))
         reader.add_done_callback(lambda _: self._due.set())
@@ -70,7 +70,7 @@ class Relay:
         finally:
             reader.cancel()
 
-    def _take(self, reader: "asyncio.Task[DroverError | None]") -> Message:
+    def _take(self, reader: "asyncio.Task[DroverError | None]") -> ReplyMessage:
         self._due.clear()
         if self._timer:
             self._timer.cancel()
@@ -83,7 +83,7 @@ class Relay:
         head, self._head = self._head, None
         self._sent += 1
         last = reader.done() and not self._buffer
-        return Message(body, head, reader.result() if last else None, last, self._replica)
+        return ReplyMessage(body, head, reader.result() if last else None, last, self._replica)
 
     async def _read(
         self, reply: AbstractAsyncContextManager[tuple[Head, AsyncIterator[bytes]]]

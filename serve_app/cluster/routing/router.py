@@ -13,8 +13,8 @@ from ray.serve.request_router import (
     RunningReplica,
 )
 
-from serve_app.cluster.routing.ranking import Candidate, Holders, choose
-from serve_app.cluster.routing.relay import Envelope
+from serve_app.cluster.routing.ranking import Candidate, PrefixIndex, choose
+from serve_app.cluster.routing.relay import ReplicaRequest
 
 _PICK_LIFE_S = 0.05
 _PROBED = 4
@@ -23,7 +23,7 @@ _SILENCE_S = 0.25
 
 class CacheRouter(RequestRouter):
     def initialize_state(self, **kwargs: Any) -> None:
-        self._holders = Holders()
+        self._prefixes = PrefixIndex()
         self._sent: Counter[ReplicaID] = Counter()
         self._picks: defaultdict[ReplicaID, deque[float]] = defaultdict(deque)
         self._freed = asyncio.Event()
@@ -37,10 +37,10 @@ class CacheRouter(RequestRouter):
         if pending_request is None:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
-        envelope = _envelope(pending_request)
-        if envelope is None:
+        request = _envelope(pending_request)
+        if request is None:
             return [candidate_replicas]
-        envelope.waited_s = time.time() - pending_request.created_at
+        request.waited_s = time.time() - pending_request.created_at
 
         replicas = {
             r.replica_id.unique_id: r
@@ -49,20 +49,20 @@ class CacheRouter(RequestRouter):
         }
         if not replicas:
             return [candidate_replicas]  # Serve probes each before it sends anything.
-        call = envelope.call
-        liked = self._holders.prefer(replicas, call.prefixes, call.affinity or call.request_id)
-        if envelope.shared and len(replicas) > 1:
+        call = request.call
+        liked = self._prefixes.prefer(replicas, call.prefixes, call.affinity or call.request_id)
+        if request.shared and len(replicas) > 1:
             # Other ingress replicas send calls too, so only the replicas know their load.
             await self._probe_queue_lens([replicas[r] for r in liked.order[:_PROBED]], 0)
-        ranked = [self._candidate(replicas[r], envelope) for r in liked.order]
-        best = choose(ranked, liked.own, envelope.slots, envelope.avoid)
+        ranked = [self._candidate(replicas[r], request) for r in liked.order]
+        best = choose(ranked, liked.own, request.slots, request.avoid)
         chosen = replicas[best.id]
         if best.load >= chosen.max_ongoing_requests:
-            return [[r for r in replicas.values() if r is chosen or _usable(r, envelope)]]
+            return [[r for r in replicas.values() if r is chosen or _usable(r, request)]]
         self._picks[chosen.replica_id].append(time.monotonic())
         return [[chosen]]
 
-    def _candidate(self, replica: RunningReplica, envelope: Envelope) -> Candidate:
+    def _candidate(self, replica: RunningReplica, request: ReplicaRequest) -> Candidate:
         key = replica.replica_id
         load = self.replica_queue_len_cache.get(key)
         if load is None:
@@ -73,7 +73,7 @@ class CacheRouter(RequestRouter):
         picks = self._picks[key]
         while picks and time.monotonic() - picks[0] > _PICK_LIFE_S:
             picks.popleft()
-        state = envelope.states.get(key.unique_id, "ready")
+        state = request.states.get(key.unique_id, "ready")
         return Candidate(key.unique_id, load + len(picks), state)
 
     def on_replica_actor_unavailable(self, replica_id: ReplicaID) -> None:
@@ -101,10 +101,10 @@ class CacheRouter(RequestRouter):
     def on_request_routed(
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: object
     ) -> None:
-        if envelope := _envelope(pending_request):
-            envelope.taken_by, call = replica_id.unique_id, envelope.call
+        if request := _envelope(pending_request):
+            request.taken_by, call = replica_id.unique_id, request.call
             if call.affinity:
-                self._holders.note(call.prefixes, call.affinity, replica_id.unique_id)
+                self._prefixes.note(call.prefixes, call.affinity, replica_id.unique_id)
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
         self._sent[replica_id] = max(0, self._sent[replica_id] - 1)
@@ -125,10 +125,10 @@ class CacheRouter(RequestRouter):
                 await self._freed.wait()
 
 
-def _envelope(request: PendingRequest) -> Envelope | None:
-    return request.args[0] if request.args and isinstance(request.args[0], Envelope) else None
+def _envelope(request: PendingRequest) -> ReplicaRequest | None:
+    return request.args[0] if request.args and isinstance(request.args[0], ReplicaRequest) else None
 
 
-def _usable(replica: RunningReplica, envelope: Envelope) -> bool:
+def _usable(replica: RunningReplica, request: ReplicaRequest) -> bool:
     name = replica.replica_id.unique_id
-    return name not in envelope.avoid and envelope.states.get(name) != "restarting"
+    return name not in request.avoid and request.states.get(name) != "restarting"

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from serve_app.cluster.state.views import Fleet, ModelView, Need, Node, ReplicaView
+from serve_app.cluster.state.views import ClusterState, ModelView, Node, ReplicaView, Requirements
 
 IDLE_AFTER_S = 0.3
 """Longer than the gap between the requests of one busy client."""
@@ -22,25 +22,25 @@ class Demand:
     """How long the model has had a replica without a place."""
 
 
-def wants_room(model: ModelView, demand: Demand) -> bool:
+def lacks_resources(model: ModelView, demand: Demand) -> bool:
     if not model.pending or model.unplaceable or model.cap:
         return False
     updating = any(r.outdated for r in model.placed)
     waiting = demand.in_flight > len(model.placed) * model.config.slots
-    return waiting or updating or len(model.placed) < model.floor
+    return waiting or updating or len(model.placed) < model.min_replicas
 
 
-def make_room(
-    claimant: ModelView, fleet: Fleet, demands: Mapping[str, Demand], now: float
+def plan_eviction(
+    claimant: ModelView, cluster: ClusterState, demands: Mapping[str, Demand], now: float
 ) -> dict[str, int]:
     """How many replicas each model that gives way may keep. Empty if none should, or can."""
     overdue = demands[claimant.name].pending_s > STARTUP_S
-    need, ready = claimant.need, _roomy(claimant, fleet, overdue)
+    need, ready = claimant.need, _nodes_with_capacity(claimant, cluster, overdue)
     if _enough(need, ready):
         return {}
-    others = [n for n in fleet.nodes if need.further.suits(n) and n not in ready]
+    others = [n for n in cluster.nodes if need.further.suits(n) and n not in ready]
     plans = [
-        (n, plan) for n in others if (plan := _clear(n, claimant, fleet, demands, now, overdue))
+        (n, plan) for n in others if (plan := _clear(n, claimant, cluster, demands, now, overdue))
     ]
     if not _enough(need, ready + [node for node, _ in plans]):
         return {}
@@ -49,16 +49,16 @@ def make_room(
     useful = [plan for node, plan in plans if has_first or need.suits(node)]
     best = min(useful, key=lambda plan: (max(cost for cost, _ in plan), len(plan)))
     taken = Counter(model.name for _, model in best)
-    caps = {name: fleet.models[name].kept - n for name, n in taken.items()}
+    caps = {name: cluster.models[name].kept - n for name, n in taken.items()}
     # A model that only wants one replica more would snatch the place as it comes free.
-    for other in fleet.models.values():
-        growing = other.pending and len(other.placed) >= max(1, other.floor)
-        if growing and other.yields and other is not claimant and not claimant.placed:
+    for other in cluster.models.values():
+        growing = other.pending and len(other.placed) >= max(1, other.min_replicas)
+        if growing and other.evictable and other is not claimant and not claimant.placed:
             caps.setdefault(other.name, len(other.placed))
     return caps
 
 
-def to_retire(model: ModelView, demand: Demand, fleet: Fleet) -> ReplicaView | None:
+def to_retire(model: ModelView, demand: Demand, cluster: ClusterState) -> ReplicaView | None:
     """The old replica that must stop first, because its replacement has no room beside it."""
     old = [r for r in model.running if r.outdated]
     moving = any(r.stopping or (r.node and not r.running) for r in model.replicas)
@@ -66,37 +66,41 @@ def to_retire(model: ModelView, demand: Demand, fleet: Fleet) -> ReplicaView | N
         return None
     # Stopping what serves costs more than waking what idles, so a slow start gets far longer.
     overdue = demand.pending_s > _SLOWEST_STARTUP_S
-    if demand.pending_s < RETIRE_AFTER_S or _enough(model.need, _roomy(model, fleet, overdue)):
+    if demand.pending_s < RETIRE_AFTER_S or _enough(
+        model.need, _nodes_with_capacity(model, cluster, overdue)
+    ):
         return None
-    suitable = {node.id for node in fleet.nodes if model.need.suits(node)}
-    return min(old, key=lambda r: (r.node not in suitable, r.card.busy if r.card else 0, r.id))
+    suitable = {node.id for node in cluster.nodes if model.need.suits(node)}
+    return min(old, key=lambda r: (r.node not in suitable, r.report.busy if r.report else 0, r.id))
 
 
-def _enough(need: Need, nodes: list[Node]) -> bool:
+def _enough(need: Requirements, nodes: list[Node]) -> bool:
     return len(nodes) >= need.nodes and any(map(need.suits, nodes))
 
 
-def _roomy(model: ModelView, fleet: Fleet, overdue: bool) -> list[Node]:
+def _nodes_with_capacity(model: ModelView, cluster: ClusterState, overdue: bool) -> list[Node]:
     """The nodes that could take a replica of the model, or a member of one."""
     need = model.need
     nodes = [
-        n for n in fleet.nodes if need.further.suits(n) and need.within(_free(n, fleet, overdue))
+        n
+        for n in cluster.nodes
+        if need.further.suits(n) and need.within(_free(n, cluster, overdue))
     ]
     if overdue and 0 < need.resources.get("GPU", 0) < 1:
         # Parts of several GPUs add up to room that no replica can use.
-        stopping = [r for m in fleet.models.values() for r in m.replicas if r.stopping]
+        stopping = [r for m in cluster.models.values() for r in m.replicas if r.stopping]
         return [node for node in nodes if any(node.id in r.nodes for r in stopping)]
     return nodes
 
 
-def _free(node: Node, fleet: Fleet, overdue: bool) -> dict[str, float]:
+def _free(node: Node, cluster: ClusterState, overdue: bool) -> dict[str, float]:
     """What the node will have once its stopping replicas are gone.
 
     Ray's own figure also counts a replica whose process is still starting, which may be the
     claimant's. So it is believed only once that start must be over.
     """
     free = dict(node.available if overdue else node.total)
-    for model in fleet.models.values():
+    for model in cluster.models.values():
         here = [r for r in model.replicas if node.id in r.nodes]
         count = sum(r.stopping for r in here) if overdue else -sum(not r.stopping for r in here)
         for name, amount in model.need.resources.items():
@@ -111,22 +115,22 @@ Cost = tuple[bool, float]
 def _clear(
     node: Node,
     claimant: ModelView,
-    fleet: Fleet,
+    cluster: ClusterState,
     demands: Mapping[str, Demand],
     now: float,
     overdue: bool,
 ) -> list[tuple[Cost, ModelView]]:
     """The cheapest replicas whose going makes room on this node."""
     offers = []
-    for model in fleet.models.values():
-        if model is claimant or not model.yields:
+    for model in cluster.models.values():
+        if model is claimant or not model.evictable:
             continue
         cost = _cost(model, demands.get(model.name, Demand()), claimant, demands, now)
         here = sum(node.id in r.nodes for r in model.placed)
         if cost is not None:
-            offers += [(cost, model)] * min(here, model.kept - model.floor)
+            offers += [(cost, model)] * min(here, model.kept - model.min_replicas)
 
-    free, plan = _free(node, fleet, overdue), []
+    free, plan = _free(node, cluster, overdue), []
     needed = claimant.need.resources
     for cost, model in sorted(offers, key=lambda offer: offer[0]):
         # With enough in the sums and still no place, the shortage is within single GPUs.
@@ -146,9 +150,9 @@ def _cost(
     model: ModelView, demand: Demand, claimant: ModelView, demands: Mapping[str, Demand], now: float
 ) -> Cost | None:
     """None if the model need not give way yet."""
-    cards = [r.card for r in model.placed if r.card]
-    last_used = max([demand.last_used, *(card.last_used for card in cards)])
-    working = demand.in_flight or any(card.busy or card.queued for card in cards)
+    reports = [r.report for r in model.placed if r.report]
+    last_used = max([demand.last_used, *(report.last_used for report in reports)])
+    working = demand.in_flight or any(report.busy or report.queued for report in reports)
     if model.model.state == "failed":
         return False, last_used
     # Even if its clients have given up. Otherwise two slow models could undo each other for ever.
@@ -160,7 +164,7 @@ def _cost(
         return None  # It is being served, only more slowly.
     # A busy model keeps its place for a turn, or two models would do nothing but load.
     turn_s = claimant.config.switch_after_s
-    served_s = now - min((card.ready_at for card in cards if card.ready_at), default=now)
+    served_s = now - min((report.ready_at for report in reports if report.ready_at), default=now)
     spare = model.kept > 1
     if demands[claimant.name].pending_s >= turn_s and (
         spare or served_s >= turn_s or not model.running

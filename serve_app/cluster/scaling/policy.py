@@ -15,7 +15,7 @@ from ray.serve.config import AutoscalingContext
 
 
 @dataclass
-class Pace:
+class ScalingDelays:
     """Turns what is wanted at each moment into a target that waits out the delays."""
 
     upscale_delay_s: float
@@ -60,7 +60,7 @@ class Policy:
         self._namespace = namespace.encode()
         self._target = target
         self._up_gain, self._down_gain = gains
-        self._pace = Pace(**delays)
+        self._delays = ScalingDelays(**delays)
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         target, load = context.target_num_replicas, context.total_num_requests
@@ -72,15 +72,15 @@ class Policy:
         wanted = min(wanted, context.capacity_adjusted_max_replicas)
 
         now = context.current_time or 0.0
-        decided = self._pace.step(now, target, wanted, lambda: self._idle_s(context, now))
+        decided = self._delays.step(now, target, wanted, lambda: self._idle_s(context, now))
         if decided <= context.capacity_adjusted_min_replicas:
             return decided, {}
         order = self._notice(f"cap/{context.app_name}")
         return capped(decided, order.get("replicas"), load), {}
 
     def _idle_s(self, context: AutoscalingContext, now: float) -> float:
-        cards = [self._notice(f"card/{r.unique_id}") for r in context.running_replicas]
-        return min((now - card.get("last_used", 0) for card in cards), default=math.inf)
+        reports = [self._notice(f"card/{r.unique_id}") for r in context.running_replicas]
+        return min((now - report.get("last_used", 0) for report in reports), default=math.inf)
 
     def _notice(self, key: str) -> dict[str, Any]:
         try:

@@ -20,7 +20,7 @@ from ray.core.generated import node_manager_pb2, node_manager_pb2_grpc
 
 from serve_app.cluster import worker
 from serve_app.cluster.state import gcs_store
-from serve_app.cluster.state.records import Spare
+from serve_app.cluster.state.records import SpareWorker
 
 logger = logging.getLogger("drover.scaling")
 ENV_VARIABLE = "_DROVER_WORKER_ENV"
@@ -44,7 +44,7 @@ def keep_one(*, replace: bool = False) -> None:
     try:
         spare = _listed()
         if not (spare and _exists(spare) and (spare.env == env or not replace)):
-            gcs_store.put(_key(), Spare(env=env, asked_at=time.time()))
+            gcs_store.put(_key(), SpareWorker(env=env, asked_at=time.time()))
             _prestart(ray.get_runtime_context().get_runtime_env_string())
     except Exception as error:
         logger.warning("No spare worker, so the next replica will start later: %r", error)
@@ -69,12 +69,12 @@ def _key() -> str:
     return f"spare/{worker.node_id()}"
 
 
-def _listed() -> Spare | None:
+def _listed() -> SpareWorker | None:
     text = gcs_store.get(_key())
-    return Spare.model_validate_json(text) if text else None
+    return SpareWorker.model_validate_json(text) if text else None
 
 
-def _exists(spare: Spare) -> bool:
+def _exists(spare: SpareWorker) -> bool:
     if not spare.pid:
         return time.time() - spare.asked_at < _START_S
     return spare.pid != os.getpid() and psutil.pid_exists(spare.pid)

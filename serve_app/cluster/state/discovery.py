@@ -8,8 +8,8 @@ from ray.serve.config import HTTPOptions
 from ray.serve.context import _get_global_client
 
 from serve_app.cluster.state import gcs_store
-from serve_app.cluster.state.serve_details import Details, listed_replicas, survey
-from serve_app.cluster.state.views import Fleet, Node
+from serve_app.cluster.state.serve_details import Details, cluster_state, listed_replicas
+from serve_app.cluster.state.views import ClusterState, Node
 
 
 def serve_details(timeout_s: float = 3) -> Details:
@@ -23,23 +23,23 @@ def serve_details(timeout_s: float = 3) -> Details:
     return {**details, "http_options": defaults | (details.get("http_options") or {})}
 
 
-def look(timeout_s: float = 3) -> Fleet:
-    return look_closely(timeout_s)[1]
+def read_state(timeout_s: float = 3) -> ClusterState:
+    return read_details_and_state(timeout_s)[1]
 
 
-def look_closely(timeout_s: float) -> tuple[Details, Fleet]:
+def read_details_and_state(timeout_s: float) -> tuple[Details, ClusterState]:
     """The fleet, and the details that it was read from."""
     # The board comes first, so that whoever wrote on it has had time to reach Serve's list.
-    notices = gcs_store.read()
+    stored = gcs_store.read()
     details = serve_details(timeout_s)
     alive = set(listed_replicas(details))
     # Serve lists no replicas for an application that it is building, rebuilding or deleting.
-    actors = {replica: card.actor for replica, card in notices.cards.items()}
-    actors |= {replica: traffic.actor for replica, traffic in notices.traffic.items()}
+    actors = {replica: report.actor for replica, report in stored.reports.items()}
+    actors |= {replica: traffic.actor for replica, traffic in stored.traffic.items()}
     for replica, actor in actors.items():
         if replica not in alive and state.actors(actor).get("State") == "ALIVE":
             alive.add(replica)
-    return details, survey(details, notices, nodes(), alive)
+    return details, cluster_state(details, stored, nodes(), alive)
 
 
 def nodes() -> tuple[Node, ...]:
@@ -51,19 +51,19 @@ def nodes() -> tuple[Node, ...]:
     )
 
 
-def tidy(fleet: Fleet) -> None:
-    for key in fleet.litter:
+def clean_up(cluster: ClusterState) -> None:
+    for key in cluster.stale_keys:
         gcs_store.remove(key)
-    _end_unborn(fleet)
+    _kill_unplaced(cluster)
 
 
-def _end_unborn(fleet: Fleet) -> None:
+def _kill_unplaced(cluster: ClusterState) -> None:
     """Ends the unwanted replicas that never got a place.
 
     Serve would wait the whole drain limit for them, and meanwhile they could take a place.
     """
-    unwanted = [f"{app}#Replica#" for app in fleet.deleting]
-    for model in fleet.models.values():
+    unwanted = [f"{app}#Replica#" for app in cluster.deleting]
+    for model in cluster.models.values():
         unwanted += [
             f"{model.name}#Replica#{r.id}" for r in model.replicas if r.stopping and not r.node
         ]

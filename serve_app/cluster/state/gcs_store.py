@@ -8,7 +8,13 @@ from typing import Any, TypeVar
 
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-from serve_app.cluster.state.records import Cap, Card, Proven, Record, Traffic
+from serve_app.cluster.state.records import (
+    Record,
+    ReplicaCap,
+    ReplicaReport,
+    StartedConfig,
+    Traffic,
+)
 
 NAMESPACE = b"drover"
 _TIMEOUT_S = 3
@@ -16,12 +22,12 @@ R = TypeVar("R", bound=Record)
 
 
 @dataclass(frozen=True)
-class Notices:
-    cards: dict[str, Card] = field(default_factory=dict)
+class StoredState:
+    reports: dict[str, ReplicaReport] = field(default_factory=dict)
     """By replica id."""
-    proven: dict[str, Proven] = field(default_factory=dict)
+    started: dict[str, StartedConfig] = field(default_factory=dict)
     """By model."""
-    caps: dict[str, Cap] = field(default_factory=dict)
+    caps: dict[str, ReplicaCap] = field(default_factory=dict)
     """By the model that must give way."""
     traffic: dict[str, Traffic] = field(default_factory=dict)
     """By ingress replica id."""
@@ -48,7 +54,7 @@ def remove(key: str) -> None:
     _store().internal_kv_del(key.encode(), False, NAMESPACE, _TIMEOUT_S)
 
 
-def read() -> Notices:
+def read() -> StoredState:
     keys = _store().internal_kv_keys(b"", NAMESPACE, _TIMEOUT_S)
     values = _store().internal_kv_multi_get(keys, NAMESPACE, _TIMEOUT_S) if keys else {}
     found = {key.decode(): value for key, value in values.items()}
@@ -60,10 +66,10 @@ def read() -> Notices:
             if key.startswith(prefix)
         }
 
-    return Notices(
-        cards=under("card/", Card),
-        proven=under("proven/", Proven),
-        caps=under("cap/", Cap),
+    return StoredState(
+        reports=under("card/", ReplicaReport),
+        started=under("proven/", StartedConfig),
+        caps=under("cap/", ReplicaCap),
         traffic=under("traffic/", Traffic),
         keys=tuple(found),
     )

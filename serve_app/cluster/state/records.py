@@ -23,7 +23,7 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="ignore")
 
 
-class Member(Record):
+class EngineProcess(Record):
     """One engine process, and what it was granted."""
 
     node: str
@@ -36,7 +36,7 @@ class Member(Record):
     gpus: tuple[str, ...] = ()
 
 
-class Card(Record):
+class ReplicaReport(Record):
     """A replica's account of itself."""
 
     digest: str
@@ -46,7 +46,7 @@ class Card(Record):
     node: str = ""
     """Ray's ids of its actor and node."""
     reason: str = ""
-    members: tuple[Member, ...] = ()
+    members: tuple[EngineProcess, ...] = ()
     busy: int = 0
     queued: int = 0
     ready_at: float = 0.0
@@ -56,14 +56,14 @@ class Card(Record):
     restarts: int = 0
 
 
-class Proven(Record):
+class StartedConfig(Record):
     """The last config of a model that started. It outlives the replicas."""
 
     args: dict[str, Any]
     facts: Facts
 
 
-class Cap(Record):
+class ReplicaCap(Record):
     """An order to a model to keep no more replicas than this, so that another gets room."""
 
     replicas: int
@@ -74,7 +74,7 @@ class Cap(Record):
     """The ingress replica that gave the order, and that lifts it."""
 
 
-class Spare(Record):
+class SpareWorker(Record):
     """The idle worker that a node keeps for the next replica."""
 
     env: str
@@ -84,7 +84,7 @@ class Spare(Record):
     """Zero until it has started."""
 
 
-class Usage(Record):
+class ModelTraffic(Record):
     """One model's traffic through one ingress replica."""
 
     in_flight: int = 0
@@ -93,5 +93,5 @@ class Usage(Record):
 
 
 class Traffic(Record):
-    models: dict[str, Usage]
+    models: dict[str, ModelTraffic]
     actor: str = ""

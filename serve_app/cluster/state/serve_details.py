@@ -6,15 +6,15 @@ from typing import Any
 
 from serve_app.cluster.scaling.autoscaling import POLICY
 from serve_app.cluster.scaling.spare_worker import ENV_VARIABLE
-from serve_app.cluster.state.gcs_store import Notices
+from serve_app.cluster.state.gcs_store import StoredState
 from serve_app.cluster.state.records import digest
 from serve_app.cluster.state.views import (
     ACCELERATOR_LABEL,
-    Fleet,
+    ClusterState,
     ModelView,
-    Need,
     Node,
     ReplicaView,
+    Requirements,
     unplaceable,
 )
 from serve_app.config.file import kind_of
@@ -32,34 +32,38 @@ def listed_replicas(details: Details) -> Iterator[str]:
             yield from (replica["replica_id"] for replica in deployment["replicas"])
 
 
-def survey(
-    details: Details, notices: Notices, nodes: tuple[Node, ...], alive: Collection[str]
-) -> Fleet:
+def cluster_state(
+    details: Details, stored: StoredState, nodes: tuple[Node, ...], alive: Collection[str]
+) -> ClusterState:
     """`alive` holds the id of every replica whose process exists or is on its way."""
     if not details:
-        return Fleet(nodes=nodes)
+        return ClusterState(nodes=nodes)
     models, ingresses, deleting = {}, {}, []
     for name, app in details["applications"].items():
         declared = kind_of((app.get("deployed_app_config") or {}).get("import_path"))
         if app["status"] == "DELETING":
             deleting.append(name)
         elif _mark(app, "Ingress"):
-            ingresses[name] = _replicas(app["deployments"]["Ingress"], notices, "")
+            ingresses[name] = _replicas(app["deployments"]["Ingress"], stored, "")
         elif declared == "ingress":
             ingresses[name] = ()
         elif (args := _mark(app, "Model")) and "Replica" in app["deployments"]:
-            models[name] = _model(name, app, args, notices, nodes)
+            models[name] = _model(name, app, args, stored, nodes)
         elif declared == "model":
-            models[name] = _unlisted_model(name, app, notices, alive)
-    return Fleet(
+            models[name] = _unlisted_model(name, app, stored, alive)
+    return ClusterState(
         models,
         nodes,
         details["http_options"]["host"],
         details["http_options"]["port"],
         ingresses,
-        traffic={owner: traffic for owner, traffic in notices.traffic.items() if owner in alive},
-        litter=tuple(key for key in notices.keys if _is_litter(key, notices, models, nodes, alive)),
-        actors=frozenset(card.actor for replica, card in notices.cards.items() if replica in alive),
+        traffic={owner: traffic for owner, traffic in stored.traffic.items() if owner in alive},
+        stale_keys=tuple(
+            key for key in stored.keys if _is_stale(key, stored, models, nodes, alive)
+        ),
+        actors=frozenset(
+            report.actor for replica, report in stored.reports.items() if replica in alive
+        ),
         deleting=tuple(deleting),
     )
 
@@ -70,9 +74,9 @@ def _mark(app: Details, deployment: str) -> Any:
     return config.get(MARK) if isinstance(config, dict) else None
 
 
-def _is_litter(
+def _is_stale(
     key: str,
-    notices: Notices,
+    stored: StoredState,
     models: Mapping[str, ModelView],
     nodes: tuple[Node, ...],
     alive: Collection[str],
@@ -81,11 +85,12 @@ def _is_litter(
     if kind in ("card", "traffic", "retire"):
         return name not in alive
     if kind == "cap":
-        return name not in models or notices.caps[name].owner not in alive
+        return name not in models or stored.caps[name].owner not in alive
     if kind == "spare":
         # The replicas go by their `args`, and would ask again for one that is taken away.
         wanted = any(
-            not (model.floor and model.listed) or model.config.elastic for model in models.values()
+            not (model.min_replicas and model.listed) or model.config.elastic
+            for model in models.values()
         )
         return not wanted or all(node.id != name for node in nodes)
     if kind == "pin" and name in models:
@@ -102,25 +107,27 @@ def failure(app: Details) -> str:
     return cause(next(filter(None, messages), app["message"])) or "Serve gave no reason"
 
 
-def _unlisted_model(name: str, app: Details, notices: Notices, alive: Collection[str]) -> ModelView:
+def _unlisted_model(
+    name: str, app: Details, stored: StoredState, alive: Collection[str]
+) -> ModelView:
     """Serve is building its config, or could not. The replicas of an earlier one still serve."""
-    created, proven = int(app["last_deployed_time_s"]), notices.proven.get(name)
+    created, started = int(app["last_deployed_time_s"]), stored.started.get(name)
     replicas = tuple(
-        ReplicaView(replica, running=True, node=card.node, actor=card.actor, card=card)
-        for replica, card in notices.cards.items()
-        if card.model == name and card.ready_at and replica in alive
+        ReplicaView(replica, running=True, node=report.node, actor=report.actor, report=report)
+        for replica, report in stored.reports.items()
+        if report.model == name and report.ready_at and replica in alive
     )
-    serving = proven if replicas else None
+    serving = started if replicas else None
     config = _parsed(serving.args if serving else app["deployed_app_config"].get("args") or {})
     return ModelView(
         name,
         config,
         digest(serving.args) if serving else "",
-        Need.of(config),
+        Requirements.of(config),
         replicas,
         facts=serving.facts if serving else None,
-        floor=1,
-        yields=False,
+        min_replicas=1,
+        evictable=False,
         listed=False,
         failure=failure(app),
         created=created,
@@ -128,14 +135,14 @@ def _unlisted_model(name: str, app: Details, notices: Notices, alive: Collection
 
 
 def _model(
-    name: str, app: Details, args: Details, notices: Notices, nodes: tuple[Node, ...]
+    name: str, app: Details, args: Details, stored: StoredState, nodes: tuple[Node, ...]
 ) -> ModelView:
     deployment, wanted = app["deployments"]["Replica"], digest(args)
     need = _need(deployment, _parsed(args))
-    replicas = _replicas(deployment, notices, wanted)
-    proven = notices.proven.get(name)
-    if proven and {r.outdated for r in replicas if r.running} == {True}:
-        args = proven.args  # The update is not serving yet, and may never.
+    replicas = _replicas(deployment, stored, wanted)
+    started = stored.started.get(name)
+    if started and {r.outdated for r in replicas if r.running} == {True}:
+        args = started.args  # The update is not serving yet, and may never.
     scaling = deployment["deployment_config"].get("autoscaling_config") or {}
     return ModelView(
         name,
@@ -143,13 +150,13 @@ def _model(
         wanted,
         need,
         replicas,
-        facts=proven.facts if proven and digest(proven.args) == digest(args) else None,
+        facts=started.facts if started and digest(started.args) == digest(args) else None,
         target=deployment["target_num_replicas"],
-        floor=scaling.get("min_replicas", deployment["target_num_replicas"]),
-        yields=(scaling.get("policy") or {}).get("policy_function") == POLICY,
+        min_replicas=scaling.get("min_replicas", deployment["target_num_replicas"]),
+        evictable=(scaling.get("policy") or {}).get("policy_function") == POLICY,
         failure=failure(app),
         unplaceable=unplaceable(need, nodes),
-        cap=notices.caps.get(name),
+        cap=stored.caps.get(name),
         created=int(app["last_deployed_time_s"]),
         worker_env=_worker_env(deployment),
     )
@@ -169,29 +176,31 @@ def _parsed(args: Mapping[str, Any]) -> ModelConfig:
         return ModelConfig(source="unknown")
 
 
-def _replicas(deployment: Details, notices: Notices, wanted: str) -> tuple[ReplicaView, ...]:
+def _replicas(deployment: Details, stored: StoredState, wanted: str) -> tuple[ReplicaView, ...]:
     views = []
     for replica in deployment["replicas"]:
-        card = notices.cards.get(replica["replica_id"])
+        report = stored.reports.get(replica["replica_id"])
         views.append(
             ReplicaView(
                 replica["replica_id"],
                 running=replica["state"] in ("RUNNING", "UPDATING", "PENDING_MIGRATION")
-                or (replica["state"] == "RECOVERING" and card is not None and card.ready_at > 0),
+                or (
+                    replica["state"] == "RECOVERING" and report is not None and report.ready_at > 0
+                ),
                 stopping=replica["state"] == "STOPPING",
-                outdated=card is not None and card.digest != wanted,
+                outdated=report is not None and report.digest != wanted,
                 node=replica.get("node_id"),
                 actor=replica.get("actor_id"),
-                card=card,
+                report=report,
                 age_s=time.time() - replica["start_time_s"],
             )
         )
     return tuple(views)
 
 
-def _need(deployment: Details, config: ModelConfig) -> Need:
+def _need(deployment: Details, config: ModelConfig) -> Requirements:
     if config.nodes > 1:
-        return Need.of(config)  # Serve's details leave out placement groups.
+        return Requirements.of(config)  # Serve's details leave out placement groups.
     settings = deployment["deployment_config"]
     options = settings.get("ray_actor_options") or {}
     resources = {"CPU": options.get("num_cpus", 1), "GPU": options.get("num_gpus") or 0}
@@ -199,7 +208,7 @@ def _need(deployment: Details, config: ModelConfig) -> Need:
     labels = dict(options.get("label_selector") or {})
     if accelerator := options.get("accelerator_type"):
         labels[ACCELERATOR_LABEL] = accelerator
-    return Need({name: n for name, n in resources.items() if n}, labels)
+    return Requirements({name: n for name, n in resources.items() if n}, labels)
 
 
 def cause(message: str) -> str:

@@ -10,25 +10,25 @@ from serve_app.api.status.document import (
     Status,
     Totals,
 )
-from serve_app.cluster.state.views import Fleet, ModelView, Node, ReplicaView
+from serve_app.cluster.state.views import ClusterState, ModelView, Node, ReplicaView
 
 
-def status_of(fleet: Fleet) -> Status:
+def status_of(cluster: ClusterState) -> Status:
     return Status(
-        models=tuple(_model(view, fleet) for _, view in sorted(fleet.models.items())),
+        models=tuple(_model(view, cluster) for _, view in sorted(cluster.models.items())),
         ingresses=tuple(
             IngressStatus(name=name, running_replicas=sum(r.running for r in replicas))
-            for name, replicas in sorted(fleet.ingresses.items())
+            for name, replicas in sorted(cluster.ingresses.items())
         ),
-        nodes=tuple(_node(node) for node in sorted(fleet.nodes, key=lambda node: node.id)),
+        nodes=tuple(_node(node) for node in sorted(cluster.nodes, key=lambda node: node.id)),
     )
 
 
-def _model(view: ModelView, fleet: Fleet) -> ModelStatus:
+def _model(view: ModelView, cluster: ClusterState) -> ModelStatus:
     model = view.model
     usage = {
         ingress: traffic.models[view.name]
-        for ingress, traffic in fleet.traffic.items()
+        for ingress, traffic in cluster.traffic.items()
         if view.name in traffic.models
     }
     return ModelStatus(
@@ -41,7 +41,7 @@ def _model(view: ModelView, fleet: Fleet) -> ModelStatus:
         context=view.facts.context if view.facts else view.config.context,
         running_replicas=model.replicas,
         slots=model.replicas * view.config.slots,
-        busy_slots=sum(r.card.busy for r in view.running if r.card),
+        busy_slots=sum(r.report.busy for r in view.running if r.report),
         in_flight=sum(each.in_flight for each in usage.values()),
         totals={
             ingress: Totals(requests=each.requests, generated_tokens=each.generated_tokens)
@@ -52,28 +52,28 @@ def _model(view: ModelView, fleet: Fleet) -> ModelStatus:
 
 
 def _replica(view: ReplicaView) -> ReplicaStatus:
-    card, state = view.card, _state(view)
-    if card is None:
+    report, state = view.report, _state(view)
+    if report is None:
         return ReplicaStatus(id=view.id, state=state, node_id=view.node)
     return ReplicaStatus(
         id=view.id,
         state=state,
-        reason=card.reason,
+        reason=report.reason,
         outdated=view.outdated,
         node_id=view.node,
-        busy_slots=card.busy,
-        starts=card.starts,
-        wakes=card.wakes,
-        restarts=card.restarts,
-        processes=tuple(Process.model_validate(member.model_dump()) for member in card.members),
+        busy_slots=report.busy,
+        starts=report.starts,
+        wakes=report.wakes,
+        restarts=report.restarts,
+        processes=tuple(Process.model_validate(member.model_dump()) for member in report.members),
     )
 
 
 def _state(view: ReplicaView) -> str:
     if view.stopping:
         return "draining"
-    if view.card:
-        return view.card.state
+    if view.report:
+        return view.report.state
     if view.running:
         return "ready"
     return "starting" if view.node else "pending"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from serve_app.api.backend import ModelInfo, State
-from serve_app.cluster.state.records import Cap, Card, Traffic
+from serve_app.cluster.state.records import ReplicaCap, ReplicaReport, Traffic
 from serve_app.config.model import ModelConfig
 from serve_app.engine.calls import Facts
 
@@ -22,7 +22,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Need:
+class Requirements:
     """What one replica takes from its node."""
 
     resources: Mapping[str, float]
@@ -30,7 +30,7 @@ class Need:
     nodes: int = 1
 
     @classmethod
-    def of(cls, config: ModelConfig) -> "Need":
+    def of(cls, config: ModelConfig) -> "Requirements":
         resources = {"CPU": config.cpus} | ({"GPU": config.gpus} if config.gpus else {})
         accelerator = config.accelerator_type
         return cls(
@@ -40,10 +40,10 @@ class Need:
         )
 
     @property
-    def further(self) -> "Need":
+    def further(self) -> "Requirements":
         """What it takes from each node after the first."""
         labels = {k: v for k, v in self.labels.items() if k == ACCELERATOR_LABEL}
-        return Need(self.resources, labels)
+        return Requirements(self.resources, labels)
 
     def suits(self, node: Node) -> bool:
         labelled = all(_matches(node.labels.get(k), v) for k, v in self.labels.items())
@@ -73,13 +73,16 @@ class ReplicaView:
     node: str | None = None
     """None until Ray has found it room and started its process."""
     actor: str | None = None
-    card: Card | None = None
+    report: ReplicaReport | None = None
     age_s: float = 0.0
 
     @property
     def nodes(self) -> set[str | None]:
         """Its own node, and those of its members."""
-        return {self.node, *(member.node_id for member in (self.card.members if self.card else ()))}
+        return {
+            self.node,
+            *(member.node_id for member in (self.report.members if self.report else ())),
+        }
 
 
 @dataclass(frozen=True)
@@ -87,20 +90,20 @@ class ModelView:
     name: str
     config: ModelConfig
     digest: str
-    need: Need
+    need: Requirements
     replicas: tuple[ReplicaView, ...] = ()
     facts: Facts | None = None
     target: int | None = None
-    floor: int = 0
+    min_replicas: int = 0
     """The fewest replicas that it may be asked to keep."""
-    yields: bool = True
+    evictable: bool = True
     """Whether it runs Drover's policy, which obeys caps."""
     listed: bool = True
     """False while Serve shows no deployments for it."""
     failure: str = ""
     """Why Serve itself gave up on it."""
     unplaceable: str = ""
-    cap: Cap | None = None
+    cap: ReplicaCap | None = None
     created: int = 0
     worker_env: str = ""
     """Its replicas can start in a spare worker whose environment has this digest."""
@@ -120,7 +123,7 @@ class ModelView:
     @cached_property
     def unready(self) -> dict[str, str]:
         """The running replicas that can't start a call at once, and why."""
-        states = {r.id: r.card.state for r in self.running if r.card}
+        states = {r.id: r.report.state for r in self.running if r.report}
         return {
             r: "asleep" if s in ("asleep", "starting") else "restarting"
             for r, s in states.items()
@@ -135,7 +138,7 @@ class ModelView:
     @property
     def at_zero(self) -> bool:
         """It has no replica only because nothing has asked for one."""
-        return self.listed and not (self.replicas or self.floor or self.held or self.failure)
+        return self.listed and not (self.replicas or self.min_replicas or self.held or self.failure)
 
     @property
     def held(self) -> bool:
@@ -150,15 +153,15 @@ class ModelView:
         )
 
     def _state(self) -> tuple[State, str]:
-        failed = [r.card for r in self.placed if r.card and r.card.state == "failed"]
+        failed = [r.report for r in self.placed if r.report and r.report.state == "failed"]
         trouble = (failed[0].reason or "no reason was given") if failed else self.failure
-        serving = {r.card.state if r.card else "ready" for r in self.running} - {"failed"}
+        serving = {r.report.state if r.report else "ready" for r in self.running} - {"failed"}
         if serving:
             if "ready" in serving or "asleep" not in serving:
                 return "ready", trouble or self.unplaceable
             return "asleep", trouble or "the next request wakes it"
-        if loading := [r for r in self.placed if not r.card or r.card.state != "failed"]:
-            return "starting", loading[0].card.reason if loading[0].card else ""
+        if loading := [r for r in self.placed if not r.report or r.report.state != "failed"]:
+            return "starting", loading[0].report.reason if loading[0].report else ""
         if trouble:
             return "failed", trouble
         if self.unplaceable or any(r.age_s > _PROCESS_START_S for r in self.pending):
@@ -167,13 +170,13 @@ class ModelView:
             return "idle", f"it gave its place to {self.cap.claimant}"
         return (
             ("starting", "")
-            if self.floor or self.pending
+            if self.min_replicas or self.pending
             else ("idle", "the next request starts it")
         )
 
 
 @dataclass(frozen=True)
-class Fleet:
+class ClusterState:
     models: Mapping[str, ModelView] = field(default_factory=dict)
     nodes: tuple[Node, ...] = ()
     host: str = ""
@@ -181,7 +184,7 @@ class Fleet:
     ingresses: Mapping[str, tuple[ReplicaView, ...]] = field(default_factory=dict)
     """By application."""
     traffic: Mapping[str, Traffic] = field(default_factory=dict)
-    litter: tuple[str, ...] = ()
+    stale_keys: tuple[str, ...] = ()
     """Board keys that belong to nothing alive."""
     actors: frozenset[str] = frozenset()
     """The actor of every model replica, those of deleted models that still drain included."""
@@ -196,11 +199,11 @@ class Fleet:
         )
 
 
-def unplaceable(need: Need, nodes: tuple[Node, ...]) -> str:
+def unplaceable(need: Requirements, nodes: tuple[Node, ...]) -> str:
     if not any(need.suits(node) for node in nodes):
         most = {r: max((n.total.get(r, 0) for n in nodes), default=0) for r in need.resources}
         return (
-            f"no node has {need}; the most on any node is {Need(most)}. "
+            f"no node has {need}; the most on any node is {Requirements(most)}. "
             "Lower `cpus` or `gpus`, check `node_labels` and `accelerator_type`, or add such a node"
         )
     large = sum(need.further.suits(node) for node in nodes)
@@ -212,15 +215,17 @@ def unplaceable(need: Need, nodes: tuple[Node, ...]) -> str:
     return ""
 
 
-def overbooked(fleet: Fleet) -> str:
+def overbooked(cluster: ClusterState) -> str:
     """Why the models' minimums can't all run, if their sum is more than the cluster has."""
     for resource in ("CPU", "GPU"):
         asked = {
-            model.name: model.floor * model.need.nodes * model.need.resources.get(resource, 0)
-            for model in fleet.models.values()
+            model.name: model.min_replicas
+            * model.need.nodes
+            * model.need.resources.get(resource, 0)
+            for model in cluster.models.values()
             if model.listed and not model.unplaceable
         }
-        total = sum(node.total.get(resource, 0) for node in fleet.nodes)
+        total = sum(node.total.get(resource, 0) for node in cluster.nodes)
         if sum(asked.values()) > total + 1e-6:
             shares = ", ".join(f"{name} {amount:g}" for name, amount in asked.items() if amount)
             return (

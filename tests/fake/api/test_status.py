@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support.api_clients import error_of
-from tests.support.fleets import showing, varied
+from tests.support.cluster_states import showing, varied
 from tests.support.scripted_backend import ScriptedBackend
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-import serve_app.cluster
+import serve_app.cluster.launcher
 from serve_app.cli import fetch
 from serve_app.cli.pull import pull
 from serve_app.config.file import from_apps, load
@@ -16,11 +16,11 @@ def test_the_name_that_nodes_report_holds_no_credentials(monkeypatch):
     url, sent = "https://me:SECRET@models.test/m.gguf?sig=SECRET", {}
     prepared = SimpleNamespace(weights=Path("m.gguf"), release=lambda: None)
     fetching = SimpleNamespace(fetch=lambda config, **_: prepared)
-    spread = SimpleNamespace(prepare_on_nodes=lambda models, **_: sent.update(models))
+    prefetch = SimpleNamespace(prepare_on_nodes=lambda models, **_: sent.update(models))
     deploy = SimpleNamespace(connect=lambda address: None)
     monkeypatch.setitem(sys.modules, "serve_app.cli.fetch", fetching)
-    monkeypatch.setitem(sys.modules, "serve_app.cluster.launcher.prefetch", spread)
-    monkeypatch.setattr(serve_app.cluster, "deploy", deploy, raising=False)
+    monkeypatch.setitem(sys.modules, "serve_app.cluster.launcher.prefetch", prefetch)
+    monkeypatch.setattr(serve_app.cluster.launcher, "deploy", deploy, raising=False)
     pull(url, stage=True)
     assert {name: model.source for name, model in sent.items()} == {
         "https://models.test/m.gguf": url

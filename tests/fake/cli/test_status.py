@@ -12,9 +12,9 @@ from serve_app.cli import status as command
 from serve_app.cluster.launcher import deploy
 from serve_app.cluster.launcher.deploy import connect
 from serve_app.cluster.state import discovery
-from serve_app.cluster.state.views import Fleet
+from serve_app.cluster.state.views import ClusterState
 from serve_app.errors import ConfigError, DroverError
-from tests.support.fleets import fleet, showing, traffic, varied, view
+from tests.support.cluster_states import cluster_of, showing, traffic, varied, view
 from tests.support.scripted_backend import ScriptedBackend
 
 
@@ -28,16 +28,16 @@ def status(*words):
 
 @pytest.fixture(autouse=True)
 def ray(monkeypatch):
-    ray = SimpleNamespace(addresses=[], fleet=varied())
+    ray = SimpleNamespace(addresses=[], cluster=varied())
 
-    def look(timeout_s):
-        if isinstance(ray.fleet, Exception):
-            raise ray.fleet
-        return ray.fleet
+    def read_state(timeout_s):
+        if isinstance(ray.cluster, Exception):
+            raise ray.cluster
+        return ray.cluster
 
     monkeypatch.setattr(deploy, "connect", ray.addresses.append)
     monkeypatch.setattr(deploy, "disconnect", lambda: None)
-    monkeypatch.setattr(discovery, "look", look)
+    monkeypatch.setattr(discovery, "read_state", read_state)
     return ray
 
 
@@ -98,7 +98,7 @@ def test_a_dead_address_fails_at_once(option, closed_port, ray, monkeypatch):
 
 
 def test_ray_without_drover_is_an_error(ray):
-    ray.fleet = Fleet()
+    ray.cluster = ClusterState()
     with pytest.raises(DroverError, match="Ray is running, but Drover is not"):
         status()
 
@@ -117,13 +117,13 @@ def test_no_ray_is_an_error(monkeypatch):
 @pytest.fixture
 def outage(ray, monkeypatch):
     """Each pause moves on: a reading, an outage, a reading two seconds later, then Ctrl-C."""
-    first, last = (fleet(view("m"), traffic=traffic("m", i=(0, 0, n))) for n in (100, 150))
-    ray.fleet, steps = first, [ConnectionError("the controller is gone"), last]
+    first, last = (cluster_of(view("m"), traffic=traffic("m", i=(0, 0, n))) for n in (100, 150))
+    ray.cluster, steps = first, [ConnectionError("the controller is gone"), last]
 
     def sleep(seconds):
         if not steps:
             raise KeyboardInterrupt
-        ray.fleet = steps.pop(0)
+        ray.cluster = steps.pop(0)
 
     clock = SimpleNamespace(sleep=sleep, monotonic=lambda: -len(steps))
     monkeypatch.setattr(command, "time", clock)

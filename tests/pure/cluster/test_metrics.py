@@ -7,7 +7,7 @@ from ray.util import metrics as ray_metrics
 
 from serve_app.api.record import RequestRecord
 from serve_app.cluster.deployments.metrics import EngineMetrics, RequestMetrics
-from serve_app.cluster.state.records import Card
+from serve_app.cluster.state.records import ReplicaReport
 from tests.support import monitoring
 from tests.support.monitoring import total
 
@@ -37,9 +37,9 @@ def samples():
     requests.observe(RequestRecord("1", "/", **CHAT, queued_s=0.2, first_token_s=1, duration_s=1.3))
     requests.observe(RequestRecord("2", "/", model="n", status=503, failovers=2))
     requests.observe(RequestRecord("3", "/", status=401))
-    calm.observe(Card(digest="d", state="ready", busy=3, starts=1))
+    calm.observe(ReplicaReport(digest="d", state="ready", busy=3, starts=1))
     for restarts in (1, 1, 3):
-        shaky.observe(Card(digest="d", state="failed", restarts=restarts))
+        shaky.observe(ReplicaReport(digest="d", state="failed", restarts=restarts))
     return monitoring.samples_in(generate_latest().decode())
 
 

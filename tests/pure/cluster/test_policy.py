@@ -3,14 +3,14 @@ import math
 import pytest
 
 from serve_app.cluster.scaling.autoscaling import POLICY, ingress_scaling, model_scaling
-from serve_app.cluster.scaling.policy import Pace, capped
+from serve_app.cluster.scaling.policy import ScalingDelays, capped
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ConfigError
 
 
 def run(target, wishes, idle_s=math.inf):
     """The target after each second, with delays of 2 s up, 5 s down and 10 s to zero."""
-    pace, targets = Pace(2, 5, 10), []
+    pace, targets = ScalingDelays(2, 5, 10), []
     for now, wanted in enumerate(wishes):
         target = pace.step(now, target, wanted, lambda: idle_s)
         targets.append(target)

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from serve_app.cluster.routing.ranking import Candidate, Holders, choose
+from serve_app.cluster.routing.ranking import Candidate, PrefixIndex, choose
 
 REPLICAS = ["a", "b", "c", "d"]
 
@@ -18,7 +18,7 @@ def test_a_conversation_stays_while_its_replica_has_a_free_slot():
 
 
 def test_a_popular_system_prompt_spreads_evenly():
-    holders, loads = Holders(), Counter()
+    holders, loads = PrefixIndex(), Counter()
     for number in range(12):
         prefixes = ("system", f"question {number}")
         liked = holders.prefer(REPLICAS, prefixes, prefixes[-1])
@@ -29,7 +29,7 @@ def test_a_popular_system_prompt_spreads_evenly():
 
 
 def test_a_shared_prefix_is_followed_when_that_costs_nothing():
-    holders = Holders()
+    holders = PrefixIndex()
     holders.note(("system", "one"), "one", "c")
     assert holders.prefer(REPLICAS, ("system", "two"), "two").order[0] == "c"
 
@@ -52,7 +52,7 @@ def test_failed_replicas_are_a_last_resort():
 
 @pytest.mark.parametrize("opening", [("s", "q1"), ("q1",)])
 def test_a_follow_up_goes_where_its_last_turn_went(opening):
-    holders = Holders()
+    holders = PrefixIndex()
     elsewhere = holders.prefer(REPLICAS, (), "opening").order[-1]
     holders.note(opening, "opening", elsewhere)
     liked = holders.prefer(REPLICAS, (*opening, "a1", "q2"), "opening")
@@ -60,7 +60,7 @@ def test_a_follow_up_goes_where_its_last_turn_went(opening):
 
 
 def test_another_ingress_finds_the_conversation_without_being_told():
-    first, second = Holders(), Holders()
+    first, second = PrefixIndex(), PrefixIndex()
     first.note(("s", "someone else"), "someone else", "a")
     second.note(("s", "someone else"), "someone else", "b")
     for number in range(50):
@@ -71,7 +71,7 @@ def test_another_ingress_finds_the_conversation_without_being_told():
 
 def test_a_new_replica_takes_only_its_share():
     def home(replicas):
-        return [Holders().prefer(replicas, (), f"key {n}").order[0] for n in range(1000)]
+        return [PrefixIndex().prefer(replicas, (), f"key {n}").order[0] for n in range(1000)]
 
     moved = [
         new for old, new in zip(home(REPLICAS), home([*REPLICAS, "e"]), strict=True) if old != new
@@ -80,7 +80,7 @@ def test_a_new_replica_takes_only_its_share():
 
 
 def test_old_prefixes_are_forgotten():
-    holders = Holders(size=2)
+    holders = PrefixIndex(size=2)
     unlikely = holders.prefer(REPLICAS, (), "x").order[-1]
     for prefix in ("one", "two", "three"):
         holders.note((prefix,), prefix, unlikely)

@@ -3,8 +3,8 @@ from dataclasses import replace
 from serve_app.api.status.document import Status
 from serve_app.cli.status_table import Rates, table
 from serve_app.cluster.state.status import status_of
-from serve_app.cluster.state.views import Fleet, ReplicaView
-from tests.support.fleets import CPU, fleet, replica, traffic, varied, view
+from serve_app.cluster.state.views import ClusterState, ReplicaView
+from tests.support.cluster_states import CPU, cluster_of, replica, traffic, varied, view
 
 
 def rows(status, rates=None):
@@ -30,7 +30,7 @@ def test_load_adds_up_over_replicas_and_ingresses():
 
 def test_replicas_that_come_and_go_are_listed_and_have_no_slots():
     leaving = replace(replica("c", CPU, busy=2), running=False, stopping=True, outdated=True)
-    status = status_of(fleet(view("m", ReplicaView("a"), ReplicaView("b", node="n"), leaving)))
+    status = status_of(cluster_of(view("m", ReplicaView("a"), ReplicaView("b", node="n"), leaving)))
     (model,) = status.models
     assert [r.state for r in model.replicas] == ["pending", "starting", "draining"]
     assert (model.slots, model.busy_slots, model.replicas[2].busy_slots) == (0, 0, 2)
@@ -60,13 +60,15 @@ def test_the_table_shows_every_process_and_reason():
 
 
 def test_the_table_says_what_is_missing():
-    assert rows(status_of(Fleet())) == ["No models."]
+    assert rows(status_of(ClusterState())) == ["No models."]
     assert "No ingress is running" in rows(status_of(replace(varied(), ingresses={})))[-1]
 
 
 def test_text_cannot_steer_the_terminal():
     text = "[red]\x1b[2J\x9b"
-    shown = table(status_of(fleet(view(text, replica("r", state="failed", reason=text))))).plain
+    shown = table(
+        status_of(cluster_of(view(text, replica("r", state="failed", reason=text))))
+    ).plain
     assert shown.replace("\n", "").isprintable()
     assert shown.count(r"[red]\x1b[2J\x9b") == 4
 
@@ -76,7 +78,7 @@ def test_rates_survive_ingresses_that_come_go_and_lag():
 
     def at(now, **tokens):
         usage = traffic("m", **{name: (0, 0, count) for name, count in tokens.items()})
-        return rates.update(status_of(fleet(view("m"), traffic=usage)), now).get("m")
+        return rates.update(status_of(cluster_of(view("m"), traffic=usage)), now).get("m")
 
     assert at(0, a=5000, b=9000) is None
     assert at(1, a=5010, b=9010) == 20

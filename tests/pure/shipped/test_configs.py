@@ -7,7 +7,7 @@ import pytest
 from ray.serve.schema import ServeDeploySchema
 
 from serve_app.cli.review import review
-from serve_app.cluster.state.views import Need, Node
+from serve_app.cluster.state.views import Node, Requirements
 from serve_app.config.file import load
 from tests.support.configs import FOLDER, KUBERAY, manifests
 
@@ -54,7 +54,7 @@ def test_the_single_machine_configs_fit_what_they_promise():
 
 def test_each_model_has_one_worker_group_and_none_fits_the_head():
     models = load(KUBERAY).models
-    homes = {n: [g for g in GROUPS if Need.of(m).suits(node(g))] for n, m in models.items()}
+    homes = {n: [g for g in GROUPS if Requirements.of(m).suits(node(g))] for n, m in models.items()}
     assert homes == {"chat": ["gpu"], "embed": ["cpu"]}
     assert GROUPS["gpu"]["maxReplicas"] > models["chat"].autoscaling["max_replicas"]
     assert CLUSTER["rayVersion"] == version("ray")

@@ -41,7 +41,7 @@ def served(replica_ids):
     """Which of these ingress replicas report having served `chat`."""
     return {
         replica
-        for owner, report in discovery.look(30).traffic.items()
+        for owner, report in discovery.read_state(30).traffic.items()
         for replica in replica_ids
         if replica in owner and "chat" in report.models and report.models["chat"].requests
     }
@@ -51,7 +51,7 @@ def served(replica_ids):
 def test_two_ingress_replicas_on_two_nodes_serve_its_models(deployed):
     replicas = {replica["replica_id"]: replica for replica in ingress_replicas(deployed, 2)}
     assert len({replica["node_id"] for replica in replicas.values()}) == 2
-    (member,) = deployed.ready("chat").running[0].card.members
+    (member,) = deployed.ready("chat").running[0].report.members
     assert len(member.gpus) == 1
     deployed.ready("embed")
     reply = deployed.clients("embed").post("/v1/embeddings", input="Hello")

@@ -37,7 +37,7 @@ def test_models_on_one_node_get_disjoint_cores_and_a_dead_replica_frees_its_own(
 
 
 def test_a_node_with_more_ray_cpus_than_cores_limits_threads_and_does_not_pin(shared):
-    (member,) = shared.view("smollm2").running[0].card.members
+    (member,) = shared.view("smollm2").running[0].report.members
     assert (member.threads, member.cores) == (1, None)
     assert os.sched_getaffinity(member.pid) == os.sched_getaffinity(0)
 

@@ -12,9 +12,9 @@ from tests.support.api_clients import CHAT, TEXT, error_of, user
 from tests.support.waiting import until
 
 
-def card(cluster):
+def report(cluster):
     (replica,) = cluster.view("smollm2").running
-    return replica.card
+    return replica.report
 
 
 def test_routes_by_model_and_alias(shared):
@@ -64,7 +64,7 @@ def test_clients_that_leave_stop_their_generation(shared, stream):
     headers = {"authorization": f"Bearer {shared.key}", "content-type": "application/json"}
 
     def load():
-        now = card(shared)
+        now = report(shared)
         return now.busy, now.queued, shared.in_flight("smollm2")
 
     # No client leaves before all have arrived, since the first to go would change the counts.
@@ -74,5 +74,5 @@ def test_clients_that_leave_stop_their_generation(shared, stream):
             client.request("POST", TEXT, json.dumps(body | {"stream": stream}), headers)
         # Four hold the slots, six wait in the replica, and the others in Serve's router.
         until(lambda: load() == (4, 6, 13), 10, what=load)
-    until(lambda: card(shared).busy == card(shared).queued == 0, 8)
+    until(lambda: report(shared).busy == report(shared).queued == 0, 8)
     until(lambda: shared.in_flight("smollm2") == 0, 5)

@@ -14,8 +14,12 @@ def serving(cluster, condition=lambda replica: True):
     """The replica, once every member has a live process."""
 
     def whole(view):
-        card = view.running[0].card if len(view.running) == 1 else None
-        ready = card and card.state == "ready" and all(m.pid and alive(m.pid) for m in card.members)
+        report = view.running[0].report if len(view.running) == 1 else None
+        ready = (
+            report
+            and report.state == "ready"
+            and all(m.pid and alive(m.pid) for m in report.members)
+        )
         return ready and condition(view.running[0])
 
     return cluster.wait("wide", whole).running[0]
@@ -38,7 +42,7 @@ def test_a_model_spans_three_nodes_and_survives_its_members(cluster, chat_gguf):
         replica = serving(cluster)
         assert replica.node == cluster.view("smollm2").running[0].node
         assert "Paris" in answer(cluster)
-        first, *members = processes = [psutil.Process(m.pid) for m in replica.card.members]
+        first, *members = processes = [psutil.Process(m.pid) for m in replica.report.members]
         assert len({process.environ()["RAY_RAYLET_PID"] for process in processes}) == 3
         weights = chat_gguf.stat().st_size
         assert str(chat_gguf.resolve()) not in {item.path for item in first.memory_maps()}
@@ -49,18 +53,18 @@ def test_a_model_spans_three_nodes_and_survives_its_members(cluster, chat_gguf):
         # A member's process is lost: the same replica starts the whole group again.
         with midstream(cluster, "wide", 64):
             members[0].kill()
-        again = serving(cluster, lambda now: now.card.restarts == 1)
+        again = serving(cluster, lambda now: now.report.restarts == 1)
         assert again.id == replica.id
         assert not any(alive(process.pid) for process in processes)
 
         # Its actor is lost: Serve replaces the replica.
-        pids = [member.pid for member in again.card.members]
+        pids = [member.pid for member in again.report.members]
         os.kill(psutil.Process(pids[2]).ppid(), signal.SIGKILL)
         replaced = serving(cluster, lambda now: now.id != replica.id)
         assert not any(map(alive, pids))
         assert "Paris" in answer(cluster)
 
-        pids = [member.pid for member in replaced.card.members]
+        pids = [member.pid for member in replaced.report.members]
         actors = [psutil.Process(pid).ppid() for pid in pids]
         cluster.drop("wide")
         until(lambda: not any(map(alive, pids + actors)))

@@ -16,7 +16,7 @@ def test_replicas_on_two_nodes_share_a_download_and_keep_their_conversations(
         view = cluster.ready("pair", 2)
         assert hub.downloads["team/tiny/tiny-Q8_0.gguf"] == 1
     assert len({replica.node for replica in view.running}) == 2
-    assert [key for key in cluster.notices().keys if key.startswith(f"pin/pair/{view.digest}/")]
+    assert [key for key in cluster.stored().keys if key.startswith(f"pin/pair/{view.digest}/")]
 
     clients = cluster.clients("pair")
     histories = [user(f"Topic {n}. Tell me about the number {n}.") for n in range(12)]

@@ -27,7 +27,7 @@ def test_with_room_the_replacement_warms_first_and_a_bad_update_changes_nothing(
         assert cluster.view("beta").running, "the old replica stopped before the new one served"
         until(lambda: served[-1] != old.id)
     until(lambda: cluster.listed()["beta"]["context_length"] == 512)
-    until(lambda: not alive(old.card.members[0].pid))
+    until(lambda: not alive(old.report.members[0].pid))
 
     with midstream(cluster, "beta", 300):
         cluster.drop("beta")
@@ -43,8 +43,8 @@ def test_without_room_the_old_replica_drains_and_requests_queue(cluster, fake_en
         with midstream(cluster, "tight", 120, word="FAKE:hold") as seen:
             cluster.put(model_app("tight", context=512, **whole))
             cluster.wait("tight", lambda view: any(r.stopping for r in view.replicas))
-            assert alive(old.card.members[0].pid)
-            fake_engine.release(old.card.members[0].pid)
+            assert alive(old.report.members[0].pid)
+            fake_engine.release(old.report.members[0].pid)
         until(lambda: served[-1] != old.id)
     assert seen.stream.text() == counted(120)
 

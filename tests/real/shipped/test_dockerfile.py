@@ -76,7 +76,7 @@ def test_its_steps_install_a_compiled_drover_that_finds_the_engine_in_app(tmp_pa
         "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this one backwards.
     }
     home, site, env = build(tmp_path, env)
-    assert any(site.glob("serve_app/cluster/__pycache__/replica.*.pyc"))
+    assert any(site.glob("serve_app/cluster/deployments/__pycache__/replica.*.pyc"))
 
     def run(*command):
         done = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)

@@ -7,11 +7,11 @@ import pytest
 from playwright.sync_api import expect
 from starlette.routing import Mount, Router
 
-from serve_app.cluster.state.records import Member
+from serve_app.cluster.state.records import EngineProcess
 from serve_app.errors import Unavailable
 from tests.support.api_clients import user
 from tests.support.browser import chromium
-from tests.support.fleets import fleet, replica, showing, traffic, varied, view
+from tests.support.cluster_states import cluster_of, replica, showing, traffic, varied, view
 from tests.support.local_api import EngineBackend
 from tests.support.scripted_backend import TEXT, Raw, ScriptedBackend, model
 from tests.support.waiting import soon
@@ -49,7 +49,7 @@ def say(page, text):
     return page.locator(".turn.assistant").last
 
 
-def card(page, name):
+def report(page, name):
     return page.locator(f'.model[data-name="{name}"]')
 
 
@@ -59,16 +59,16 @@ def test_it_shows_the_fleet_live_and_wakes_nothing(page, api):
     page.goto(f"{api.url}/ui")
     states = ["failed", "ready", "asleep", "waiting", "starting", "idle"]
     expect(page.locator(".model .top .state")).to_have_text(states)
-    expect(card(page, "large").locator(".reason")).to_have_text("no node has 8 GPU")
+    expect(report(page, "large").locator(".reason")).to_have_text("no node has 8 GPU")
     cpu, gpu = "10.0.0.1b1004 threads · cores 0-2,5", "10.0.0.2b100GPU 0,1 · 1 thread"
     rows = [f"r1ready3{cpu}", f"r2ready1{cpu}", gpu]
-    expect(card(page, "chat").locator("tbody tr")).to_have_text(rows)
+    expect(report(page, "chat").locator("tbody tr")).to_have_text(rows)
     expect(page.locator(".chart strong")).to_have_text(["5", "3", "0"])
     expect(page.locator("#chat-model")).to_have_value("chat")
     expect(page.locator("option", has_text="embed")).to_have_count(0)
 
-    card(page, "broken").locator(".reason").select_text()
-    api.fleet = replace(api.fleet, traffic=traffic("chat", i1=(9, 11, 1100)))
+    report(page, "broken").locator(".reason").select_text()
+    api.cluster = replace(api.cluster, traffic=traffic("chat", i1=(9, 11, 1100)))
     expect(page.locator("#chart-load strong")).to_have_text("9")
     assert 0 < float(page.locator("#chart-speed strong").inner_text()) <= 100
     assert page.locator("#chart-speed .line.hue-1").bounding_box()["height"] > 20
@@ -120,8 +120,8 @@ def test_under_a_prefix_it_asks_for_the_key_and_can_forget_it(page, monkeypatch)
 
 
 def test_names_reasons_and_replies_stay_text(page):
-    member = Member(node=MARKUP, build=MARKUP, gpus=(MARKUP,))
-    shown = fleet(view(MARKUP, replica(MARKUP, member, state="failed", reason=MARKUP)))
+    member = EngineProcess(node=MARKUP, build=MARKUP, gpus=(MARKUP,))
+    shown = cluster_of(view(MARKUP, replica(MARKUP, member, state="failed", reason=MARKUP)))
     with showing(ScriptedBackend(model(MARKUP)), shown) as api:
         api.backend.script = [("reasoning_content", MARKUP), ("content", MARKUP)]
         page.goto(f"{api.url}/ui")
@@ -157,7 +157,7 @@ def test_it_says_when_the_service_is_gone_and_recovers(page, api):
     page.context.set_offline(True)
     expect(page.locator("#trouble")).to_contain_text("does not answer. This is how it was at")
     expect(page.locator(".model")).to_have_count(6)
-    api.fleet = fleet()
+    api.cluster = cluster_of()
     page.context.set_offline(False)
     expect(page.locator("#models")).to_have_text("There are no models to show.")
     expect(page.locator("#trouble")).to_be_hidden()

@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.cluster.scaling.eviction import Demand, make_room, to_retire, wants_room
-from serve_app.cluster.state.records import Card, Member
+from serve_app.cluster.scaling.eviction import Demand, lacks_resources, plan_eviction, to_retire
+from serve_app.cluster.state.records import EngineProcess, ReplicaReport
 from serve_app.cluster.state.views import (
-    Fleet,
+    ClusterState,
     ModelView,
-    Need,
     Node,
     ReplicaView,
+    Requirements,
     overbooked,
     unplaceable,
 )
@@ -21,25 +21,25 @@ WAITING = Demand(in_flight=1, pending_s=0.1)
 
 
 def running(node="n", used=0.0, ready=1.0, state="ready", **more):
-    card = Card(digest="d", state=state, last_used=used, ready_at=ready)
-    return ReplicaView(f"r{used}", running=state != "failed", node=node, card=card, **more)
+    report = ReplicaReport(digest="d", state=state, last_used=used, ready_at=ready)
+    return ReplicaView(f"r{used}", running=state != "failed", node=node, report=report, **more)
 
 
 def model(name, *replicas, need=None, **more):
     return ModelView(
-        name, ModelConfig(source="a/b"), "d", Need(need or {"CPU": 2}), replicas, **more
+        name, ModelConfig(source="a/b"), "d", Requirements(need or {"CPU": 2}), replicas, **more
     )
 
 
-def fleet(*models, total=None, available=None):
+def cluster(*models, total=None, available=None):
     node = Node("n", total or {"CPU": 4}, available or {})
-    return Fleet({m.name: m for m in models}, (node,))
+    return ClusterState({m.name: m for m in models}, (node,))
 
 
 def room(*others, want=None, demand=WAITING, demands=None, **node):
     claimant = want or model("new", PENDING)
     demands = {claimant.name: demand} | (demands or {})
-    return make_room(claimant, fleet(claimant, *others, **node), demands, NOW)
+    return plan_eviction(claimant, cluster(claimant, *others, **node), demands, NOW)
 
 
 def test_the_least_recently_used_idle_model_gives_way_at_once():
@@ -53,7 +53,7 @@ def test_as_many_give_way_as_it_takes():
 
 def test_nobody_gives_way_when_that_would_not_be_enough():
     want = model("new", PENDING, need={"CPU": 4})
-    assert room(model("a", running(), floor=1), model("b", running()), want=want) == {}
+    assert room(model("a", running(), min_replicas=1), model("b", running()), want=want) == {}
 
 
 def test_nobody_gives_way_for_a_replica_whose_process_is_merely_starting():
@@ -71,8 +71,8 @@ def test_room_that_is_on_its_way_is_not_taken_twice():
 
 
 def test_min_replicas_and_foreign_policies_are_respected():
-    assert room(model("a", running(), floor=1), model("b", running(), yields=False)) == {}
-    assert room(model("a", running(), running(), floor=1)) == {"a": 1}
+    assert room(model("a", running(), min_replicas=1), model("b", running(), evictable=False)) == {}
+    assert room(model("a", running(), running(), min_replicas=1)) == {"a": 1}
 
 
 @pytest.mark.parametrize(
@@ -113,67 +113,72 @@ def test_parts_of_two_gpus_are_not_room_for_a_larger_part():
 
 
 def test_the_extra_replica_of_an_update_is_not_one_to_spare():
-    updating = model("a", running(outdated=True), running(state="failed"), floor=1, target=1)
+    updating = model("a", running(outdated=True), running(state="failed"), min_replicas=1, target=1)
     assert room(updating, model("c", running(used=5)), total={"CPU": 6}) == {"c": 0}
 
 
 def test_a_load_is_not_undone_because_its_clients_gave_up():
-    loading = ReplicaView("r", node="n", card=Card(digest="d", state="starting"), age_s=900)
+    loading = ReplicaView(
+        "r", node="n", report=ReplicaReport(digest="d", state="starting"), age_s=900
+    )
     patient = {"total": {"CPU": 2}, "demand": replace(WAITING, pending_s=600)}
     assert room(model("a", loading), **patient) == {}
     assert room(model("a", replace(loading, age_s=2000)), **patient) == {"a": 0}
 
 
 def across(*models, nodes="mn"):
-    return Fleet({m.name: m for m in models}, tuple(Node(n, {"CPU": 2}, {}) for n in nodes))
+    return ClusterState({m.name: m for m in models}, tuple(Node(n, {"CPU": 2}, {}) for n in nodes))
 
 
 def group(name, *replicas):
-    return replace(model(name, *replicas), need=Need({"CPU": 2}, nodes=2))
+    return replace(model(name, *replicas), need=Requirements({"CPU": 2}, nodes=2))
 
 
 def spanning(**more):
     replica = running("m", **more)
-    members = tuple(Member(node="", node_id=node) for node in "mn")
-    return replace(replica, card=replica.card.model_copy(update={"members": members}))
+    members = tuple(EngineProcess(node="", node_id=node) for node in "mn")
+    return replace(replica, report=replica.report.model_copy(update={"members": members}))
 
 
 def test_a_group_needs_room_on_all_its_nodes():
     want = group("new", PENDING)
-    for idle, expected in ((model("a", running()), {"a": 0}), (model("a", running(), floor=1), {})):
-        assert make_room(want, across(want, idle), {"new": WAITING}, NOW) == expected
+    for idle, expected in (
+        (model("a", running()), {"a": 0}),
+        (model("a", running(), min_replicas=1), {}),
+    ):
+        assert plan_eviction(want, across(want, idle), {"new": WAITING}, NOW) == expected
 
 
 def test_a_group_takes_room_on_all_its_nodes():
     want, idle = model("new", PENDING), group("a", spanning())
-    assert make_room(want, across(want, idle), {"new": WAITING}, NOW) == {"a": 0}
+    assert plan_eviction(want, across(want, idle), {"new": WAITING}, NOW) == {"a": 0}
     updating = group("a", spanning(outdated=True), PENDING)
     assert to_retire(updating, Demand(pending_s=6), across(updating, nodes="lmn"))
     assert not to_retire(updating, Demand(pending_s=6), across(updating, nodes="klmn"))
 
 
 def test_minimums_beyond_the_cluster_are_named():
-    models = [model(name, floor=1) for name in "abc"]
-    assert "need 6 CPU (a 2, b 2, c 2), and the cluster has 4" in overbooked(fleet(*models))
-    assert overbooked(fleet(*models[:2])) == ""
+    models = [model(name, min_replicas=1) for name in "abc"]
+    assert "need 6 CPU (a 2, b 2, c 2), and the cluster has 4" in overbooked(cluster(*models))
+    assert overbooked(cluster(*models[:2])) == ""
 
 
 def test_who_wants_room():
-    assert wants_room(model("a", PENDING), WAITING)
-    assert wants_room(model("a", PENDING, floor=1), Demand())
-    assert not wants_room(model("a", PENDING), Demand())
-    assert not wants_room(model("a", running(), PENDING), Demand(in_flight=4))
-    assert not wants_room(model("a", PENDING, unplaceable="no node"), WAITING)
+    assert lacks_resources(model("a", PENDING), WAITING)
+    assert lacks_resources(model("a", PENDING, min_replicas=1), Demand())
+    assert not lacks_resources(model("a", PENDING), Demand())
+    assert not lacks_resources(model("a", running(), PENDING), Demand(in_flight=4))
+    assert not lacks_resources(model("a", PENDING, unplaceable="no node"), WAITING)
 
 
 def test_an_old_replica_retires_only_when_its_replacement_has_no_room():
     updating = model("a", running(outdated=True), PENDING)
-    tight, roomy = fleet(updating, total={"CPU": 2}), fleet(updating)
+    tight, roomy = cluster(updating, total={"CPU": 2}), cluster(updating)
     assert to_retire(updating, Demand(pending_s=6), tight) == updating.replicas[0]
     assert to_retire(updating, Demand(pending_s=1), tight) is None
     assert to_retire(updating, Demand(pending_s=60), roomy) is None
     assert to_retire(updating, Demand(pending_s=200), roomy) == updating.replicas[0]
-    really_free = fleet(updating, available={"CPU": 2})
+    really_free = cluster(updating, available={"CPU": 2})
     assert to_retire(updating, Demand(pending_s=200), really_free) is None
     assert to_retire(replace(updating, unplaceable="no node"), Demand(pending_s=99), tight) is None
 
@@ -184,5 +189,5 @@ def test_an_old_replica_retires_only_when_its_replacement_has_no_room():
 )
 def test_label_selectors(selector, fits):
     nodes = (Node("n", {"CPU": 1}, {}, {"zone": "a"}),)
-    reason = unplaceable(Need({"CPU": 1}, {"zone": selector}), nodes)
+    reason = unplaceable(Requirements({"CPU": 1}, {"zone": selector}), nodes)
     assert (reason == "") if fits else f"no node has 1 CPU and the label zone={selector}" in reason
