@@ -1,58 +1,41 @@
-"""A pattern's character sets, spelled as classes that match the characters' JSON."""
+"""Sets of characters, and the classes that match them as they are written in a JSON string."""
 
 import sys
 from functools import lru_cache
-from typing import Any
 
-Ranges = list[tuple[int, int]]
-
-_SHORTHANDS: dict[str, Ranges] = {
-    "DIGIT": [(48, 57)],
-    "WORD": [(48, 57), (65, 90), (95, 95), (97, 122)],
-    "SPACE": [(9, 13), (32, 32)],
-}
-_NEED_ESCAPE: Ranges = [(0, 31), (34, 34), (92, 92)]
-_ESCAPES = {9: "t", 10: "n", 13: "r", 34: '"', 92: "\\"}
+Ranges = tuple[tuple[int, int], ...]
+"""The first and last code point of each range. Ranges may overlap and come in any order."""
 
 
-def spell_set(kind: str, value: Any) -> str:
-    """Takes an item of Python's parser. Raises ValueError if it is no set that can be written."""
-    return _one_of(*_characters(kind, value))
-
-
-def _characters(kind: str, value: Any) -> Ranges:
-    if kind == "LITERAL":
-        return [(value, value)]
-    if kind == "RANGE":
-        return [value]
-    if kind == "NOT_LITERAL":
-        return _others([(value, value)])
-    if kind == "ANY":
-        return _others([(10, 10), (13, 13)])
-    if kind == "CATEGORY":
-        ranges = _SHORTHANDS[value.name.rpartition("_")[2]]
-        return _others(ranges) if "_NOT_" in value.name else ranges
-    if kind == "IN":
-        negated = value[0][0].name == "NEGATE"
-        ranges = [span for part, each in value[negated:] for span in _characters(part.name, each)]
-        return _others(ranges) if negated else ranges
-    raise ValueError(kind)
-
-
-def _others(ranges: Ranges) -> Ranges:
+def complement(ranges: Ranges) -> Ranges:
+    """Returns all the other characters, as sorted ranges that do not overlap."""
     gaps, start = [], 0
     for low, high in [*sorted(ranges), (sys.maxunicode + 1, 0)]:
         if low > start:
             gaps.append((start, low - 1))
         start = max(start, high + 1)
-    return gaps
+    return tuple(gaps)
+
+
+EVERYTHING: Ranges = ((0, sys.maxunicode),)
+SHORTHANDS: dict[str, Ranges] = {
+    "d": ((48, 57),),
+    "w": ((48, 57), (65, 90), (95, 95), (97, 122)),
+    "s": ((9, 13), (32, 32)),
+}
+SHORTHANDS |= {letter.upper(): complement(ranges) for letter, ranges in SHORTHANDS.items()}
+
+# JSON must escape control characters, quotes and backslashes. Only these five are ever written.
+_NEED_ESCAPE: Ranges = ((0, 31), (34, 34), (92, 92))
+_ESCAPES = {9: "t", 10: "n", 13: "r", 34: '"', 92: "\\"}
 
 
 @lru_cache(maxsize=256)
-def _one_of(*ranges: tuple[int, int]) -> str:
+def spell_set(ranges: Ranges) -> str:
+    """Raises ValueError if none of the characters can be written."""
     plain = [
         (low, high)
-        for low, high in _others(_others([*ranges]) + _NEED_ESCAPE)
+        for low, high in complement(complement(ranges) + _NEED_ESCAPE)
         if low < 0xD800 or high > 0xDFFF  # UTF-8 has no surrogates.
     ]
     escaped = [
@@ -62,11 +45,11 @@ def _one_of(*ranges: tuple[int, int]) -> str:
     ]
     forms = [_class(plain)] * bool(plain) + [r"[\x5c]" + _class(escaped)] * bool(escaped)
     if not forms:
-        raise ValueError(ranges)
+        raise ValueError("the set has no character that a reply could hold")
     return f"({'|'.join(forms)})" if escaped else forms[0]
 
 
-def _class(ranges: Ranges) -> str:
+def _class(ranges: list[tuple[int, int]]) -> str:
     spans = ("-".join(map(_character, sorted({low, high}))) for low, high in ranges)
     return f"[{''.join(spans)}]"
 

@@ -1,4 +1,4 @@
-"""JSON schemas without what makes an engine hang, refuse its grammar, or quietly run with none."""
+"""Rewrites JSON schemas so that an engine does not hang on them, refuse them or ignore them."""
 
 import math
 import sys
@@ -8,27 +8,27 @@ from serve_app.api.http.body import Json
 from serve_app.api.schemas.patterns import MOST_REPEATS, spelled_out
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-# Anything else may hold schemas, since a `$ref` can point anywhere.
+# These keywords hold plain data. Any other may hold a schema, since a `$ref` can point anywhere.
 _VALUES = ("const", "enum", "default", "examples", "example")
 _COUNTS = {"Length": 1999, "Items": MOST_REPEATS}
 _LIMITS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 _LARGEST_INTEGER = 2**63 - 2
 _ROOT = "whole-schema"
-# Patterns are parsed on the event loop that relays every stream.
+# Parsing blocks the event loop, so one request may have only this many characters of patterns.
 _PATTERN_BUDGET = 50_000
 
 
 class Fitter:
-    """Fits one request's schemas. What it takes out goes into the `description` beside it."""
+    """Rewrites one request's schemas. A rule that it removes is noted in the `description`."""
 
     def __init__(self) -> None:
         self.lost: list[str] = []
-        """What could not be kept, other than upper bounds."""
+        """The rules that were removed, apart from upper bounds that were only too large."""
         self._budget = _PATTERN_BUDGET
         self._recursive = False
 
     def fit(self, schema: Json, *, patterns: bool = True) -> Json:
-        """Without `patterns`, these are only described, as the client spelled them."""
+        """Returns a rewritten copy. If `patterns` is false, they are described but not enforced."""
         self._recursive = False
         fitted: Json = self._fit(schema, patterns)
         if self._recursive and isinstance(definitions := fitted.pop("$defs", {}), dict):
@@ -47,7 +47,7 @@ class Fitter:
             else:
                 fitted[name] = value if name in _VALUES else self._fit(value, patterns)
         if fitted.get("$ref") == "#":
-            # The engines follow only a reference that has a path.
+            # The engines can't follow a bare `#`, so `fit` copies the whole schema into `$defs`.
             fitted["$ref"], self._recursive = f"#/$defs/{_ROOT}", True
         empty = [self._lose(fitted, n) for n in ("enum", "anyOf", "oneOf") if fitted.get(n) == []]
         notes = empty + self._counts(fitted) + self._integers(fitted)
@@ -60,6 +60,7 @@ class Fitter:
         return fitted
 
     def _counts(self, schema: Json) -> list[str]:
+        """Removes length and item limits that are impossible or too large. Returns the notes."""
         notes = []
         for what, largest in _COUNTS.items():
             low, high = f"min{what}", f"max{what}"
@@ -72,14 +73,17 @@ class Fitter:
         return notes
 
     def _integers(self, schema: Json) -> list[str]:
-        """The engines round a limit towards zero, and crash on a range with nothing in it."""
+        """Makes an integer's limits whole and inclusive. Returns a note if no integer meets them.
+
+        The engines round a limit towards zero, and crash on an empty range.
+        """
         kind = schema.get("type")
         if "integer" not in (kind if isinstance(kind, list) else [kind]):
             return []
         given = {name: schema[name] for name in _LIMITS if type(schema.get(name)) in (int, float)}
         lows, highs = [-_LARGEST_INTEGER], [_LARGEST_INTEGER]
         for name, value in given.items():
-            # Older drafts make `minimum` exclusive with a flag beside it.
+            # Older JSON Schema drafts make `minimum` exclusive with a flag beside it.
             strict = name.startswith("ex") or schema.get(f"exclusive{name.title()}") is True
             if name.endswith("inimum"):
                 lows.append(math.floor(value) + 1 if strict else math.ceil(value))
@@ -109,12 +113,16 @@ class Fitter:
         return f"pattern: {pattern}"
 
     def _lose(self, schema: Json, *names: str) -> str:
+        """Removes the keywords, records them in `lost`, and returns the note about them."""
         self.lost.append(", ".join(f"{name}: {schema.pop(name)}" for name in names))
         return self.lost[-1]
 
 
 def _unwrapped(schema: Json) -> Json:
-    """The engines take every `allOf` for an object, and pydantic 1 puts references in one."""
+    """Merges an `allOf` of one schema into its parent.
+
+    Pydantic 1 wraps references that way, and the engines treat every `allOf` as an object.
+    """
     match schema:
         case {"allOf": [dict() as only], **rest} if "properties" not in rest:
             return _unwrapped(only | rest)
