@@ -27,8 +27,6 @@ from serve_app.errors import ConfigError, DroverError, EngineError, EngineLost
 
 _GRACE_S = 3.0
 _VERBOSE = {"-v", "--verbose", "--log-verbose", "-lv", "--verbosity", "--log-verbosity"}
-# llama-server looks for a vanished client only after a whole second without a result for anyone.
-_NOTICE_S = 1.05
 
 
 class Engine:
@@ -55,7 +53,6 @@ class Engine:
             raise EngineError(f"cannot make a folder for the engine: {error}; set TMPDIR") from None
         self.folder = self._scratch.path
         self.client = Client(str(self.folder / SOCKET))
-        self._enforcer: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         """Spawn, wait until the model is loaded, and confirm what was asked for."""
@@ -102,11 +99,6 @@ class Engine:
         self.exchanges.add(exchange)
         return exchange
 
-    def cancel(self, exchange: Exchange) -> None:
-        exchange.abandon()
-        if not exchange.ended and (not self._enforcer or self._enforcer.done()):
-            self._enforcer = asyncio.create_task(self._enforce_cancellation())
-
     async def slot_action(self, slot: int, action: str, name: str) -> tuple[int, bytes]:
         """Save a slot to a file in the engine's folder, or restore it from one."""
         return await self.client.fetch(f"/slots/{slot}?action={action}", {"filename": name})
@@ -126,8 +118,6 @@ class Engine:
 
     async def stop(self, *, gently: bool = True) -> None:
         self.fail("was stopped")
-        if self._enforcer:
-            self._enforcer.cancel()
         for exchange in list(self.exchanges):
             exchange.close()
         try:
@@ -197,18 +187,3 @@ class Engine:
 
     async def _get(self, path: str) -> Any:
         return orjson.loads((await self.client.fetch(path))[1])
-
-    async def _enforce_cancellation(self) -> None:
-        """Beside a running stream the engine would generate an abandoned reply to its end.
-
-        Only a silent second makes it look, so when it has had its chance, it is given one.
-        """
-        while overdue := [exchange for exchange in self.exchanges if exchange.abandoned]:
-            await asyncio.sleep(2 * _NOTICE_S)
-            if all(exchange.ended for exchange in overdue) or not self.process:
-                continue
-            overdue = [exchange for exchange in self.exchanges if exchange.abandoned]
-            if not self.process.frozen():
-                await self.process.pause(_NOTICE_S)
-            for exchange in overdue:
-                exchange.close()

@@ -144,7 +144,7 @@ class Supervisor:
             try:
                 yield Head(await exchange.head(), queued_s), exchange
             finally:
-                serving.engine.cancel(exchange)
+                exchange.abandon()
         finally:
             self._calls -= 1
             self._last_used = time.time()

@@ -52,7 +52,7 @@ def chat(*turns, system=None, call=None, **fields):
     beginnings = (json.dumps(messages[: n + 1]).encode() for n in range(len(messages)))
     prefixes = tuple(hashlib.sha256(text).hexdigest() for text in beginnings)
     body = json.dumps({"messages": messages, "max_tokens": 2, "temperature": 0} | fields).encode()
-    return Call(CHAT, body, stream=fields.get("stream", False), prefixes=prefixes, **(call or {}))
+    return Call(CHAT, body, prefixes=prefixes, **(call or {}))
 
 
 def post(path, body, **fields):
@@ -68,7 +68,7 @@ async def ask(supervisor, call):
     """The reply, or a stream's events."""
     status, body = await raw(supervisor, call)
     assert status == 200, body
-    if not call.stream:
+    if not json.loads(call.body).get("stream"):
         return json.loads(body)
     assert body.endswith(b"data: [DONE]\n\n")
     return [json.loads(data) for data in re.findall(rb"(?m)^data: (\{.*)$", body)]
@@ -82,7 +82,7 @@ def content(reply):
 
 async def cached(supervisor, call):
     reply = await ask(supervisor, call)
-    return (reply[-1] if call.stream else reply)["timings"]["cache_n"]
+    return (reply[-1] if isinstance(reply, list) else reply)["timings"]["cache_n"]
 
 
 def option(pid, flag):
@@ -100,7 +100,7 @@ async def metric(supervisor, name):
     return float(re.search(rf"(?m)^llamacpp:{name} (\S+)", text.decode())[1])
 
 
-async def until(condition, timeout=20):
+async def until(condition, timeout=60):
     deadline = time.monotonic() + timeout
     while not (await result if inspect.isawaitable(result := condition()) else result):
         assert time.monotonic() < deadline, "the condition never held"

@@ -73,14 +73,6 @@ class Process:
             _signal(family, signal.SIGKILL)
         await asyncio.wait([self.exited], timeout=10)
 
-    async def pause(self, seconds: float) -> None:
-        family = self._family()
-        _signal(family, signal.SIGSTOP)
-        try:
-            await asyncio.sleep(seconds)
-        finally:
-            _signal(family, signal.SIGCONT)
-
     def frozen(self) -> bool:
         with suppress(psutil.Error):
             return self._handle.status() == psutil.STATUS_STOPPED

@@ -70,7 +70,11 @@ class Exchange(asyncio.Protocol):
         return data
 
     def abandon(self) -> None:
-        """Tell the engine to stop. The exchange ends when it has taken note."""
+        """Hang up, so that the engine stops working on the request.
+
+        Before the reply has begun, the slot is still in use, so only our side is closed. The
+        exchange then ends when the engine hangs up too, writes any of the body, or is stopped.
+        """
         if self.ended:
             return
         self.abandoned = True

@@ -256,6 +256,17 @@ async def test_a_wedged_engine_is_killed(fake, prompt):
         await until(lambda: gone(pid))
 
 
+async def test_a_call_abandoned_on_a_frozen_engine_still_frees_its_slot(fake):
+    async with running(make_plan(fake, slots=1, stall_timeout_s=1)) as supervisor:
+        child = psutil.Process(supervisor.snapshot().pid)
+        child.suspend()
+        call = spawn(supervisor, chat("hi", stream=True))
+        await until(lambda: counts(supervisor) == (1, 0))
+        call.cancel()
+        await until(lambda: supervisor.snapshot().restarts == 1)
+        assert counts(supervisor) == (0, 0)
+
+
 async def test_impatient_clients_and_tokenizing_do_not_hide_a_stall(fake):
     async with running(make_plan(fake, stall_timeout_s=0.4)) as supervisor:
         deadline = time.monotonic() + 10

@@ -1,6 +1,7 @@
 import logging
 import os
 import threading
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -51,6 +52,20 @@ async def test_a_cut_reply_gives_what_arrived_and_then_fails():
     assert await anext(exchange) == b"hi"
     with pytest.raises(EngineLost):
         await anext(exchange)
+
+
+@pytest.mark.parametrize("notice", ["writes", "hangs up"])
+def test_an_abandoned_exchange_ends_once_the_engine_notices(notice):
+    ends, transport = [], Mock(**{"get_write_buffer_size.return_value": 0})
+    exchange = Exchange(ends.append)
+    exchange.connection_made(transport)
+    exchange.abandon()
+    assert (transport.write_eof.called, exchange.waiting, ends) == (True, True, [])
+    if notice == "writes":
+        exchange.data_received(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n")
+    else:
+        exchange.connection_lost(None)
+    assert (transport.abort.called, ends) == (True, [exchange])
 
 
 def drained(text, **options):

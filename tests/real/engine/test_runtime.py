@@ -70,7 +70,7 @@ async def test_the_contract_that_the_fake_shares(build, chat_gguf, tmp_path):
             assert more.removeprefix("Once upon")
 
         request = {"prompt": "One, two", "max_tokens": 2, "ignore_eos": True, "stream": True}
-        events = await ask(supervisor, post("/v1/completions", request, stream=True))
+        events = await ask(supervisor, post("/v1/completions", request))
         assert events[-1]["object"] == "text_completion"
         assert events[-1]["usage"]["completion_tokens"] == 2
 
@@ -86,25 +86,40 @@ async def test_the_contract_that_the_fake_shares(build, chat_gguf, tmp_path):
         assert {len(reply["tokens"]) for reply in replies} == {2}
 
 
-async def test_leaving_stops_the_work(each_engine, chat_gguf):
-    plan = make_plan(each_engine, chat_gguf, slots=2, context=4096, engine_args="-b 64")
+async def test_a_call_cancelled_during_its_prompt_stops_the_prompt(each_engine, chat_gguf):
+    plan = make_plan(each_engine, chat_gguf, slots=1, context=4096, engine_args="-b 64")
     async with running(plan) as supervisor:
-
-        async def leave(call, others):
-            task = asyncio.create_task(raw(supervisor, call))
-            await until_working(supervisor, others + 1)
-            task.cancel()
-            await until(lambda: supervisor.snapshot().busy == others)
-            await until_working(supervisor, others)
-
-        await leave(chat(story(3900), stream=True), 0)
-        assert await metric(supervisor, "n_decode_total") < 3900 / 64
-        stream = asyncio.create_task(raw(supervisor, chat("Go.", stream=True, **ENDLESS)))
+        task = asyncio.create_task(raw(supervisor, chat(story(3900), stream=True)))
         await until_working(supervisor, 1)
-        # The engine by itself would not notice this one while the stream runs.
-        await leave(chat("Go on.", **ENDLESS), 1)
-        assert not stream.done()
-        stream.cancel()
+        task.cancel()
+        await until(lambda: supervisor.snapshot().busy == 0)
+        await until_working(supervisor, 0)
+        assert await metric(supervisor, "n_decode_total") < 3900 / 64
+        assert supervisor.snapshot().restarts == 0
+
+
+@pytest.mark.parametrize("moment", ["before its first token", "mid-reply"])
+async def test_a_cancelled_stream_frees_its_slot_beside_a_running_one(
+    each_engine, chat_gguf, moment
+):
+    plan = make_plan(each_engine, chat_gguf, slots=2, context=4096, engine_args="-b 16")
+    async with running(plan) as supervisor:
+        other = asyncio.create_task(raw(supervisor, chat("Go.", stream=True, **ENDLESS)))
+        await until_working(supervisor, 1)
+        if moment == "mid-reply":
+            async with supervisor.call(chat("Go on.", stream=True, **ENDLESS)) as (_, body):
+                await anext(aiter(body))
+        else:
+            call = chat(story(100), stream=True, max_tokens=3000, ignore_eos=True)
+            task = asyncio.create_task(raw(supervisor, call))
+            await until_working(supervisor, 2)
+            task.cancel()
+        await until(lambda: supervisor.snapshot().busy == 1)
+        await until_working(supervisor, 1)
+        assert await ask(supervisor, chat("Is the slot free?"))
+        assert not other.done()
+        assert await metric(supervisor, "n_decode_total") < 3000, "it did not run to its end"
+        other.cancel()
         await until_working(supervisor, 0)
         assert (supervisor.snapshot().busy, supervisor.snapshot().restarts) == (0, 0)
 
