@@ -10,17 +10,23 @@ from typing import Any
 
 import orjson
 
-from serve_app.engine.build.binary import Device, devices
+from serve_app.engine.build.binary import Device
 from serve_app.engine.calls import Facts
-from serve_app.engine.multinode.group import Group, Peer
-from serve_app.engine.options import gpu
-from serve_app.engine.options.arguments import SOCKET, TEMPLATE, arguments, environment, value_of
+from serve_app.engine.multinode.group import Peer, RpcGroup
+from serve_app.engine.options.arguments import (
+    SOCKET,
+    TEMPLATE,
+    arguments,
+    environment,
+    granted_gpus,
+    value_of,
+)
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.options.template import template_source
 from serve_app.engine.options.user_args import split_options
 from serve_app.engine.process.child import Process
 from serve_app.engine.process.client import Client, Exchange
-from serve_app.engine.process.diagnosis import exit_words, start_failure, with_log
+from serve_app.engine.process.diagnosis import describe_exit, start_failure, with_log
 from serve_app.engine.process.log import EngineLog
 from serve_app.engine.process.scratch import Scratch
 from serve_app.errors import ConfigError, DroverError, EngineError, EngineLost
@@ -30,20 +36,17 @@ _VERBOSE = {"-v", "--verbose", "--log-verbose", "-lv", "--verbosity", "--log-ver
 
 
 class Engine:
-    facts: Facts
-    """Known once it has started."""
-
     def __init__(self, plan: Plan, gpus: Sequence[Device] = (), peers: Sequence[Peer] = ()) -> None:
-        """Without `gpus`, a GPU engine looks for them first, which takes a driver's start-up."""
+        """Pass an earlier engine's `gpus` to skip looking for them, which is slow."""
         self.plan = plan
         self.gpus = gpus
         self.failed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """Says why, as soon as the engine is known to be of no more use."""
+        """Gets the reason as soon as the engine has exited, stalled or been stopped."""
         self.process: Process | None = None
-        self.group = Group(plan, peers, self.fail) if peers else None
+        self.group = RpcGroup(plan, peers, self.fail) if peers else None
         self.exchanges: set[Exchange] = set()
         """The calls that it is working on."""
-        self.command: list[str] = []
+        self._args: list[str] = []
         flags = {option[0] for option in split_options(plan.config.engine_args)}
         quiet = value_of(plan.config.engine_args, *_VERBOSE) in ("0", "1", "2")
         self.log = EngineLog(plan.name, verbose=bool(flags & _VERBOSE) and not quiet)
@@ -54,29 +57,28 @@ class Engine:
         self.folder = self._scratch.path
         self.client = Client(str(self.folder / SOCKET))
 
-    async def start(self) -> None:
-        """Spawn, wait until the model is loaded, and confirm what was asked for."""
+    async def start(self) -> Facts:
+        """Start the process, wait for the model to load, and check its slots and context."""
         plan = self.plan
-        env = environment(plan, os.environ)
         try:
-            await asyncio.to_thread(self._prepare, env)
+            await asyncio.to_thread(self._prepare)
             if self.group:
                 plan = replace(plan, extra_args=await self.group.start(self.gpus) + plan.extra_args)
-            options = await asyncio.to_thread(arguments, plan, self.folder, self.gpus)
-            self.command = [*plan.binary.command(), *options]
+            self._args = await asyncio.to_thread(arguments, plan, self.folder, self.gpus)
             if self.failed.done():
                 raise EngineLost("the engine was stopped")
-            self.process = Process(self.command, env, plan.cores, self.folder, self.log)
+            command, env = [*plan.binary.command(), *self._args], environment(plan, os.environ)
+            self.process = Process(command, env, plan.cores, self.folder, self.log)
         except OSError as error:
             raise EngineError(f"cannot start {plan.binary.path}: {error}") from None
-        self.process.exited.add_done_callback(lambda done: self.fail(exit_words(done.result())))
-        await self._loaded()
+        self.process.exited.add_done_callback(lambda done: self.fail(describe_exit(done.result())))
+        await self._wait_until_loaded()
         if self.group:
             await self.group.loaded()
-        self.facts = await self._facts()
+        return await self._read_facts()
 
-    async def explain(self, error: Exception) -> DroverError:
-        """The error to show for a start that was lost, or ran out of time."""
+    async def explain_failed_start(self, error: Exception) -> DroverError:
+        """The error to show when the engine died or timed out while it was starting."""
         process = None if isinstance(error, TimeoutError) else self.process
         if process:
             await asyncio.wait([process.exited], timeout=1)
@@ -91,68 +93,68 @@ class Engine:
         return EngineError(with_log(f"the engine for {self.plan.name} {what}", self.log.tail()))
 
     def exchange(self, on_end: Callable[[Exchange], None]) -> Exchange:
-        def ended(exchange: Exchange) -> None:
-            self.exchanges.discard(exchange)
-            on_end(exchange)
-
-        exchange = Exchange(ended)
+        """A new exchange, which the watchdog sees and which ends when the engine is stopped."""
+        exchange = Exchange(on_end)
+        exchange.on_end(self.exchanges.discard)
         self.exchanges.add(exchange)
         return exchange
+
+    async def get_json(self, path: str) -> Any:
+        return orjson.loads((await self.client.fetch(path))[1])
 
     async def slot_action(self, slot: int, action: str, name: str) -> tuple[int, bytes]:
         """Save a slot to a file in the engine's folder, or restore it from one."""
         return await self.client.fetch(f"/slots/{slot}?action={action}", {"filename": name})
 
     async def cpu_seconds(self) -> float:
-        """Its members' time counts too: llama-server is idle while they compute."""
+        """The CPU time of llama-server and its RPC servers, since it idles while they compute."""
         own = self.process.cpu_seconds() if self.process else 0.0
         return own + (await self.group.cpu_seconds() if self.group else 0.0)
 
     def batch_size(self) -> int:
-        size = value_of(self.command[len(self.plan.binary.command()) :], "-b", "--batch-size")
+        size = value_of(self._args, "-b", "--batch-size")
         return int(size) if size and size.isdigit() else 2048
 
     def fail(self, reason: str) -> None:
         if not self.failed.done():
             self.failed.set_result(reason)
 
-    async def stop(self, *, gently: bool = True) -> None:
+    async def stop(self, *, graceful: bool = True) -> None:
         self.fail("was stopped")
         for exchange in list(self.exchanges):
             exchange.close()
         try:
             if self.process:
-                await self.process.stop(_GRACE_S if gently else 0)
+                await self.process.stop(_GRACE_S if graceful else 0)
         finally:
             self._scratch.remove()
             if self.group:
                 await self.group.stop()
 
-    def _prepare(self, env: dict[str, str]) -> None:
+    def _prepare(self) -> None:
         plan = self.plan
         if text := template_source(plan.binary, plan.config.chat_template):
             (self.folder / TEMPLATE).write_text(text, encoding="utf-8")
-        if plan.config.gpus and not self.gpus:
-            self.gpus = gpu.granted(plan, devices(plan.binary, env), env)
+        self.gpus = self.gpus or granted_gpus(plan)
 
-    async def _loaded(self) -> None:
+    async def _wait_until_loaded(self) -> None:
         began = time.monotonic()
         while not self.failed.done():
             with suppress(EngineLost):
                 if (await self.client.fetch("/health"))[0] == 200:
                     return
-            # A waking call waits for this, so look often, in proportion to the time taken.
+            # A call may be waiting for this, so poll often at first, then less and less.
             pause = min(0.25, max(0.005, (time.monotonic() - began) / 50))
             await asyncio.wait([self.failed], timeout=pause)
         raise EngineLost(f"the engine {self.failed.result()}")
 
-    async def _facts(self) -> Facts:
+    async def _read_facts(self) -> Facts:
         plan = self.plan
         try:
-            props = await self._get("/props")
+            props = await self.get_json("/props")
             context = props["default_generation_settings"]["n_ctx"]
             slots = props["total_slots"]
-            meta = (await self._get("/v1/models"))["data"][0]["meta"]
+            meta = (await self.get_json("/v1/models"))["data"][0]["meta"]
             vocab_size = meta["n_vocab"]
         except (LookupError, TypeError, ValueError):
             raise ConfigError(
@@ -161,7 +163,7 @@ class Engine:
             ) from None
         usable = plan.context
         if plan.config.total_context is not None:
-            # The engine has shared it out. An input to encode must also fit one batch.
+            # The engine divides it among the slots. An encoder's input must also fit a batch.
             usable = context if plan.task == "generate" else min(context, usable)
         if context < usable or slots < plan.config.slots:
             raise ConfigError(
@@ -178,12 +180,9 @@ class Engine:
             vocab_size=vocab_size,
             build=plan.binary.build,
             tools=generates
-            and "--no-jinja" not in self.command
+            and "--no-jinja" not in self._args
             and bool(caps.get("supports_tools") or caps.get("supports_tool_calls")),
             # The engine checks for the model's infill tokens before it looks at the request.
             infill=generates and (await self.client.fetch("/infill", {}))[0] != 501,
             vision=bool(props.get("modalities", {}).get("vision")),
         )
-
-    async def _get(self, path: str) -> Any:
-        return orjson.loads((await self.client.fetch(path))[1])

@@ -1,4 +1,4 @@
-"""Who gets the next free slot."""
+"""The order in which waiting calls get the engine's slots."""
 
 import asyncio
 from collections import deque
@@ -12,14 +12,14 @@ from serve_app.errors import DroverError
 @dataclass(slots=True, eq=False)
 class _Waiter:
     slots: int
-    turn: asyncio.Future[DroverError | None]
+    granted: asyncio.Future[DroverError | None]
 
 
 class SlotQueue:
     """Interactive calls before background ones, tenants in turn, and otherwise in order.
 
-    The call whose turn it is holds up the rest until it has all its slots, so a wide one
-    cannot starve.
+    The call whose turn it is holds up the others until it has all its slots, so one that needs
+    several cannot starve.
     """
 
     def __init__(self, slots: int) -> None:
@@ -27,7 +27,7 @@ class SlotQueue:
         self.queued = 0
         self._slots = slots
         # For each priority, the tenants in the order of their turns.
-        self._lines: tuple[dict[str, deque[_Waiter]], ...] = ({}, {})
+        self._queues: tuple[dict[str, deque[_Waiter]], ...] = ({}, {})
 
     def take_now(self, slots: int) -> bool:
         if slots and (self.queued or self.busy + slots > self._slots):
@@ -37,18 +37,18 @@ class SlotQueue:
 
     async def take(self, call: Call) -> None:
         waiter = _Waiter(call.slots, asyncio.get_running_loop().create_future())
-        line = self._lines[call.background]
-        line.setdefault(call.tenant, deque()).append(waiter)
+        queue = self._queues[call.background]
+        queue.setdefault(call.tenant, deque()).append(waiter)
         self.queued += 1
         self._grant()
         try:
-            # Shielded, so that only this class settles a turn and the counts stay exact.
-            error = await asyncio.shield(waiter.turn)
+            # Shielded, so that cancelling can't cancel the future and leave the counts wrong.
+            error = await asyncio.shield(waiter.granted)
         except asyncio.CancelledError:
-            if not waiter.turn.done():
-                self._remove(line, call.tenant, waiter)
+            if not waiter.granted.done():
+                self._remove(queue, call.tenant, waiter)
                 self._grant()
-            elif waiter.turn.result() is None:
+            elif waiter.granted.result() is None:
                 self.release(call.slots)
             raise
         if error:
@@ -60,27 +60,27 @@ class SlotQueue:
             self._grant()
 
     def refuse_all(self, error: Callable[[], DroverError]) -> None:
-        for line in self._lines:
-            for waiters in line.values():
+        for queue in self._queues:
+            for waiters in queue.values():
                 for waiter in waiters:
-                    waiter.turn.set_result(error())
-            line.clear()
+                    waiter.granted.set_result(error())
+            queue.clear()
         self.queued = 0
 
     def _grant(self) -> None:
-        while line := self._lines[0] or self._lines[1]:
-            tenant, waiters = next(iter(line.items()))
+        while queue := self._queues[0] or self._queues[1]:
+            tenant, waiters = next(iter(queue.items()))
             waiter = waiters[0]
             if self.busy + waiter.slots > self._slots:
                 return
-            self._remove(line, tenant, waiter)
+            self._remove(queue, tenant, waiter)
             if waiters:
-                line[tenant] = line.pop(tenant)
+                queue[tenant] = queue.pop(tenant)
             self.busy += waiter.slots
-            waiter.turn.set_result(None)
+            waiter.granted.set_result(None)
 
-    def _remove(self, line: dict[str, deque[_Waiter]], tenant: str, waiter: _Waiter) -> None:
-        line[tenant].remove(waiter)
-        if not line[tenant]:
-            del line[tenant]
+    def _remove(self, queue: dict[str, deque[_Waiter]], tenant: str, waiter: _Waiter) -> None:
+        queue[tenant].remove(waiter)
+        if not queue[tenant]:
+            del queue[tenant]
         self.queued -= 1

@@ -15,8 +15,8 @@ from serve_app.engine.options import wordpiece
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.process.client import Exchange
 from serve_app.engine.process.diagnosis import with_log
-from serve_app.engine.prompt_cache.conversations import Conversations
-from serve_app.engine.prompt_cache.kv_store import KvStore
+from serve_app.engine.prompt_cache.kv_store import KvStoreClient, fingerprint
+from serve_app.engine.prompt_cache.slot_manager import SlotManager
 from serve_app.engine.server import Engine
 from serve_app.engine.slot_queue import SlotQueue
 from serve_app.engine.warmup import cache_prompts, warm_up
@@ -27,7 +27,7 @@ logger = logging.getLogger("drover.engine")
 
 State = Literal["starting", "ready", "asleep", "restarting", "stopped"]
 
-_LONGEST_BACKOFF_S = 30.0
+_MAX_BACKOFF_S = 30.0
 _STABLE_S = 60.0
 
 
@@ -51,59 +51,64 @@ class Snapshot:
 
 @dataclass(frozen=True, slots=True)
 class _Serving:
+    """An engine that is ready for calls, and the objects that last as long as it does."""
+
     engine: Engine
     watchdog: Watchdog
-    conversations: Conversations | None
+    slot_manager: SlotManager | None
 
 
 def backoff_s(failures: int) -> float:
     """No wait after one failure, then half a second, doubling."""
-    return min(_LONGEST_BACKOFF_S, 0.5 * 2.0 ** min(failures - 2, 10)) if failures > 1 else 0.0
+    return min(_MAX_BACKOFF_S, 0.5 * 2.0 ** min(failures - 2, 10)) if failures > 1 else 0.0
 
 
 class Supervisor:
-    facts: Facts
-    """Known once `start` has returned."""
-
     def __init__(
         self, plan: Plan, *, peers: Sequence[Peer] = (), on_change: Callable[[], None] | None = None
     ) -> None:
         self._plan, self._peers = plan, peers
         self._on_change = on_change
         self._queue = SlotQueue(plan.config.slots)
-        self._store = KvStore(plan) if plan.config.kv_store and plan.task == "generate" else None
-        self._rewrites = wordpiece.applies(plan)
+        self._store: KvStoreClient | None = None
+        self._rewrites_text = wordpiece.applies(plan)
         self._state: State = "starting"
         self._reason = ""
+        self._facts: Facts | None = None
         self._engine: Engine | None = None
         self._serving: _Serving | None = None
-        self._life: asyncio.Task[None] | None = None
-        self._retiring: asyncio.Task[None] | None = None
+        self._supervising: asyncio.Task[None] | None = None
+        self._falling_asleep: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
-        self._wanted = asyncio.Event()
-        # Clear from the moment it begins to sleep until the wake has succeeded or failed.
+        self._wake_requested = asyncio.Event()
+        # Unset from the moment the engine begins to sleep until the wake has succeeded or failed.
         self._awake = asyncio.Event()
         self._awake.set()
         self._prompt_rate: float | None = None
-        self._calls = 0
+        self._open_calls = 0
         self._last_used = time.time()
         self._idle_since = time.monotonic()
         self._starts = self._wakes = self._restarts = self._failures = 0
 
+    @property
+    def facts(self) -> Facts:
+        if not self._facts:
+            raise self._not_ready_error()
+        return self._facts
+
     async def start(self) -> None:
-        """One attempt. Raises EngineError, or ConfigError where another would fail too."""
+        """Try once. Raises ConfigError if trying again cannot help, and otherwise EngineError."""
         try:
             serving = await self._launch(warm=True)
         except BaseException as error:
-            if self._store:
-                await self._store.close()
+            await self._close_store()
             if isinstance(error, DroverError) and not self._stopping:
                 self._failures += 1
-                self._enter("starting", error.message)
+                self._set_state("starting", error.message)
             raise
         self._failures = 0
         self._serve(serving)
-        self._life = asyncio.create_task(self._live(serving))
+        self._supervising = asyncio.create_task(self._supervise(serving))
 
     async def stop(self) -> None:
         """Save caches and end the engine. Calls that are still running are lost."""
@@ -129,12 +134,12 @@ class Supervisor:
 
     @asynccontextmanager
     async def call(self, call: Call) -> AsyncIterator[tuple[Head, AsyncIterator[bytes]]]:
-        """Wait for a slot and the engine's status. Leaving the context stops the generation."""
+        """Wait for a slot, send the call, and yield the reply. Leaving early hangs up on it."""
         began = time.monotonic()
-        self._calls += 1
+        self._open_calls += 1
         self._last_used = time.time()
         try:
-            if self._rewrites:
+            if self._rewrites_text:
                 call = replace(call, body=await wordpiece.rewritten(call.path, call.body))
             serving = self._serving
             if not serving or not self._queue.take_now(call.slots):
@@ -146,7 +151,7 @@ class Supervisor:
             finally:
                 exchange.abandon()
         finally:
-            self._calls -= 1
+            self._open_calls -= 1
             self._last_used = time.time()
             self._idle_since = time.monotonic()
 
@@ -156,8 +161,8 @@ class Supervisor:
         if call.slots > config.slots:
             raise BadRequest(f"this needs {call.slots} slots, and {name} has {config.slots}")
         if not self._serving and self._awake.is_set():
-            raise self._absent()
-        self._wanted.set()
+            raise self._not_ready_error()
+        self._wake_requested.set()
         timeout = config.queue_timeout_s if call.timeout_s is None else call.timeout_s
         held = self._queue.take_now(call.slots)
         try:
@@ -167,7 +172,7 @@ class Supervisor:
                     held = True
                 await self._awake.wait()
             if not self._serving:
-                raise self._absent()
+                raise self._not_ready_error()
         except BaseException as error:
             if held:
                 self._queue.release(call.slots)
@@ -181,71 +186,81 @@ class Supervisor:
     async def _send(self, serving: _Serving, call: Call) -> Exchange:
         """Hand the call to the engine. Its slots come free when the engine is done with it."""
         engine, body = serving.engine, call.body
-        exchange = engine.exchange(partial(self._ended, serving, call))
+        exchange = engine.exchange(partial(self._finish, serving, call))
         try:
-            if serving.conversations and call.slots:
-                body = await serving.conversations.place(call, exchange)
+            if serving.slot_manager and call.slots:
+                body = await serving.slot_manager.assign(call, exchange)
             await engine.client.send(exchange, call.path, body)
         except OSError as error:
             if isinstance(error, ConnectionRefusedError | FileNotFoundError):
                 engine.fail(f"stopped listening ({error.strerror})")
             exchange.close()
-            raise self._absent() from None
+            raise self._not_ready_error() from None
         except BaseException:
             exchange.close()
             raise
         return exchange
 
-    def _ended(self, serving: _Serving, call: Call, exchange: Exchange) -> None:
-        if serving.conversations:
-            serving.conversations.finish(exchange)
+    def _finish(self, serving: _Serving, call: Call, exchange: Exchange) -> None:
         if call.slots and exchange.status == 200 and exchange.pieces:
-            serving.watchdog.served()
+            serving.watchdog.note_output()
             if exchange.complete and serving is self._serving:
                 self._failures = 0
         self._queue.release(call.slots)
 
-    def _absent(self) -> EngineLost:
+    def _not_ready_error(self) -> EngineLost:
         state = "restarting" if self._state == "ready" else self._state
         reason = self._reason.partition("\n")[0]
         message = f"the engine for {self._plan.name} is {state}" + (f": {reason}" if reason else "")
         return EngineLost(message, code="engine_restarting", retry_after_s=1)
 
     async def _launch(self, *, warm: bool) -> _Serving:
+        """Start a new engine. A wake skips the warm-up, since a call is already waiting."""
         if self._stopping:
             raise EngineError(f"{self._plan.name} has been stopped")
         gpus = self._engine.gpus if self._engine and not warm else ()
         engine = self._engine = Engine(self._plan, gpus, self._peers)
         self._starts += 1
-        conversations = Conversations(engine, self._store) if self._store else None
         try:
             try:
                 async with asyncio.timeout(self._plan.config.load_timeout_s):
-                    await engine.start()
+                    facts = await engine.start()
                     if warm:
-                        self._prompt_rate = await warm_up(engine)
-                        if self._store:
-                            await self._store.open(self._prompt_rate)
+                        self._prompt_rate = await warm_up(engine, facts.context)
+                        await self._open_store()
+                    slot_manager = SlotManager(engine, self._store) if self._store else None
                     engine.log.serving = True
                     if warm:
-                        await cache_prompts(engine, conversations)
+                        await cache_prompts(engine, slot_manager)
             except (EngineLost, TimeoutError) as error:
-                raise await engine.explain(error) from None
+                raise await engine.explain_failed_start(error) from None
             if self._stopping:
                 raise EngineError(f"{self._plan.name} has been stopped")
         except BaseException:
-            await engine.stop(gently=False)
+            await engine.stop(graceful=False)
             raise
-        self.facts = engine.facts
-        return _Serving(engine, Watchdog(engine, self._prompt_rate), conversations)
+        self._facts = facts
+        return _Serving(engine, Watchdog(engine, self._prompt_rate), slot_manager)
+
+    async def _open_store(self) -> None:
+        plan = self._plan
+        if not self._store and plan.config.kv_store and plan.task == "generate":
+            self._store = KvStoreClient(plan, await asyncio.to_thread(fingerprint, plan))
+        if self._store and self._prompt_rate:
+            self._store.prompt_rate = self._prompt_rate
+
+    async def _close_store(self) -> None:
+        if store := self._store:
+            self._store = None
+            await store.close()
 
     def _serve(self, serving: _Serving) -> None:
         self._serving = serving
         self._idle_since = time.monotonic()
         self._awake.set()
-        self._enter("ready")
+        self._set_state("ready")
 
-    async def _live(self, serving: _Serving) -> None:
+    async def _supervise(self, serving: _Serving) -> None:
         while True:
             began = time.monotonic()
             await self._until_idle_or_failed(serving)
@@ -254,11 +269,11 @@ class Supervisor:
                 self._failures = 0
             engine = serving.engine
             if engine.failed.done():
-                self._fault(with_log(f"it {engine.failed.result()}", engine.log.tail()))
-                await engine.stop(gently=False)
+                self._record_failure(with_log(f"it {engine.failed.result()}", engine.log.tail()))
+                await engine.stop(graceful=False)
             else:
                 await self._sleep(serving)
-            serving = await self._replace()
+            serving = await self._launch_until_it_works()
             self._serve(serving)
 
     async def _until_idle_or_failed(self, serving: _Serving) -> None:
@@ -267,7 +282,7 @@ class Supervisor:
         try:
             while not failed.done():
                 left = limit
-                if limit and not self._calls:
+                if limit and not self._open_calls:
                     left = limit - (time.monotonic() - self._idle_since)
                     if left <= 0:
                         return
@@ -278,15 +293,15 @@ class Supervisor:
     async def _sleep(self, serving: _Serving) -> None:
         """Stop the engine, and return when a call wants it."""
         self._awake.clear()
-        self._wanted.clear()
-        self._retiring = asyncio.create_task(self._retire(serving))
-        await asyncio.shield(self._retiring)
-        self._enter("asleep")
-        await self._wanted.wait()
+        self._wake_requested.clear()
+        self._falling_asleep = asyncio.create_task(self._save_and_stop(serving))
+        await asyncio.shield(self._falling_asleep)
+        self._set_state("asleep")
+        await self._wake_requested.wait()
         self._wakes += 1
-        self._enter("starting")
+        self._set_state("starting")
 
-    async def _replace(self) -> _Serving:
+    async def _launch_until_it_works(self) -> _Serving:
         while True:
             restart = self._state == "restarting"
             if restart:
@@ -295,42 +310,41 @@ class Supervisor:
             try:
                 return await self._launch(warm=restart)
             except Exception as error:
-                self._fault(str(error) or repr(error))
+                self._record_failure(str(error) or repr(error))
 
-    def _fault(self, reason: str) -> None:
+    def _record_failure(self, reason: str) -> None:
         self._failures += 1
         logger.error("restarting the engine for %s: %s", self._plan.name, reason)
-        self._turn_away("restarting", reason)
+        self._refuse_calls("restarting", reason)
 
-    def _turn_away(self, state: State, reason: str = "") -> None:
-        self._enter(state, reason)
-        self._queue.refuse_all(self._absent)
+    def _refuse_calls(self, state: State, reason: str = "") -> None:
+        self._set_state(state, reason)
+        self._queue.refuse_all(self._not_ready_error)
         self._awake.set()
 
-    async def _retire(self, serving: _Serving) -> None:
+    async def _save_and_stop(self, serving: _Serving) -> None:
         try:
-            if serving.conversations:
-                await serving.conversations.save_all()
+            if serving.slot_manager:
+                await serving.slot_manager.save_all()
         finally:
             await serving.engine.stop()
 
     async def _stop(self) -> None:
         serving, self._serving = self._serving, None
-        if self._life:
-            self._life.cancel()
+        if self._supervising:
+            self._supervising.cancel()
             with suppress(asyncio.CancelledError):
-                await self._life
-        self._turn_away("stopped")
-        if self._retiring:
-            await self._retiring
+                await self._supervising
+        self._refuse_calls("stopped")
+        if self._falling_asleep:
+            await self._falling_asleep
         if serving:
-            await self._retire(serving)
+            await self._save_and_stop(serving)
         elif self._engine:
-            await self._engine.stop(gently=False)
-        if self._store:
-            await self._store.close()
+            await self._engine.stop(graceful=False)
+        await self._close_store()
 
-    def _enter(self, state: State, reason: str = "") -> None:
+    def _set_state(self, state: State, reason: str = "") -> None:
         if (state, reason) == (self._state, self._reason):
             return
         self._state, self._reason = state, reason

@@ -1,10 +1,10 @@
-"""Real work for a new engine, so that the first request pays for nothing that happens once."""
+"""Warms up a new engine, so that its first request is as fast as later ones."""
 
 from typing import Any
 
 import orjson
 
-from serve_app.engine.prompt_cache.conversations import Conversations
+from serve_app.engine.prompt_cache.slot_manager import SlotManager
 from serve_app.engine.server import Engine
 from serve_app.errors import ConfigError, EngineError
 
@@ -17,11 +17,11 @@ class _Refused(Exception):
         super().__init__(f"{status} {body[:400].decode(errors='replace')}")
 
 
-async def warm_up(engine: Engine) -> float | None:
+async def warm_up(engine: Engine, context: int) -> float | None:
     """Run a prompt batch and some decode steps. Returns the prompt tokens per second."""
     plan = engine.plan
     # A GPU chooses other kernels for a large batch; on a CPU it would only delay the start.
-    text = _SENTENCE * (max(1, min(engine.facts.context, 1024) // 20) if plan.config.gpus else 1)
+    text = _SENTENCE * (max(1, min(context, 1024) // 20) if plan.config.gpus else 1)
     try:
         if plan.task != "generate":
             await _encode(engine, text)
@@ -38,17 +38,17 @@ async def warm_up(engine: Engine) -> float | None:
     return rate
 
 
-async def cache_prompts(engine: Engine, conversations: Conversations | None) -> None:
-    """Run the config's `warmup` strings."""
-    prompts, slots = engine.plan.config.warmup, engine.facts.slots
+async def cache_prompts(engine: Engine, manager: SlotManager | None) -> None:
+    """Put the config's `warmup` prompts in the engine's cache, sharing the slots among them."""
+    prompts, slots = engine.plan.config.warmup, engine.plan.config.slots
     for index, prompt in enumerate(prompts):
         try:
             if engine.plan.task != "generate":
                 await _encode(engine, prompt)
             elif len(prompts) <= slots:
-                await _fill(engine, conversations, prompt, range(index, slots, len(prompts)))
-            elif conversations:
-                await _fill(engine, conversations, prompt, range(index % slots, slots, slots))
+                await _fill_slots(engine, manager, prompt, range(index, slots, len(prompts)))
+            elif manager:
+                await _fill_slots(engine, manager, prompt, range(index % slots, slots, slots))
             else:
                 # Left to choose, the engine moves the ones that have no slot to its RAM cache.
                 await _post(engine, _CHAT, _chat(prompt))
@@ -56,21 +56,21 @@ async def cache_prompts(engine: Engine, conversations: Conversations | None) -> 
             raise ConfigError(f"warmup.{index}: {engine.plan.name} refused it: {error}") from None
 
 
-async def _fill(
-    engine: Engine, conversations: Conversations | None, prompt: str, slots: range
+async def _fill_slots(
+    engine: Engine, manager: SlotManager | None, prompt: str, slots: range
 ) -> None:
     """Compute the prompt at most once, and copy it to the other slots."""
     first, copy = slots[0], "warmup.slot"
-    if conversations:
-        await conversations.restore_warmup(first, prompt)
+    if manager:
+        await manager.restore_warmup(first, prompt)
     for slot in slots:
         if slot != first:
             await engine.slot_action(slot, "restore", copy)
         # Where a copy does not work, as with some attention types, this computes it again.
         timings = (await _post(engine, _CHAT, _chat(prompt) | {"id_slot": slot})).get("timings", {})
-        if conversations:
+        if manager:
             cached, computed = timings.get("cache_n", 0), timings.get("prompt_n", 0)
-            await conversations.hold_warmup(slot, prompt, cached, cached + computed)
+            await manager.record_warmup(slot, prompt, cached, cached + computed)
         if slot == first and len(slots) > 1:
             await engine.slot_action(slot, "save", copy)
     (engine.folder / copy).unlink(missing_ok=True)

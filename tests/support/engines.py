@@ -49,8 +49,8 @@ def chat(*turns, system=None, call=None, **fields):
     roles = itertools.cycle(["user", "assistant"])
     messages = [{"role": "system", "content": system}] if system else []
     messages += [{"role": next(roles), "content": text} for text in turns]
-    beginnings = (json.dumps(messages[: n + 1]).encode() for n in range(len(messages)))
-    prefixes = tuple(hashlib.sha256(text).hexdigest() for text in beginnings)
+    heads = (json.dumps(messages[: n + 1]).encode() for n in range(len(messages)))
+    prefixes = tuple(hashlib.sha256(text).hexdigest() for text in heads)
     body = json.dumps({"messages": messages, "max_tokens": 2, "temperature": 0} | fields).encode()
     return Call(CHAT, body, prefixes=prefixes, **(call or {}))
 

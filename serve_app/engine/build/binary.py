@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from serve_app.engine.build.commands import run
-from serve_app.engine.build.records import remembered
+from serve_app.engine.build.records import cached_probe
 from serve_app.engine.hardware.resources import cpu_flags, usable_cpus
 from serve_app.errors import EngineError
 
@@ -36,6 +36,7 @@ _VECTOR_UNITS = (
 class Binary:
     path: Path
     origin: str
+    """Where it was found, such as PATH or debian."""
     build: str
     """The version that it reports, which is the same wherever the build is copied."""
     flags: frozenset[str] = field(repr=False)
@@ -81,8 +82,8 @@ def probe(path: Path, origin: str) -> Binary:
     if not os.access(path, os.X_OK):
         raise EngineError(f"{path} ({origin}) is not executable; run chmod +x on it")
     try:
-        build = remembered(path, "build", lambda: check_runs(path))
-        text = remembered(path, "help", lambda: _ask(path, "--help"))
+        build = cached_probe(path, "build", lambda: read_version(path))
+        text = cached_probe(path, "help", lambda: _run_with_flag(path, "--help"))
     except EngineError as error:
         raise EngineError(
             f"{error.message}\nThis engine came from {origin}. Repair it, or set "
@@ -94,16 +95,16 @@ def probe(path: Path, origin: str) -> Binary:
     return Binary(path, origin, build, flags, text, library_env(path))
 
 
-def check_runs(path: Path) -> str:
-    """The build that `path` reports, asked afresh."""
-    output = _ask(path, "--version")
+def read_version(path: Path) -> str:
+    """Run the program, which proves that it works here, and return the version it prints."""
+    output = _run_with_flag(path, "--version")
     if match := re.search(r"(?m)^version: *(\S.*?)\s*$", output):
         return match[1]
     raise EngineError(f"{path} is not llama-server: --version printed {output.strip()[:200]!r}")
 
 
 def library_env(path: Path) -> dict[str, str]:
-    """Official images and archives keep libraries beside the program, some with no run path."""
+    """Variables that let a build find libraries beside it, as llama.cpp's releases have them."""
     folder = path.resolve().parent
     if not any(folder.glob("libllama*")) and not any(folder.glob("libggml*")):
         return {}
@@ -112,7 +113,7 @@ def library_env(path: Path) -> dict[str, str]:
 
 
 def parse_flags(text: str) -> frozenset[str]:
-    """The spellings that open each entry of --help, and none that a description mentions."""
+    """The flags that start each entry of --help, but not those that a description mentions."""
     flag = r"--?[A-Za-z][\w.-]*"
     heads = re.findall(rf"(?m)^[ \t]{{0,8}}({flag}(?:,[ \t]*{flag})*)", text)
     return frozenset(name for head in heads for name in re.split(r",\s*", head))
@@ -133,7 +134,7 @@ def quantize(binary: Binary, source: Path, target: Path, kind: str) -> None:
     threads = str(max(1, int(usable_cpus())))
     argv = [*binary.command("llama-quantize"), str(source.absolute()), str(draft), kind, threads]
     try:
-        run(argv, f"quantizing {source.name} to {kind}", env=_env(binary.env), timeout_s=None)
+        run(argv, f"quantizing {source.name} to {kind}", env=tool_env(binary.env), timeout_s=None)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
@@ -142,7 +143,7 @@ def quantize(binary: Binary, source: Path, target: Path, kind: str) -> None:
 def devices(binary: Binary, env: Mapping[str, str]) -> list[Device]:
     """The GPUs that the build finds when `env` is added to the environment."""
     argv = [*binary.command(), "--list-devices"]
-    return parse_devices(run(argv, " ".join(argv), env=_env({**env, **binary.env})))
+    return parse_devices(run(argv, " ".join(argv), env=tool_env({**env, **binary.env})))
 
 
 def parse_devices(text: str) -> list[Device]:
@@ -155,10 +156,10 @@ def parse_devices(text: str) -> list[Device]:
 
 
 def cpu_features(binary: Binary) -> frozenset[str]:
-    """The features that the build uses on this CPU, in its own words. Empty if it won't say."""
+    """The features that the build uses on this CPU, by llama.cpp's names. Empty if unknown."""
     question = f"features on {sorted(cpu_flags())}"
     try:
-        return parse_features(remembered(binary.path, question, lambda: _system_info(binary)))
+        return parse_features(cached_probe(binary.path, question, lambda: _system_info(binary)))
     except OSError:
         return frozenset()
 
@@ -204,7 +205,7 @@ def _system_info(binary: Binary) -> str:
             process = subprocess.Popen(
                 argv,
                 cwd=name,
-                env=_env(binary.env),
+                env=tool_env(binary.env),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -227,11 +228,11 @@ def _system_info(binary: Binary) -> str:
             process.wait()
 
 
-def _ask(path: Path, flag: str) -> str:
-    return run([path, flag], f"{path} {flag}", env=_env(library_env(path)))
+def _run_with_flag(path: Path, flag: str) -> str:
+    return run([path, flag], f"{path} {flag}", env=tool_env(library_env(path)))
 
 
-def _env(extra: Mapping[str, str]) -> dict[str, str]:
+def tool_env(extra: Mapping[str, str]) -> dict[str, str]:
     # LLAMA_ARG_* variables act as flags, and one could make a probe download a model.
     merged = {**os.environ, **extra}
     return {name: value for name, value in merged.items() if not name.startswith("LLAMA_ARG_")}

@@ -1,4 +1,4 @@
-"""Small JSON files that describe engines, and remembered answers about binaries."""
+"""Small JSON files that describe engines, and a cache of what binaries said of themselves."""
 
 import contextlib
 import hashlib
@@ -25,8 +25,8 @@ def write_record(path: Path, fields: Mapping[str, Any]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def remembered(file: Path, question: str, ask: Callable[[], str]) -> str:
-    """What `ask` says of a file, kept for as long as its path, size and time stay the same."""
+def cached_probe(file: Path, question: str, ask: Callable[[], str]) -> str:
+    """The result of `ask`, cached on disk while the file's path, size and mtime stay the same."""
     stat = file.stat()
     key = (str(file.resolve()), stat.st_size, stat.st_mtime_ns, platform.machine(), question)
     path = drover_home() / "probes" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"

@@ -57,23 +57,19 @@ def cpu_quota(root: Path = _ROOT) -> float | None:
     return min(quotas, default=None)
 
 
-def memory_limit(root: Path = _ROOT) -> int | None:
-    return min((limit for _, limit in _memory_limits(root)), default=None)
-
-
 def total_memory(root: Path = _ROOT) -> int:
+    """The machine's RAM, or a cgroup's limit where that is less."""
     import psutil
 
-    total = int(psutil.virtual_memory().total)
-    return min(total, memory_limit(root) or total)
+    return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits(root))])
 
 
 def available_memory(root: Path = _ROOT) -> int:
     """Bytes that can be taken without swapping or reaching a cgroup's limit."""
     import psutil
 
-    room = [limit - _memory_held(group) for group, limit in _memory_limits(root)]
-    return max(0, min([int(psutil.virtual_memory().available), *room]))
+    unused = [limit - _memory_used(group) for group, limit in _memory_limits(root)]
+    return max(0, min([psutil.virtual_memory().available, *unused]))
 
 
 def topology(cpus: Iterable[int] | None = None, root: Path = _ROOT) -> tuple[Core, ...]:
@@ -121,7 +117,7 @@ def _memory_limits(root: Path) -> Iterator[tuple[Path, int]]:
             yield group, int(limit)
 
 
-def _memory_held(group: Path) -> int:
+def _memory_used(group: Path) -> int:
     """A cgroup's use, less the file cache that the kernel would give up."""
     used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or "0"
     stat = dict(re.findall(r"(?m)^(\w+) (\d+)$", _read(group / "memory.stat")))

@@ -1,4 +1,4 @@
-"""A private apt: the system's mirror and network settings, with state of its own."""
+"""Downloads with the system's apt, mirror and network settings, without changing the system."""
 
 import os
 import re
@@ -22,22 +22,22 @@ _STRICT = {
 
 
 @dataclass(frozen=True)
-class Source:
+class AptSource:
     uri: str
     suites: Sequence[str]
     components: Sequence[str]
     signed_by: str
 
 
-def one_line_sources(text: str) -> Iterator[Source]:
+def one_line_sources(text: str) -> Iterator[AptSource]:
     for line in text.splitlines():
         if match := re.match(r"\s*deb\s+(?:\[(.*?)\]\s*)?(\S+)\s+(\S+)(.*)", line.split("#")[0]):
             options, uri, suite, components = match.groups("")
             key = re.search(r"signed-by=(\S+)", options)
-            yield Source(uri, [suite], components.split(), key[1] if key else "")
+            yield AptSource(uri, [suite], components.split(), key[1] if key else "")
 
 
-def deb822_sources(text: str) -> Iterator[Source]:
+def deb822_sources(text: str) -> Iterator[AptSource]:
     text = re.sub(r"(?m)^#.*\n?", "", text)
     for stanza in re.split(r"\n\s*\n", text):
         pairs = re.findall(r"(?m)^([\w-]+):(.*(?:\n[ \t].*)*)", stanza)
@@ -46,10 +46,12 @@ def deb822_sources(text: str) -> Iterator[Source]:
         if enabled and "deb" in fields.get("types", []):
             signed_by = " ".join(fields.get("signed-by", []))
             for uri in fields.get("uris", []):
-                yield Source(uri, fields.get("suites", []), fields.get("components", []), signed_by)
+                yield AptSource(
+                    uri, fields.get("suites", []), fields.get("components", []), signed_by
+                )
 
 
-def debian_mirrors(sources: Sequence[Source], codename: str) -> list[str]:
+def debian_mirrors(sources: Sequence[AptSource], codename: str) -> list[str]:
     """The sources that carry Debian itself, not its security updates or a vendor's packages."""
     uris = [
         source.uri
@@ -62,11 +64,11 @@ def debian_mirrors(sources: Sequence[Source], codename: str) -> list[str]:
     return list(dict.fromkeys(uris))
 
 
-def system_sources() -> list[Source]:
+def system_sources() -> list[AptSource]:
     query = ["LIST", "Dir::Etc::sourcelist/f", "PARTS", "Dir::Etc::sourceparts/d"]
     where = dict(re.findall(r"(?m)^(\w+)='(.*)'$", run(["apt-config", "shell", *query], "apt")))
     parts = sorted(Path(where["PARTS"]).glob("*"), key=lambda p: (p.stem != "debian", p.name))
-    sources: list[Source] = []
+    sources: list[AptSource] = []
     for path in (Path(where["LIST"]), *parts):
         parse = {".list": one_line_sources, ".sources": deb822_sources}.get(path.suffix)
         if parse and path.is_file() and os.access(path, os.R_OK):

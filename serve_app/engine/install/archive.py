@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 from serve_app.engine.install.folder import Contents, Report
 from serve_app.errors import EngineError
 
-_UNPACK_FAULTS = (
+_UNPACK_ERRORS = (
     *(tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError),
     *(NotImplementedError, FileExistsError, KeyError, ValueError),
 )
@@ -39,7 +39,7 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def shown(source: Path | str) -> str:
+def redacted(source: Path | str) -> str:
     """The source without the password or signed query that a URL may carry."""
     if isinstance(source, Path):
         return str(source)
@@ -47,9 +47,9 @@ def shown(source: Path | str) -> str:
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
 
 
-def mismatch(source: Path | str, actual: str, expected: str) -> EngineError:
+def checksum_error(source: Path | str, actual: str, expected: str) -> EngineError:
     return EngineError(
-        f"{shown(source)} has the SHA-256 {actual}, but DROVER_LLAMA_SERVER_SHA256 is "
+        f"{redacted(source)} has the SHA-256 {actual}, but DROVER_LLAMA_SERVER_SHA256 is "
         f"{expected}; fetch the file again or correct the checksum"
     )
 
@@ -59,18 +59,18 @@ def install(
 ) -> Contents:
     file = source if isinstance(source, Path) else _download(source, scratch / "archive", report)
     if (actual := sha256_of(file)) != sha256:
-        raise mismatch(source, actual, sha256)
+        raise checksum_error(source, actual, sha256)
     try:
         extract(file, target)
-    except _UNPACK_FAULTS as error:
+    except _UNPACK_ERRORS as error:
         raise EngineError(
-            f"cannot unpack {shown(source)}: {error}; use a .tar.gz or .zip from llama.cpp's "
+            f"cannot unpack {redacted(source)}: {error}; use a .tar.gz or .zip from llama.cpp's "
             "releases"
         ) from None
     servers = [path for path in target.rglob("llama-server") if path.is_file()]
     if not servers:
         raise EngineError(
-            f"{shown(source)} holds no llama-server; use the binary release for this platform"
+            f"{redacted(source)} holds no llama-server; use the binary release for this platform"
         )
     return Contents("archive", min(servers, key=lambda p: (len(p.parts), p)), {"sha256": sha256})
 
@@ -80,7 +80,7 @@ def _download(url: str, file: Path, report: Report) -> Path:
         raise EngineError(
             "DROVER_LLAMA_SERVER cannot carry a password; use a signed URL or download the file"
         )
-    report(f"Downloading {shown(url)}")
+    report(f"Downloading {redacted(url)}")
     try:
         with urllib.request.urlopen(url, timeout=60) as reply, file.open("wb") as output:
             shutil.copyfileobj(reply, output)
@@ -88,7 +88,7 @@ def _download(url: str, file: Path, report: Report) -> Path:
                 raise http.client.HTTPException("the connection closed early")
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise EngineError(
-            f"cannot download {shown(url)}: {error}; check DROVER_LLAMA_SERVER and the network"
+            f"cannot download {redacted(url)}: {error}; check DROVER_LLAMA_SERVER and the network"
         ) from None
     return file
 

@@ -11,13 +11,8 @@ from serve_app.engine.install.folder import Contents, Report
 from serve_app.errors import EngineError
 
 CHANNEL = "conda-forge"
-
-
-def package_spec(cuda: bool, system: str = sys.platform) -> str:
-    if cuda:
-        return "llama.cpp * cuda*"
-    # Left to itself, the solver takes the CUDA build on any Linux host that has a driver.
-    return "llama.cpp * cpu*" if system == "linux" else "llama.cpp"
+# Left to itself, the solver takes the CUDA build on any Linux host that has a driver.
+_CPU_SPEC = "llama.cpp * cpu*" if sys.platform == "linux" else "llama.cpp"
 
 
 def install(target: Path, scratch: Path, report: Report, *, home: Path, cuda: bool) -> Contents:
@@ -32,7 +27,7 @@ def install(target: Path, scratch: Path, report: Report, *, home: Path, cuda: bo
     async def solve_and_install() -> dict[str, str]:
         records = await rattler.solve(
             [CHANNEL],
-            [package_spec(cuda)],
+            ["llama.cpp * cuda*" if cuda else _CPU_SPEC],
             gateway=rattler.Gateway(cache_dir=scratch / "index"),
             virtual_packages=system,
         )

@@ -70,13 +70,13 @@ def _open_mirror(work: Path) -> PrivateApt:
         raise EngineError("this system's apt sources name no Debian mirror")
     if not KEYRING.is_file():
         raise EngineError(f"{KEYRING} is missing; install the debian-archive-keyring package")
-    faults = []
+    errors = []
     for number, mirror in enumerate(mirrors):
         try:
             return _open_suite(work / str(number), mirror)
         except EngineError as error:
-            faults.append(error.message)
-    raise EngineError("\n".join(faults))
+            errors.append(error.message)
+    raise EngineError("\n".join(errors))
 
 
 def _open_suite(work: Path, mirror: str) -> PrivateApt:
@@ -96,7 +96,7 @@ def _open_suite(work: Path, mirror: str) -> PrivateApt:
 
 
 def _current_keyring(work: Path, mirror: str) -> Path:
-    """Keys newer than the host's, from the stable release, which the host's keys vouch for."""
+    """Fetch newer keys from the stable release, whose signature the host's keys can check."""
     apt = PrivateApt(work, mirror, "stable", KEYRING)
     apt.update()
     _unpack(apt.download(["debian-archive-keyring"]), work / "root")
@@ -143,8 +143,8 @@ def _libraries(root: Path, loader: Path, users: Iterable[Path]) -> set[Path]:
     folders = sorted({f"./{path.parent.relative_to(root)}" for path in root.rglob("lib*.so*")})
     found = set()
     for user in users:
-        argv = [loader, "--library-path", ":".join(folders), "--list", user]
-        listing = run([str(arg) for arg in argv], f"listing {user.name}'s libraries", cwd=root)
+        argv = [str(loader), "--library-path", ":".join(folders), "--list", str(user)]
+        listing = run(argv, f"listing {user.name}'s libraries", cwd=root)
         for name, where in re.findall(r"(?m)^\s*(lib\S+) => (.*?)(?: \(0x\w+\))?$", listing):
             if not where.startswith("./"):
                 raise EngineError(f"{user.name} needs {name}, which Debian's packages lack")

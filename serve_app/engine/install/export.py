@@ -8,7 +8,7 @@ from pathlib import Path
 from serve_app.config.records import read_record
 from serve_app.engine.build.binary import RPC_NAMES, TOOLS, Binary, library_env
 from serve_app.engine.build.commands import run
-from serve_app.engine.install.folder import MANIFEST, Contents, seal, staging
+from serve_app.engine.install.folder import MANIFEST, Contents, work_folder, write_manifest
 from serve_app.errors import EngineError
 
 
@@ -24,13 +24,13 @@ def export_engine(binary: Binary, target: Path) -> Path:
     in_use = target.is_file() or (target.is_dir() and any(target.iterdir()))
     if in_use and not read_record(target / MANIFEST):
         raise EngineError(f"{target} already holds other files; choose an empty or new folder")
-    with staging(target) as work:
+    with work_folder(target) as work:
         copy = work / "engine"
         if source:
             _copy_tree(source, copy)
             executable = server.relative_to(source)
         else:
-            executable = seal(copy, _copy_loose(binary, copy))
+            executable = write_manifest(copy, _copy_unmanaged(binary, copy))
         if target.exists():
             target.rename(work / "old")
         copy.rename(target)
@@ -53,8 +53,8 @@ def _copy_tree(source: Path, copy: Path) -> None:
             path.chmod(0o755)
 
 
-def _copy_loose(binary: Binary, copy: Path) -> Contents:
-    """A static build, or one with its libraries beside it as in llama.cpp's images."""
+def _copy_unmanaged(binary: Binary, copy: Path) -> Contents:
+    """Copy a static build, or one with its libraries beside it as in llama.cpp's images."""
     server = binary.path.resolve()
     with server.open("rb") as file:
         if sys.platform != "linux" or file.read(4) != b"\x7fELF":

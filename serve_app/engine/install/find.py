@@ -1,4 +1,7 @@
-"""Which llama-server runs: DROVER_LLAMA_SERVER, else a bundle's, PATH's or a managed one."""
+"""Which llama-server runs: DROVER_LLAMA_SERVER, else a bundle's, PATH's or a managed one.
+
+`archive` and `conda` are imported only where they are used, since they slow every command's start.
+"""
 
 import contextlib
 import logging
@@ -16,7 +19,7 @@ from serve_app.config.paths import absolute
 from serve_app.config.records import read_record
 from serve_app.config.variables import variable
 from serve_app.engine.build.binary import Binary, probe
-from serve_app.engine.build.records import remembered, write_record
+from serve_app.engine.build.records import cached_probe, write_record
 from serve_app.engine.install import debian
 from serve_app.engine.install.export import export_engine
 from serve_app.engine.install.folder import Report, engines_folder, install_once, installed, locked
@@ -41,52 +44,57 @@ def find_engine(*, gpu: bool = False, report: Report | None = None, install: boo
     if on_path := shutil.which("llama-server"):
         return probe(Path(on_path), "PATH")
     if gpu:
-        return _managed("conda-forge", gpu, report, install)
+        return managed_engine("conda-forge", gpu=True, report=report, install=install)
     return default_engine(report=report, install=install)
 
 
-def managed_engine(kind: Kind, *, gpu: bool = False, report: Report | None = None) -> Binary:
+def managed_engine(
+    kind: Kind, *, gpu: bool = False, report: Report = logger.info, install: bool = True
+) -> Binary:
     """One particular managed build, installed first if need be."""
-    if kind not in _KINDS:
-        raise EngineError(f"there is no managed engine {kind!r}; use {' or '.join(_KINDS)}")
-    if gpu and kind == "debian":
-        raise EngineError("the managed Debian engine runs only on CPUs; use conda-forge's")
-    return _managed(kind, gpu, report or logger.info, install=True)
-
-
-def default_engine(*, report: Report | None = None, install: bool = True) -> Binary:
-    """The managed CPU engine: the first that installs, and from then on always that one."""
-    report = report or logger.info
-    if chosen := _chosen():
-        return chosen
-    choice = engines_folder() / "default.json"
+    cuda = gpu and sys.platform != "darwin"  # The one macOS build has Metal.
+    folder = engines_folder() / (f"{kind}-cuda" if cuda else kind)
+    if path := installed(folder):
+        return probe(path, kind)
     if not install or offline():
-        binary = _any_installed()
-        if binary is None:
-            raise _missing("llama.cpp", engines_folder())
-        if install:
-            _choose(choice, binary)
+        raise _missing(f"the {folder.name} build of llama.cpp", folder)
+    if kind == "debian":
+        fill = partial(debian.install, report=report)
+    else:
+        from serve_app.engine.install import conda
+
+        fill = partial(conda.install, report=report, home=folder, cuda=cuda)
+    return probe(install_once(folder, fill, report), kind)
+
+
+def default_engine(*, report: Report = logger.info, install: bool = True) -> Binary:
+    """The managed CPU engine: the first that installs, and from then on always that one."""
+    choice = engines_folder() / "default.json"
+    if binary := _chosen(choice):
         return binary
+    if not install or offline():
+        if not (binary := _any_installed()):
+            raise _missing("llama.cpp", engines_folder())
+        return _save_choice(choice, binary) if install else binary
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(locked(choice, report))
         except EngineError:
-            if binary := _any_installed():  # A read-only home.
+            if binary := _any_installed():  # DROVER_HOME may be read-only.
                 return binary
             raise
-        binary = _chosen() or _first_that_installs(report)
-        _choose(choice, binary)
-        return binary
+        return _save_choice(choice, _chosen(choice) or _first_that_installs(report))
 
 
-def _chosen() -> Binary | None:
-    kind = (read_record(engines_folder() / "default.json") or {}).get("kind")
+def _chosen(choice: Path) -> Binary | None:
+    kind = (read_record(choice) or {}).get("kind")
     return _existing(kind) if kind in _KINDS else None
 
 
-def _choose(choice: Path, binary: Binary) -> None:
+def _save_choice(choice: Path, binary: Binary) -> Binary:
     with contextlib.suppress(OSError):
         write_record(choice, {"kind": binary.origin})
+    return binary
 
 
 def _existing(kind: Kind) -> Binary | None:
@@ -101,34 +109,18 @@ def _any_installed() -> Binary | None:
 def _first_that_installs(report: Report) -> Binary:
     if binary := _existing("debian"):
         return binary
-    faults = []
+    errors = []
     if debian.is_debian():
         try:
-            return _managed("debian", False, report, install=True)
+            return managed_engine("debian", report=report)
         except EngineError as error:
-            faults.append(f"Debian's llama.cpp could not be installed: {error}")
-            report(f"{faults[0]}\nUsing conda-forge's instead")
+            errors.append(f"Debian's llama.cpp could not be installed: {error}")
+            report(f"{errors[0]}\nUsing conda-forge's instead")
     try:
-        return _managed("conda-forge", False, report, install=True)
+        return managed_engine("conda-forge", report=report)
     except EngineError as error:
         remedy = f"Check the network, or set {_VARIABLE} to a llama-server binary or archive."
-        raise EngineError("\n".join([*faults, error.message, remedy])) from None
-
-
-def _managed(kind: Kind, gpu: bool, report: Report, install: bool) -> Binary:
-    cuda = gpu and sys.platform != "darwin"  # The one macOS build has Metal.
-    folder = engines_folder() / (f"{kind}-cuda" if cuda else kind)
-    if path := installed(folder):
-        return probe(path, kind)
-    if not install or offline():
-        raise _missing(f"the {folder.name} build of llama.cpp", folder)
-    if kind == "debian":
-        fill = partial(debian.install, report=report)
-    else:
-        from serve_app.engine.install import conda
-
-        fill = partial(conda.install, report=report, home=folder, cuda=cuda)
-    return probe(install_once(folder, fill, report), kind)
+        raise EngineError("\n".join([*errors, error.message, remedy])) from None
 
 
 def _missing(what: str, folder: Path) -> EngineError:
@@ -167,9 +159,9 @@ def _named_engine(named: str, report: Report, install: bool) -> Binary:
             return _archive_engine(file, sha256 or _digest(file), report, install)
         path = _executable(named)
         if sha256 and (actual := _digest(path)) != sha256:
-            from serve_app.engine.install.archive import mismatch
+            from serve_app.engine.install.archive import checksum_error
 
-            raise mismatch(path, actual, sha256)
+            raise checksum_error(path, actual, sha256)
         return probe(path, _VARIABLE)
     except OSError as error:
         raise EngineError(f"{_VARIABLE} names {named}: {error.strerror}; correct it") from None
@@ -197,7 +189,7 @@ def _executable(named: str) -> Path:
 def _digest(file: Path) -> str:
     from serve_app.engine.install.archive import sha256_of
 
-    return remembered(file, "sha256", partial(sha256_of, file))
+    return cached_probe(file, "sha256", partial(sha256_of, file))
 
 
 def _archive_engine(source: Path | str, sha256: str, report: Report, install: bool) -> Binary:
@@ -207,8 +199,8 @@ def _archive_engine(source: Path | str, sha256: str, report: Report, install: bo
     from serve_app.engine.install import archive
 
     if isinstance(source, Path):
-        source.stat()
+        source.stat()  # A missing file is reported as that, not as "not installed".
     if not install or (offline() and isinstance(source, str)):
-        raise _missing(archive.shown(source), folder)
+        raise _missing(archive.redacted(source), folder)
     fill = partial(archive.install, report=report, source=source, sha256=sha256)
     return probe(install_once(folder, fill, report), "archive")

@@ -1,4 +1,4 @@
-"""An engine's folder: built aside under a lock, then published whole by one rename."""
+"""An installed engine's folder. It is built elsewhere under a lock, then renamed into place."""
 
 import platform
 import shutil
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from serve_app.config.home import drover_home
 from serve_app.config.records import read_record
-from serve_app.engine.build.binary import check_runs
+from serve_app.engine.build.binary import read_version
 from serve_app.engine.build.records import FORMAT, write_record
 from serve_app.errors import EngineError
 
@@ -79,25 +79,25 @@ def locked(path: Path, report: Report) -> Iterator[None]:
 
 
 def install_once(folder: Path, fill: Callable[[Path, Path], Contents], report: Report) -> Path:
-    """The folder's llama-server, first running `fill(target, scratch)` if nobody has yet."""
+    """The folder's llama-server. If there is none yet, `fill(target, scratch)` installs it."""
     with locked(folder, report):
         if executable := installed(folder):
             return executable
         for leftover in folder.parent.glob(f".{folder.name}.*.partial"):
             shutil.rmtree(leftover, ignore_errors=True)
-        with staging(folder) as work:
+        with work_folder(folder) as work:
             target, scratch = work / "engine", work / "scratch"
             target.mkdir()
             scratch.mkdir()
-            executable = seal(target, fill(target, scratch))
+            executable = write_manifest(target, fill(target, scratch))
             target.rename(folder)
         report(f"Installed llama.cpp in {folder}")
         return folder / executable
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[Path]:
-    """A folder beside `folder` to work in, under a name that no orphaned process still uses."""
+def work_folder(folder: Path) -> Iterator[Path]:
+    """A folder beside `folder`, with a new name: a killed install's children may still write."""
     work = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         work.mkdir(parents=True)
@@ -110,9 +110,9 @@ def staging(folder: Path) -> Iterator[Path]:
         shutil.rmtree(work, ignore_errors=True)
 
 
-def seal(target: Path, contents: Contents) -> Path:
+def write_manifest(target: Path, contents: Contents) -> Path:
     """Prove that the engine runs and write its manifest. Returns its path within the folder."""
-    build = check_runs(contents.executable)
+    build = read_version(contents.executable)
     executable = contents.executable.relative_to(target)
     manifest = {
         "origin": contents.origin,

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 from serve_app.config.model import ModelConfig
 from serve_app.engine.build.binary import Binary, Device
-from serve_app.engine.multinode.layer_split import DeviceMemory, rooms, split
+from serve_app.engine.multinode.layer_split import DeviceMemory, free_memory, split
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.options.user_args import spellings, split_options, user_options
 from serve_app.errors import ConfigError, DroverError, EngineError
@@ -23,18 +23,18 @@ _STOP_S = 10
 
 
 class Peer(Protocol):
-    """A further member of a replica. Once it is out of reach, each method raises EngineError."""
+    """One of a replica's nodes after the first. If it is unreachable, calls raise EngineError."""
 
     node: str
 
     async def offer(self, plan: Plan) -> list[DeviceMemory]:
-        """What it has free. Raises if its engine does not suit the plan's."""
+        """The free memory of each of its devices. Raises if its build differs from the plan's."""
 
     async def start(self, plan: Plan, names: list[str], expected: int) -> tuple[str, int]:
         """Serve these devices, for about `expected` bytes of weights. Gives endpoint and pid."""
 
     async def loaded(self) -> None:
-        """It has been sent all its weights."""
+        """Tell it that llama-server has sent it all its weights."""
 
     async def ended(self) -> str:
         """Wait for the process to end, and say how. Empty if it was stopped."""
@@ -66,7 +66,7 @@ def group_flags(
     """llama-server's flags, given the blocks for each remote device and for each local GPU."""
     shares = {f"RPC{index}": count for index, count in enumerate(remote)} | gpus
     flags: dict[str, str | None] = {
-        # This comes first, since it makes the devices that the next one names.
+        # --rpc must come first: it creates the devices that --device names.
         "--rpc": ",".join(endpoints),
         "--device": ",".join(shares),
         "--split-mode": "layer",
@@ -86,48 +86,48 @@ def group_flags(
     return tuple(word for option in known for word in option if word is not None)
 
 
-class Group:
+class RpcGroup:
     def __init__(self, plan: Plan, peers: Sequence[Peer], fail: Callable[[str], None]) -> None:
         self._plan, self._peers, self._fail = plan, peers, fail
         self.pids: list[int | None] = [None] * len(peers)
         self.lost = ""
-        """Which member went first, and how."""
-        self._watchers: list[asyncio.Task[None]] = []
+        """Which peer was lost first, and how. Empty while none is."""
+        self._exit_watchers: list[asyncio.Task[None]] = []
 
     async def start(self, gpus: Sequence[Device]) -> tuple[str, ...]:
-        """Divide the model and start the members. Returns llama-server's further arguments."""
+        """Divide the model and start the peers. Returns llama-server's further arguments."""
         plan = self._plan
         check_group(plan.binary, plan.config)
-        offers = await self._each([peer.offer(plan) for peer in self._peers])
-        own = await asyncio.to_thread(rooms, "the first node", plan, gpus)
-        others = [room for offer in offers for room in offer]
+        offers = await self._gather([peer.offer(plan) for peer in self._peers])
+        own = await asyncio.to_thread(free_memory, "the first node", plan, gpus)
+        others = [memory for offer in offers for memory in offer]
         local, remote = split(plan, own, others)
         shares = zip([*own, *others], [*local, *remote], strict=True)
-        words = ", ".join(f"{count} on {room.node} ({room.device})" for room, count in shares)
+        words = ", ".join(f"{count} on {each.node} ({each.device})" for each, count in shares)
         logger.info("%s: layers, counting the output as one: %s", plan.name, words)
 
         counts, starts = iter(remote), []
         for peer, offer in zip(self._peers, offers, strict=True):
             expected = plan.weights_bytes * sum(islice(counts, len(offer))) // (plan.layers + 1)
-            starts.append(peer.start(plan, [room.device for room in offer], expected))
-        started = await self._each(starts)
+            starts.append(peer.start(plan, [memory.device for memory in offer], expected))
+        started = await self._gather(starts)
         self.pids = [pid for _, pid in started]
-        self._watchers = [asyncio.create_task(self._watch(n)) for n in range(len(started))]
+        self._exit_watchers = [asyncio.create_task(self._watch(n)) for n in range(len(started))]
         on_gpus = {device.name: count for device, count in zip(gpus, local, strict=False)}
         return group_flags(plan, [endpoint for endpoint, _ in started], remote, on_gpus)
 
     async def loaded(self) -> None:
-        await self._each([peer.loaded() for peer in self._peers])
+        await self._gather([peer.loaded() for peer in self._peers])
 
     async def cpu_seconds(self) -> float:
-        return sum(await self._each([peer.cpu_seconds() for peer in self._peers]))
+        return sum(await self._gather([peer.cpu_seconds() for peer in self._peers]))
 
     async def stop(self) -> None:
-        # A member that is out of reach ends its process when its own owner goes.
+        # An unreachable peer's RPC server ends when the actor that started it does.
         with suppress(DroverError, TimeoutError):
             async with asyncio.timeout(_STOP_S):
-                await self._each([peer.stop() for peer in self._peers])
-        for watcher in self._watchers:
+                await self._gather([peer.stop() for peer in self._peers])
+        for watcher in self._exit_watchers:
             watcher.cancel()
         self.pids = [None] * len(self._peers)
 
@@ -143,8 +143,8 @@ class Group:
             logger.error("%s lost its member on %s: %s", self._plan.name, peer.node, how)
             self._fail(self.lost)
 
-    async def _each(self, calls: Sequence[Awaitable[T]]) -> list[T]:
-        """One call for each peer. All run to their end, and then the first fault is raised."""
+    async def _gather(self, calls: Sequence[Awaitable[T]]) -> list[T]:
+        """Await one call for each peer. All run to their end, then the first error is raised."""
         results = []
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
         for peer, outcome in zip(self._peers, outcomes, strict=True):

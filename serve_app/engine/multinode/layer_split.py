@@ -12,10 +12,10 @@ from serve_app.engine.options.plan import Plan
 from serve_app.errors import EngineError
 
 _LAYER = re.compile(r"blk\.(\d+)\.")
-# The program and its compute buffers.
+# An allowance for the program and its compute buffers.
 _OVERHEAD = 256 * 2**20
 # Ray kills workers on a node whose memory is fuller than this.
-_FULLEST = 0.95
+_RAY_MEMORY_THRESHOLD = 0.95
 
 
 @dataclass(frozen=True)
@@ -27,35 +27,35 @@ class DeviceMemory:
     size: int
 
 
-def rooms(node: str, plan: Plan, gpus: Sequence[Device]) -> list[DeviceMemory]:
+def free_memory(node: str, plan: Plan, gpus: Sequence[Device]) -> list[DeviceMemory]:
     """What this node has free now: its share of its GPUs, or else its RAM."""
     if gpus:
         return [DeviceMemory(node, device.name, gpu.capacity(plan, device)) for device in gpus]
-    kept = int(resources.total_memory() * (1 - _FULLEST)) + _OVERHEAD
-    return [DeviceMemory(node, "CPU", max(0, resources.available_memory() - kept))]
+    reserved = int(resources.total_memory() * (1 - _RAY_MEMORY_THRESHOLD)) + _OVERHEAD
+    return [DeviceMemory(node, "CPU", max(0, resources.available_memory() - reserved))]
 
 
-def weigh(plan: Plan) -> tuple[list[int], int]:
-    """The bytes of each layer and then of the output, and those that stay with llama-server."""
+def block_sizes(plan: Plan) -> tuple[list[int], int]:
+    """The bytes of each block (layers, then output), and of what stays on the first node."""
     layers, output = [0] * plan.layers, 0
     for name, size in plan.tensors.items():
         if (match := _LAYER.match(name)) and int(match[1]) < plan.layers:
             layers[int(match[1])] += size
         elif name.startswith(("output", "cls")):
             output += size
-    staying = plan.weights_bytes - sum(layers) - output
+    fixed = plan.weights_bytes - sum(layers) - output
     embeddings = plan.tensors.get("token_embd.weight", 0)
     if plan.task == "generate" and "output.weight" not in plan.tensors:
-        output += embeddings  # The output is a second copy of them.
+        output += embeddings  # A tied output layer is a second copy of the embeddings.
     if plan.config.gpus:
-        staying -= embeddings  # They are in RAM.
+        fixed -= embeddings  # The embeddings stay in RAM, not on a GPU.
     elif plan.task == "generate":
-        staying += plan.config.prompt_cache
-    return [*(size + plan.kv_bytes // plan.layers for size in layers), output], staying
+        fixed += plan.config.prompt_cache
+    return [*(size + plan.kv_bytes // plan.layers for size in layers), output], fixed
 
 
 def divide(blocks: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...] | None:
-    """How many consecutive blocks each memory takes, or None if there is no way.
+    """How many consecutive blocks each memory takes, or None if they can't fit.
 
     As few as possible stay empty. Then the least sum of load squared over size wins, which is
     the division that comes closest to filling them all equally.
@@ -69,18 +69,22 @@ def divide(blocks: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...] | Non
             for last in range(first, len(ends)):
                 if (load := ends[last] - ends[first]) > size:
                     break
-                way = (empty + (not load), cost + load**2 / (size or 1), (*counts, last - first))
-                best[last] = min(way, best.get(last, way))
+                candidate = (
+                    empty + (not load),
+                    cost + load**2 / (size or 1),
+                    (*counts, last - first),
+                )
+                best[last] = min(candidate, best.get(last, candidate))
     return best[len(blocks)][2] if len(blocks) in best else None
 
 
 def split(
     plan: Plan, own: Sequence[DeviceMemory], others: Sequence[DeviceMemory]
 ) -> tuple[list[int], list[int]]:
-    """The blocks for each of the first node's rooms, and for each of the others."""
-    blocks, staying = weigh(plan)
-    local, remote = [room.size for room in own], [room.size for room in others]
-    local[0] -= staying
+    """The blocks for each of the first node's devices, and for each of the others."""
+    blocks, fixed = block_sizes(plan)
+    local, remote = [memory.size for memory in own], [memory.size for memory in others]
+    local[0] -= fixed
     # llama.cpp gives the CPU the first layers. A GPU can have the last ones, and then the logits
     # do not cross the network.
     if plan.config.gpus:
@@ -89,12 +93,12 @@ def split(
     elif counts := divide(blocks, local + remote):
         return list(counts[:1]), list(counts[1:])
     every = [*own, *others]
-    free = ", ".join(f"{_size(room.size)} on {room.node} ({room.device})" for room in every)
+    free = ", ".join(f"{_size(memory.size)} on {memory.node} ({memory.device})" for memory in every)
     raise EngineError(
         f"{plan.name} does not fit its {plan.config.nodes} nodes. It needs "
-        f"{_size(sum(blocks) + staying)}, in whole layers of up to {_size(max(blocks))}: that "
-        f"includes {_size(plan.kv_bytes)} of KV cache, and {_size(staying)} that must be on the "
-        f"first node. They have room for {_size(sum(room.size for room in every))}: {free}. "
+        f"{_size(sum(blocks) + fixed)}, in whole layers of up to {_size(max(blocks))}: that "
+        f"includes {_size(plan.kv_bytes)} of KV cache, and {_size(fixed)} that must be on the "
+        f"first node. They have room for {_size(sum(memory.size for memory in every))}: {free}. "
         "Raise `nodes`, lower `context`, `slots` or `prompt_cache`, or choose a smaller "
         "quantisation"
     )

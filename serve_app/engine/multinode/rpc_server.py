@@ -1,4 +1,4 @@
-"""llama.cpp's RPC server on one further node of a replica. It holds layers for llama-server."""
+"""llama.cpp's RPC server on one of a replica's other nodes. It holds layers for llama-server."""
 
 import asyncio
 import logging
@@ -7,15 +7,14 @@ import socket
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from serve_app.engine.build.binary import Binary, devices
+from serve_app.engine.build.binary import Binary
 from serve_app.engine.hardware.pinning import CpuGrant
-from serve_app.engine.multinode.layer_split import DeviceMemory, rooms
+from serve_app.engine.multinode.layer_split import DeviceMemory, free_memory
 from serve_app.engine.multinode.tensor_cache import TensorCache
-from serve_app.engine.options import gpu
-from serve_app.engine.options.arguments import environment
+from serve_app.engine.options.arguments import environment, granted_gpus
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.process.child import Process
-from serve_app.engine.process.diagnosis import exit_words, with_log
+from serve_app.engine.process.diagnosis import describe_exit, with_log
 from serve_app.engine.process.log import EngineLog
 from serve_app.engine.process.scratch import Scratch
 from serve_app.errors import ConfigError, EngineError
@@ -24,7 +23,7 @@ logger = logging.getLogger("drover.engine")
 
 
 class RpcServer:
-    """A group's `Peer`, on the peer's own node. Each `start` makes a new process."""
+    """The `Peer` itself, which runs on its own node. Each `start` makes a new process."""
 
     def __init__(self, node: str, binary: Binary, grant: CpuGrant) -> None:
         self.node = node
@@ -32,8 +31,8 @@ class RpcServer:
         self._binary, self._grant = binary, grant
         self._process: Process | None = None
         self._cache: TensorCache | None = None
-        self._held = ExitStack()
-        self._turn = asyncio.Lock()
+        self._cleanup = ExitStack()
+        self._lock = asyncio.Lock()
 
     async def offer(self, plan: Plan) -> list[DeviceMemory]:
         self._binary.tool("rpc-server")
@@ -44,18 +43,20 @@ class RpcServer:
                 "one everywhere, and name it in DROVER_LLAMA_SERVER"
             )
         await self.stop()
-        return await asyncio.to_thread(self._rooms, self._here(plan))
+        plan = self._local_plan(plan)
+        gpus = await asyncio.to_thread(granted_gpus, plan)
+        return await asyncio.to_thread(free_memory, self.node, plan, gpus)
 
     async def start(self, plan: Plan, names: list[str], expected: int) -> tuple[str, int]:
-        async with self._turn:
-            await self._end()
+        async with self._lock:
+            await self._stop()
             try:
-                return await self._start(self._here(plan), names, expected)
+                return await self._start(self._local_plan(plan), names, expected)
             except OSError as error:
                 raise EngineError(f"cannot start the RPC server: {error}") from None
 
     async def loaded(self) -> None:
-        async with self._turn:
+        async with self._lock:
             if self._cache:
                 with suppress(OSError):
                     await asyncio.to_thread(self._cache.confirm)
@@ -64,26 +65,21 @@ class RpcServer:
         if not (process := self._process):
             return ""
         code = await asyncio.shield(process.exited)
-        return f"its RPC server {exit_words(code)}" if process is self._process else ""
+        return f"its RPC server {describe_exit(code)}" if process is self._process else ""
 
     async def cpu_seconds(self) -> float:
         return self._process.cpu_seconds() if self._process else 0.0
 
     async def stop(self) -> None:
-        async with self._turn:
-            await self._end()
+        async with self._lock:
+            await self._stop()
 
-    def _here(self, plan: Plan) -> Plan:
+    def _local_plan(self, plan: Plan) -> Plan:
         grant = self._grant
         config = plan.config.model_copy(update={"engine_args": ()})  # They are llama-server's.
         return replace(
             plan, binary=self._binary, config=config, threads=grant.threads, cores=grant.cores
         )
-
-    def _rooms(self, plan: Plan) -> list[DeviceMemory]:
-        env = environment(plan, os.environ)
-        gpus = gpu.granted(plan, devices(plan.binary, env), env) if plan.config.gpus else []
-        return rooms(self.node, plan, gpus)
 
     async def _start(self, plan: Plan, names: list[str], expected: int) -> tuple[str, int]:
         env = environment(plan, os.environ)
@@ -96,28 +92,28 @@ class RpcServer:
         except OSError as error:
             logger.warning("%s runs without a tensor cache on %s: %s", plan.name, self.node, error)
         else:
-            self._held.callback(self._cache.release)
+            self._cleanup.callback(self._cache.release)
             env["LLAMA_CACHE"] = str(self._cache.path)
             options.append("--cache")
         scratch, log = Scratch(), EngineLog(f"{plan.name} on {self.node}")
-        self._held.callback(scratch.remove)
+        self._cleanup.callback(scratch.remove)
         command = [*plan.binary.command("rpc-server"), "--host", host, "--port", str(port)]
         process = self._process = Process([*command, *options], env, plan.cores, scratch.path, log)
         try:
             async with asyncio.timeout(plan.config.stall_timeout_s):
                 while not process.listens(port):
                     if (await asyncio.wait([process.exited], timeout=0.02))[0]:
-                        what = f"the RPC server {exit_words(process.exited.result())} at its start"
-                        raise EngineError(with_log(what, log.tail()))
+                        what = f"{describe_exit(process.exited.result())} at its start"
+                        raise EngineError(with_log(f"the RPC server {what}", log.tail()))
         except TimeoutError:
             what = "the RPC server did not begin to listen within `stall_timeout_s`"
             raise EngineError(with_log(what, log.tail())) from None
         log.serving = True
         return f"{host}:{port}", process.pid
 
-    async def _end(self) -> None:
+    async def _stop(self) -> None:
         process, self._process, self._cache = self._process, None, None
-        with self._held:
+        with self._cleanup:
             if process:
                 await process.stop(0)
 

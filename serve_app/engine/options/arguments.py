@@ -1,17 +1,16 @@
 """The command line and environment of an engine, decided from what its build offers."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from serve_app.config.home import drover_home
-from serve_app.engine.build.binary import Device
-from serve_app.engine.options import wordpiece
-from serve_app.engine.options.gpu import offload
+from serve_app.config.model import Profile
+from serve_app.engine.build.binary import Device, devices
+from serve_app.engine.options import gpu, wordpiece
 from serve_app.engine.options.plan import Plan
-from serve_app.engine.options.profiles import PROFILES
 from serve_app.engine.options.template import built_in_templates
 from serve_app.engine.options.user_args import (
-    check_engine_args,
     refused_variable,
     spellings,
     split_options,
@@ -19,12 +18,18 @@ from serve_app.engine.options.user_args import (
 )
 from serve_app.errors import ConfigError
 
-__all__ = ["SOCKET", "TEMPLATE", "arguments", "check_engine_args", "environment", "value_of"]
-
 SOCKET = "engine.sock"
 TEMPLATE = "template.jinja"
 
 Flags = dict[str, str | None]
+"""Flags and their values, with None for a switch."""
+
+PROFILE_FLAGS: Mapping[Profile, Flags] = {
+    # Running streams get one token per batch, so a small batch keeps them moving behind a prompt.
+    "low_latency": {"--batch-size": "128", "--ubatch-size": "128"},
+    "balanced": {"--batch-size": "512", "--ubatch-size": "512"},
+    "throughput": {"--batch-size": "2048", "--ubatch-size": "512"},
+}
 
 _SECRETS = {"DROVER_API_KEYS", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}
 _SECRETS |= {"API_PASSWORD", "LANGSEARCH_API_KEY", "LLAMA_SERVER_CMD_ARGS"}
@@ -39,38 +44,37 @@ _PLAIN_RPC = {"GGML_RPC_NO_RDMA": "1", "GGML_RPC_NO_COMM": "1"}
 
 
 def arguments(plan: Plan, folder: Path, gpus: Sequence[Device] = ()) -> list[str]:
-    """What follows the program's name. `folder` is private, and holds SOCKET and TEMPLATE."""
+    """llama-server's arguments. `folder` is private, and holds SOCKET and TEMPLATE."""
     binary = plan.binary
-    chosen = [*user_options(binary, plan.config.engine_args), *split_options(plan.extra_args)]
-    taken = {form for option in chosen for form in spellings(binary, option[0])}
+    given = [*user_options(binary, plan.config.engine_args), *split_options(plan.extra_args)]
+    overridden = {form for option in given for form in spellings(binary, option[0])}
 
-    flags = _needed(plan, folder)
+    flags = _required(plan, folder)
     for flag in flags:
         if flag not in binary.flags:
             raise ConfigError(
                 f"{plan.name} needs {flag}, which {binary.path} ({binary.build}) does not have; "
                 "point DROVER_LLAMA_SERVER at a newer llama-server"
             )
-    wished = _defaults(plan, folder) | _devices(plan, gpus, taken)
-    if plan.config.kv_store and "--kv-unified" in taken:
+    optional = _defaults(plan, folder) | _devices(plan, gpus, overridden)
+    if plan.config.kv_store and "--kv-unified" in overridden:
         # Otherwise the engine empties idle slots before they can be saved.
-        wished["--no-cache-idle-slots"] = None
+        optional["--no-cache-idle-slots"] = None
     if plan.config.total_context == 0:
-        wished["--fit"] = "on"  # It shortens a trained length that memory can't hold.
-    flags |= {flag: value for flag, value in wished.items() if flag in binary.flags}
-    options = [(f,) if v is None else (f, v) for f, v in flags.items() if f not in taken]
+        optional["--fit"] = "on"  # Shrinks the trained context if memory can't hold it.
+    flags |= {flag: value for flag, value in optional.items() if flag in binary.flags}
+    options = [(f,) if v is None else (f, v) for f, v in flags.items() if f not in overridden]
     if wordpiece.applies(plan):
-        # Of several such flags, only the last is promised to count.
-        overrides = [value for o in chosen if o[0] == "--override-kv" for value in o[1:]]
-        chosen = [option for option in chosen if option[0] != "--override-kv"]
-        chosen.append(("--override-kv", ",".join([*overrides, wordpiece.KEEP_ACCENTS])))
-    return [word for option in (*options, *chosen) for word in option]
+        # The engine may heed only the last --override-kv, so they are merged into one.
+        overrides = [value for o in given if o[0] == "--override-kv" for value in o[1:]]
+        given = [option for option in given if option[0] != "--override-kv"]
+        given.append(("--override-kv", ",".join([*overrides, wordpiece.KEEP_ACCENTS])))
+    return [word for option in (*options, *given) for word in option]
 
 
 def environment(plan: Plan, environ: Mapping[str, str]) -> dict[str, str]:
-    """The user's environment, without secrets or a way round the refused flags."""
+    """The user's environment, without secrets or variables that act as refused flags."""
     env = {
-        **PROFILES[plan.config.profile].env,
         # The default cache is small, and in a home folder that a container loses.
         "CUDA_CACHE_PATH": str(drover_home() / "cuda-kernels"),
         "CUDA_CACHE_MAXSIZE": str(4 * 2**30),
@@ -84,6 +88,12 @@ def environment(plan: Plan, environ: Mapping[str, str]) -> dict[str, str]:
         **(_PLAIN_RPC if plan.config.nodes > 1 else {}),
     }
     return {k: v for k, v in env.items() if k not in _SECRETS and not refused_variable(k)}
+
+
+def granted_gpus(plan: Plan) -> list[Device]:
+    """The GPUs that the engine may use. This runs the engine, so it blocks."""
+    env = environment(plan, os.environ)
+    return gpu.granted(plan, devices(plan.binary, env), env) if plan.config.gpus else []
 
 
 def value_of(args: Sequence[str], *forms: str) -> str | None:
@@ -102,7 +112,7 @@ def _slot_context(plan: Plan) -> int:
     return -(-plan.context // 256) * 256
 
 
-def _needed(plan: Plan, folder: Path) -> Flags:
+def _required(plan: Plan, folder: Path) -> Flags:
     config = plan.config
     flags: Flags = {
         "--model": str(plan.weights),
@@ -137,23 +147,22 @@ def _defaults(plan: Plan, folder: Path) -> Flags:
         "--offline": None,
         "--log-prefix": None,
         "--log-colors": "off",
-        # The engine's pings would look like progress.
+        # The watchdog would take the engine's pings for progress.
         "--sse-ping-interval": "-1",
         # Drover's own warm-up, or the waking request, does this work and more.
         "--no-warmup": None,
-        **PROFILES[config.profile].flags,
+        **PROFILE_FLAGS[config.profile],
     }
     if plan.task != "generate":
         # An input is encoded in one piece, so the batch must hold the longest.
         size = str(_slot_context(plan))
-        flags.pop("--spec-type", None)
         flags["--no-cache-idle-slots"] = None
         return flags | {"--batch-size": size, "--ubatch-size": size, "--cache-ram": "0"}
 
     flags["--cache-ram"] = str(-(-config.prompt_cache // 2**20))
     flags["--slot-save-path"] = str(folder)
     flags["--no-context-shift"] = None
-    # With Jinja on, the engine takes any built-in name but this one for the template's text.
+    # With Jinja on, the engine reads any built-in name except chatml as the template's text.
     legacy = config.chat_template in set(built_in_templates(plan.binary)) - {"chatml"}
     flags["--no-jinja" if legacy else "--jinja"] = None
     if config.kv_store:
@@ -164,13 +173,13 @@ def _defaults(plan: Plan, folder: Path) -> Flags:
         flags.pop("--batch-size", None)
         flags.pop("--ubatch-size", None)
     if plan.draft and "draft-simple" in plan.binary.help:
-        flags["--spec-type"] = ",".join(filter(None, ["draft-simple", flags.get("--spec-type")]))
+        flags["--spec-type"] = "draft-simple"
     return flags
 
 
-def _devices(plan: Plan, gpus: Sequence[Device], taken: set[str]) -> Flags:
-    if "--rpc" in taken:
-        # The group names the devices, local and remote.
+def _devices(plan: Plan, gpus: Sequence[Device], overridden: set[str]) -> Flags:
+    if "--rpc" in overridden:
+        # The flags from `multinode.group` name the devices, local and remote.
         return {}
     if not plan.config.gpus:
         flags: Flags = {"--device": "none", "--fit": "off"}
@@ -180,7 +189,7 @@ def _devices(plan: Plan, gpus: Sequence[Device], taken: set[str]) -> Flags:
             flags["--no-mmproj-offload"] = None
         return flags
     flags = {"--device": ",".join(device.name for device in gpus)}
-    return flags if "--n-gpu-layers" in taken else flags | offload(plan, gpus)
+    return flags if "--n-gpu-layers" in overridden else flags | gpu.offload(plan, gpus)
 
 
 def _csv_field(text: str) -> str:

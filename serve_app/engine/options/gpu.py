@@ -16,9 +16,9 @@ _EVERY_LAYER = "999"
 
 
 def granted(plan: Plan, listed: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
-    """The listed devices that are Ray's grant."""
+    """Those of the listed GPUs that Ray gave to this replica."""
     wanted = math.ceil(plan.config.gpus)
-    gpus = [d for d in listed if d.total_bytes and not d.name.startswith(("BLAS", "CPU", "RPC"))]
+    gpus = list(listed)
     native = [d for d in gpus if not d.name.startswith("Vulkan")]
     grant = environ.get("CUDA_VISIBLE_DEVICES") or environ.get("HIP_VISIBLE_DEVICES")
     if native:
@@ -44,22 +44,22 @@ def capacity(plan: Plan, device: Device) -> int:
 def offload(plan: Plan, gpus: Sequence[Device]) -> dict[str, str | None]:
     """Flags that put on the GPUs as much of the weights and KV cache as the grant holds."""
     share = min(plan.config.gpus, 1.0)
-    room = sum(capacity(plan, device) for device in gpus)
+    available = sum(capacity(plan, device) for device in gpus)
     need = plan.weights_bytes + plan.kv_bytes
-    if need <= room:
+    if need <= available:
         return {"--n-gpu-layers": _EVERY_LAYER, "--fit": "off"}
 
-    layers = plan.layers * room // need
+    layers = plan.layers * available // need
     figures = (
         f"{plan.name} needs {_gib(plan.weights_bytes)} for weights and {_gib(plan.kv_bytes)} for "
-        f"its KV cache, and gpus: {plan.config.gpus:g} leaves {_gib(room)} of "
+        f"its KV cache, and gpus: {plan.config.gpus:g} leaves {_gib(available)} of "
         f"{', '.join(d.description or d.name for d in gpus)}"
     )
     remedy = "raise `gpus`, lower `context` or `slots`, or choose a smaller quantisation"
     if not layers:
         # Memory that another process holds may come free; a share that is too small will not.
-        taken = any(d.free_bytes < 0.9 * d.total_bytes * share for d in gpus)
-        raise (EngineError if taken else ConfigError)(
+        in_use = any(d.free_bytes < 0.9 * d.total_bytes * share for d in gpus)
+        raise (EngineError if in_use else ConfigError)(
             f"{figures}, too little for a layer: {remedy}"
         )
     logger.warning("%s, so part of it runs on the CPU, slowly: %s", figures, remedy)

@@ -30,7 +30,7 @@ class Plan:
     """The KV cache of all slots together."""
     layers: int = 0
     tensors: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
-    """Their sizes by name, for dividing the model between nodes."""
+    """Each tensor's bytes by its name, for dividing the model between nodes."""
     uncased_wordpiece: bool = False
     """Whether its reference tokenizer is known to be BERT's, with lower case and no accents."""
     extra_args: tuple[str, ...] = ()

@@ -38,7 +38,7 @@ def template_source(binary: Binary, value: str | None) -> str | None:
 
 
 def looks_like_path(value: str) -> bool:
-    """No built-in name has a slash or a file's extension."""
+    """Whether the value names a file. No built-in name has a slash or an extension."""
     return not _is_jinja(value) and bool(re.search(r"/|\.[A-Za-z]\w*$", value))
 
 

@@ -119,7 +119,7 @@ def refused_variable(name: str) -> bool:
 def user_options(binary: Binary, args: Sequence[str]) -> list[Option]:
     """Checked `engine_args`, in the spelling of this build."""
     check_engine_args(args)
-    options = _flash_attention(binary, _loading(binary, split_options(args)))
+    options = _translate_flash_attn(binary, _translate_load_mode(binary, split_options(args)))
     for flag, *_ in options:
         if flag not in binary.flags:
             allowed = [known for known in sorted(binary.flags) if not _refusal(known)]
@@ -148,16 +148,16 @@ def _refusal(flag: str) -> str | None:
     return _UNSAFE if _UNSAFE_FAMILY.fullmatch(flag) else None
 
 
-def _loading(binary: Binary, options: list[Option]) -> list[Option]:
+def _translate_load_mode(binary: Binary, options: list[Option]) -> list[Option]:
     """Newer builds have one --load-mode where older ones have several switches."""
     kept: list[Option] = []
-    wishes: set[str] = set()
+    asked: set[str] = set()
     for option in options:
         flag = option[0]
         if flag in binary.flags:
             kept.append(option)
         elif flag in _OLD_LOADING and "--load-mode" in binary.flags:
-            wishes.add(_OLD_LOADING[flag])
+            asked.add(_OLD_LOADING[flag])
         elif flag in ("-lm", "--load-mode") and "--no-mmap" in binary.flags:
             if len(option) != 2 or option[1] not in _LOAD_MODES:
                 raise ConfigError(f"engine_args: {flag} takes one of {', '.join(_LOAD_MODES)}")
@@ -166,17 +166,17 @@ def _loading(binary: Binary, options: list[Option]) -> list[Option]:
             kept += [(s,) for s in switches if s != "--mmap" or s in binary.flags]
         else:
             kept.append(option)
-    if "dio" in wishes:
+    if "dio" in asked:
         kept.append(("--load-mode", "dio"))
-    elif "no-mmap" in wishes:
-        kept.append(("--load-mode", "mlock" if "mlock" in wishes else "none"))
-    elif wishes & {"mmap", "mlock"}:
-        kept.append(("--load-mode", "mmap+mlock" if "mlock" in wishes else "mmap"))
+    elif "no-mmap" in asked:
+        kept.append(("--load-mode", "mlock" if "mlock" in asked else "none"))
+    elif asked & {"mmap", "mlock"}:
+        kept.append(("--load-mode", "mmap+mlock" if "mlock" in asked else "mmap"))
     return kept
 
 
-def _flash_attention(binary: Binary, options: list[Option]) -> list[Option]:
-    """It was a bare switch before it took on, off or auto."""
+def _translate_flash_attn(binary: Binary, options: list[Option]) -> list[Option]:
+    """Older builds have --flash-attn as a bare switch, where newer ones take on, off or auto."""
     takes_value = re.search(r"--flash-attn \S", binary.help) is not None
     kept: list[Option] = []
     for option in options:

@@ -23,7 +23,7 @@ _TEXTS = {
     "/v1/rerank": ("query", "documents"),
     "/tokenize": ("content",),
 }
-_ON_THE_LOOP = 2**15
+_MAX_INLINE_BYTES = 2**15
 _LONGEST_WORD = 100
 # A Linear B syllable. No vocabulary has it, so a word that holds it becomes [UNK].
 _UNKNOWN = "\U00010000"
@@ -35,14 +35,14 @@ _TOO_LONG = re.compile(f"w{{{_LONGEST_WORD + 1},}}")
 
 
 def applies(plan: Plan) -> bool:
-    """Whoever overrides the normaliser in `engine_args` gets the engine's own."""
+    """Whether to rewrite this model's texts. Not if `engine_args` overrides the normaliser."""
     overridden = any("tokenizer.ggml.normalizer." in word for word in plan.config.engine_args)
     return plan.uncased_wordpiece and not overridden
 
 
 async def rewritten(path: str, body: bytes) -> bytes:
     """The body of a call, with its texts normalised. The same object if none needs it."""
-    if len(body) > _ON_THE_LOOP:
+    if len(body) > _MAX_INLINE_BYTES:
         return await asyncio.to_thread(_rewrite, path, body)
     return _rewrite(path, body)
 
@@ -54,7 +54,7 @@ def _rewrite(path: str, body: bytes) -> bytes:
         return body  # The engine will say what is wrong with it.
     if not isinstance(request, dict):
         return body
-    texts = {key: _within(request[key]) for key in _TEXTS[path] if key in request}
+    texts = {key: _normalise_value(request[key]) for key in _TEXTS[path] if key in request}
     changed = any(value != request[key] for key, value in texts.items())
     return orjson.dumps(request | texts) if changed else body
 
@@ -64,7 +64,9 @@ def normalise(text: str) -> str:
         kinds = text.encode().translate(_ASCII_KINDS)
         if b"x" not in kinds and b"w" * (_LONGEST_WORD + 1) not in kinds:
             return text
-    text = text.translate({ord(character): _plain(character) for character in set(text)})
+    text = text.translate(
+        {ord(character): _normalise_character(character) for character in set(text)}
+    )
     shape = text.translate({ord(character): _kind(character) for character in set(text)})
     pieces, end = [], 0
     for word in _TOO_LONG.finditer(shape):
@@ -73,14 +75,14 @@ def normalise(text: str) -> str:
     return "".join([*pieces, text[end:]]) or " "
 
 
-def _within(value: Any) -> Any:
+def _normalise_value(value: Any) -> Any:
     if isinstance(value, list):
         return [normalise(item) if isinstance(item, str) else item for item in value]
     return normalise(value) if isinstance(value, str) else value
 
 
 @lru_cache(maxsize=2**15)
-def _plain(character: str) -> str:
+def _normalise_character(character: str) -> str:
     if _kind(character) == "x":
         return ""
     if character.isascii():
@@ -92,7 +94,7 @@ def _plain(character: str) -> str:
 
 
 def _kind(character: str) -> str:
-    """`x` is dropped, `w` is part of a word, and a space ends one."""
+    """`x` if the tokenizer drops it, `w` if it is part of a word, or a space if it ends one."""
     category = unicodedata.category(character)
     if character in "\t\n\r" or character in string.punctuation or category[0] in "PZ":
         return " "

@@ -1,4 +1,4 @@
-"""A child process that is pinned from its start and never outlives its parent."""
+"""A child process that is pinned to its cores from its start and never outlives its parent."""
 
 import asyncio
 import os
@@ -14,13 +14,13 @@ import psutil
 
 from serve_app.engine.process.log import EngineLog
 
-# The guard reads a pipe that only the parent keeps open, so it sees the end of the file however
+# The guard is a shell that kills the child when a pipe from the parent closes, as it does however
 # the parent dies. Unlike PR_SET_PDEATHSIG, that works on macOS and whichever thread started it.
 _GUARD = """trap '' INT TERM HUP
 read -r pid
 read -r dismissed || { kill -9 "$pid"; rm -rf -- "$1"; }"""
-# The child names itself to the guard before it becomes the engine: there is no unguarded moment.
-_ENLIST = 'echo $$ >&0 && exec "$@" </dev/null'
+# The child sends the guard its pid before it execs the engine, so the engine never runs unguarded.
+_REPORT_PID = 'echo $$ >&0 && exec "$@" </dev/null'
 
 
 class Process:
@@ -46,7 +46,7 @@ class Process:
         try:
             with _pinned(cores):
                 self._child = subprocess.Popen(
-                    ["/bin/sh", "-c", _ENLIST, "drover", *command],
+                    ["/bin/sh", "-c", _REPORT_PID, "drover", *command],
                     stdin=self._guard.stdin,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
@@ -57,23 +57,25 @@ class Process:
             raise
         self.pid = self._child.pid
         self._handle = psutil.Process(self.pid)
-        self._drain = threading.Thread(target=self._read, args=(log,), daemon=True)
-        self._drain.start()
+        self._log_reader = threading.Thread(
+            target=log.drain, args=(self._child.stdout,), daemon=True
+        )
+        self._log_reader.start()
         threading.Thread(target=self._wait, daemon=True).start()
 
     async def stop(self, grace_s: float) -> None:
-        """Terminate, wait, kill. Returns when it is gone, or is beyond even SIGKILL."""
-        family = self._family()
+        """Send SIGTERM, then SIGKILL after `grace_s`, and wait up to 10 s more for the exit."""
+        tree = self._process_tree()
         try:
             if grace_s:
-                _signal(family, signal.SIGTERM)
-                _signal(family, signal.SIGCONT)
+                _signal(tree, signal.SIGTERM)
+                _signal(tree, signal.SIGCONT)  # A suspended process would not act on SIGTERM.
                 await asyncio.wait([self.exited], timeout=grace_s)
         finally:
-            _signal(family, signal.SIGKILL)
+            _signal(tree, signal.SIGKILL)
         await asyncio.wait([self.exited], timeout=10)
 
-    def frozen(self) -> bool:
+    def is_suspended(self) -> bool:
         with suppress(psutil.Error):
             return self._handle.status() == psutil.STATUS_STOPPED
         return False
@@ -85,29 +87,24 @@ class Process:
         return 0.0
 
     def listens(self, port: int) -> bool:
-        for process in self._family():
+        for process in self._process_tree():
             with suppress(psutil.Error):
                 sockets = process.net_connections("tcp4")
                 if any(s.status == psutil.CONN_LISTEN and s.laddr[1] == port for s in sockets):
                     return True
         return False
 
-    def _family(self) -> list[psutil.Process]:
+    def _process_tree(self) -> list[psutil.Process]:
         # DROVER_LLAMA_SERVER may name a script that runs the engine as its own child.
         with suppress(psutil.Error):
             if not self.exited.done():
                 return [self._handle, *self._handle.children(recursive=True)]
         return []
 
-    def _read(self, log: EngineLog) -> None:
-        assert self._child.stdout
-        with self._child.stdout as pipe:
-            log.drain(pipe.fileno())
-
     def _wait(self) -> None:
         code = self._child.wait()
         self._guard.communicate(b"\n\n")
-        self._drain.join(0.1)
+        self._log_reader.join(0.1)
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self.exited.set_result, code)
 

@@ -1,6 +1,6 @@
 """HTTP to llama-server over its Unix socket.
 
-This is the relay's hot path, and it needs two things that client libraries do not offer:
+Every token passes through here, and it needs two things that client libraries do not offer:
 a half-closed connection to learn when the engine has dropped a call, and a retry when the
 engine's short listen queue is full. Each call has its own connection, which costs microseconds.
 """
@@ -17,8 +17,8 @@ import orjson
 from serve_app.errors import EngineLost
 
 _HIGH_WATER = 65536
-_TAIL = 2048
-_MOST_REFUSALS = 200
+_TAIL_BYTES = 2048
+_MAX_REFUSALS = 200
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)")
 
 
@@ -29,30 +29,34 @@ class Exchange(asyncio.Protocol):
         self.status = 0
         self.complete = False
         self.ended = False
-        """The engine has no more to do with it: the reply is whole, or the connection gone."""
+        """The engine is done with it: the reply is complete, or the connection is closed."""
         self.abandoned = False
         self.pieces = 0
         """How many times part of the body has arrived."""
         self.tail: bytes | None = None
         """Set it to b"" to have the end of the body kept here."""
-        self._on_end = on_end
+        self._callbacks = [on_end] if on_end else []
         self._transport: asyncio.Transport | None = None
-        self._waiter: asyncio.Future[None] | None = None
+        self._changed = asyncio.Event()
         self._unparsed = b""
         self._unread = b""
         self._chunked = False
-        self._left = 0
+        self._bytes_left = 0
         self._paused = False
         self._never_read = False
 
     @property
     def waiting(self) -> bool:
-        """Whether the engine owes bytes, as opposed to being held up by a slow reader."""
+        """Whether it waits for the engine, as opposed to waiting for a slow reader."""
         return not self.ended and not self._paused
+
+    def on_end(self, callback: Callable[["Exchange"], None]) -> None:
+        """Have `callback` run when the exchange ends, before those that were added earlier."""
+        self._callbacks.append(callback)
 
     async def head(self) -> int:
         while not self.status:
-            await self._more()
+            await self._wait_for_data()
         return self.status
 
     def __aiter__(self) -> Self:
@@ -62,7 +66,7 @@ class Exchange(asyncio.Protocol):
         while not self._unread:
             if self.complete:
                 raise StopAsyncIteration
-            await self._more()
+            await self._wait_for_data()
         data, self._unread = self._unread, b""
         if self._paused and self._transport and not self.ended:
             self._paused = False
@@ -92,9 +96,9 @@ class Exchange(asyncio.Protocol):
         self.ended = True
         if self._transport:
             self._transport.abort()
-        self._wake()
-        if self._on_end:
-            self._on_end(self)
+        self._changed.set()
+        while self._callbacks:
+            self._callbacks.pop()(self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -119,60 +123,56 @@ class Exchange(asyncio.Protocol):
         if self._chunked:
             data = self._unchunk(data)
         else:
-            self._left -= len(data)
-            self.complete = self._left <= 0
+            self._bytes_left -= len(data)
+            self.complete = self._bytes_left <= 0
         if data:
             self.pieces += 1
             self._unread += data
             if self.tail is not None:
-                self.tail = (self.tail + data)[-_TAIL:]
+                self.tail = (self.tail + data)[-_TAIL_BYTES:]
         if self.complete or (data and self.abandoned):
             self.close()
             return
         if len(self._unread) >= _HIGH_WATER and self._transport and not self._paused:
             self._paused = True
             self._transport.pause_reading()
-        self._wake()
+        self._changed.set()
 
     def _read_head(self, head: bytes) -> None:
         self.status = int(head[9:12])
         self._chunked = b"\r\ntransfer-encoding: chunked" in head
         if not self._chunked and (length := _LENGTH.search(head)):
-            self._left = int(length[1])
+            self._bytes_left = int(length[1])
 
     def _unchunk(self, data: bytes) -> bytes:
         parts = []
         at, end = 0, len(data)
         while at < end:
-            if not self._left:
+            if not self._bytes_left:
                 # The search starts past the line end that closes the chunk before.
                 line_end = data.find(b"\r\n", at + 1)
                 if line_end < 0:
                     self._unparsed = data[at:]
                     break
-                self._left = int(data[at:line_end], 16)
-                if not self._left:
+                self._bytes_left = int(data[at:line_end], 16)
+                if not self._bytes_left:
                     self.complete = True
                     break
                 at = line_end + 2
-            part = data[at : at + self._left]
+            part = data[at : at + self._bytes_left]
             parts.append(part)
             at += len(part)
-            self._left -= len(part)
+            self._bytes_left -= len(part)
         return b"".join(parts)
 
-    async def _more(self) -> None:
+    async def _wait_for_data(self) -> None:
         if self._never_read:
             message = "the engine stopped before it took the request"
             raise EngineLost(message, code="engine_restarting", retry_after_s=1)
         if self.ended:
             raise EngineLost("the engine stopped before it finished the reply")
-        self._waiter = asyncio.get_running_loop().create_future()
-        await self._waiter
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        self._changed.clear()
+        await self._changed.wait()
 
 
 class Client:
@@ -220,7 +220,7 @@ class Client:
             except ConnectionRefusedError:
                 # On macOS this also means a full queue. If the engine has died, the wait lets
                 # its exit be noticed, which ends the exchange.
-                if (refusals := refusals + 1) > _MOST_REFUSALS:
+                if (refusals := refusals + 1) > _MAX_REFUSALS:
                     raise
             await asyncio.sleep(0.002)
         raise ConnectionAbortedError

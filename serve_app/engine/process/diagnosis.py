@@ -31,29 +31,29 @@ _BY_CODE = {
 }
 
 
-def exit_words(code: int) -> str:
+def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}"
     return f"was ended by signal {-code} ({signal.strsignal(-code)})"
 
 
 def start_failure(plan: Plan, code: int, tail: str) -> DroverError:
-    """It reads the model's files, so call it off the event loop."""
+    """The error for an exit during start-up. It reads files, so call it off the event loop."""
     files = filter(None, (plan.weights, plan.mmproj, plan.draft, *plan.loras))
-    known = [(text, final) for pattern, text, final in _CAUSES if re.search(pattern, tail, re.I)]
-    cause, final = known[0] if known else (_BY_CODE.get(code), False)
-    if not final:
-        cause = next(filter(None, map(file_fault, files)), cause)
-    message = f"the engine for {plan.name} {exit_words(code)} while starting"
-    return (ConfigError if final else EngineError)(with_log(message, tail, cause))
+    known = (row for row in _CAUSES if re.search(row[0], tail, re.I))
+    _, cause, permanent = next(known, (None, _BY_CODE.get(code), False))
+    if not permanent:
+        cause = next(filter(None, map(diagnose_file, files)), cause)
+    message = f"the engine for {plan.name} {describe_exit(code)} while starting"
+    return (ConfigError if permanent else EngineError)(with_log(message, tail, cause))
 
 
 def with_log(message: str, tail: str, cause: str | None = None) -> str:
     return message + (f": {cause}" if cause else "") + (f"\nIts log ends:\n{tail}" if tail else "")
 
 
-def file_fault(path: Path) -> str | None:
-    """What the engine's "cannot open model file" leaves out."""
+def diagnose_file(path: Path) -> str | None:
+    """Why the engine could not load this file, which its own log does not say."""
     try:
         with path.open("rb") as file:
             start, size = file.read(64), os.fstat(file.fileno()).st_size

@@ -1,10 +1,11 @@
-"""An engine's output: drained always, passed on sparingly, and without prompts."""
+"""Reads an engine's output, and logs it with a rate limit and without users' prompts."""
 
 import logging
 import os
 import re
 import time
 from collections import deque
+from typing import IO
 
 logger = logging.getLogger("drover.engine")
 
@@ -13,10 +14,10 @@ _PREFIX = re.compile(r"(?:[\d.]+ )?([DIWE]) ")
 _FATAL = re.compile(r"\S+:\d+: |GGML_|terminate called|\s+what\(\):|CUDA error|ROCm error")
 # Where the engine's messages about a request begin to quote it.
 _QUOTATION = re.compile(r"""(['"`{]|at pos \d+:|\b(?:old|new|input|output|prompt|grammar):).*""")
-# Only the replica can reach the socket, and the ingress checks keys.
+# This warning is dropped: only the replica can reach the socket, and the ingress checks keys.
 _NOT_APPLICABLE = "no API key is set"
-_READ = 65536
-_LONGEST_LINE = 500
+_READ_BYTES = 65536
+_MAX_LINE = 500
 _BURST = 300
 _LINES_PER_S = 5
 
@@ -24,7 +25,7 @@ _LINES_PER_S = 5
 class EngineLog:
     def __init__(self, name: str, *, verbose: bool = False) -> None:
         self.serving = False
-        """From here on, lines may hold what users sent."""
+        """Set once the engine takes calls, after which its lines may hold what users sent."""
         self._name = name
         self._verbose = verbose
         self._tail: deque[str] = deque(maxlen=30)
@@ -35,23 +36,24 @@ class EngineLog:
     def tail(self) -> str:
         return "\n".join(self._tail.copy())
 
-    def drain(self, pipe: int) -> None:
+    def drain(self, pipe: IO[bytes]) -> None:
         """Read until the pipe closes. Runs on a thread, so the engine never waits for the loop."""
-        rest = b""
-        while data := os.read(pipe, _READ):
-            *lines, rest = (rest + data).split(b"\n")
-            rest = rest[:_LONGEST_LINE]
-            # A flood is not worth the interpreter's time: its end is kept, the rest counted.
-            self._dropped += max(0, len(lines) - _BURST)
-            for line in lines[-_BURST:]:
-                self._take(line)
-            if self.serving:
-                # Waking for each line would take the interpreter from the relay, mid-request.
-                time.sleep(0.05 if len(data) < _READ // 8 else 0.001)
-        self._take(rest)
+        unfinished = b""
+        with pipe:
+            while data := os.read(pipe.fileno(), _READ_BYTES):
+                *lines, unfinished = (unfinished + data).split(b"\n")
+                unfinished = unfinished[:_MAX_LINE]
+                # Parsing a flood would slow the replica, so only its last lines are kept.
+                self._dropped += max(0, len(lines) - _BURST)
+                for line in lines[-_BURST:]:
+                    self._handle_line(line)
+                if self.serving:
+                    # Waking for each line would take the GIL from the event loop, mid-request.
+                    time.sleep(0.05 if len(data) < _READ_BYTES // 8 else 0.001)
+        self._handle_line(unfinished)
 
-    def _take(self, raw: bytes) -> None:
-        line = raw[:_LONGEST_LINE].decode(errors="replace").rstrip()
+    def _handle_line(self, raw: bytes) -> None:
+        line = raw[:_MAX_LINE].decode(errors="replace").rstrip()
         prefix = _PREFIX.match(line)
         level = _LEVELS.get(prefix[1], logging.INFO) if prefix else logging.INFO
         if self.serving and not self._verbose:

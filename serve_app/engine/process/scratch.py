@@ -1,12 +1,13 @@
 """A private folder for one engine's socket and slot files."""
 
-import fcntl
 import os
 import shutil
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+
+from serve_app.engine.hardware.flock import Flock, try_flock
 
 _PREFIX = "drover-engine-"
 # A socket's path may have about 100 bytes on macOS and Linux.
@@ -22,27 +23,23 @@ class Scratch:
         # The engine reads a comma as the start of a second address.
         if len(os.fsencode(parent)) > _LONGEST_PARENT or "," in parent:
             parent = "/tmp"
-        _sweep(Path(parent))
+        _remove_abandoned(Path(parent))
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        self._lock: int | None = os.open(self.path, os.O_RDONLY)
-        with suppress(OSError):
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self._lock: Flock | None = None
+        with suppress(OSError):  # Some file systems have no locks.
+            self._lock = try_flock(os.open(self.path, os.O_RDONLY))
 
     def remove(self) -> None:
-        if self._lock is not None:
-            shutil.rmtree(self.path, ignore_errors=True)
-            os.close(self._lock)
-            self._lock = None
+        shutil.rmtree(self.path, ignore_errors=True)
+        if self._lock:
+            self._lock.release()
 
 
-def _sweep(parent: Path) -> None:
+def _remove_abandoned(parent: Path) -> None:
     for path in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):
-            lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                info = os.fstat(lock)
-                if info.st_uid == os.getuid() and time.time() - info.st_mtime > _JUST_MADE_S:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(path)
-            finally:
-                os.close(lock)
+            info = path.lstat()
+            old = info.st_uid == os.getuid() and time.time() - info.st_mtime > _JUST_MADE_S
+            if old and (lock := try_flock(os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW))):
+                shutil.rmtree(path, ignore_errors=True)
+                lock.release()

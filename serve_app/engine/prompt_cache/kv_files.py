@@ -1,7 +1,7 @@
 """Saved prompt caches as files in a folder that many replicas share. Everything here blocks.
 
-`KEY.kv` is a header and the engine's slot file. `KEY.ref` says which entry holds that beginning
-of a prompt. Files are renamed into place and never changed, so nothing needs a lock.
+`KEY.kv` is a header and the engine's slot file. `KEY.ref` says which entry holds that prefix of
+a prompt. Files are renamed into place and never changed, so nothing needs a lock.
 """
 
 import json
@@ -25,7 +25,7 @@ _ABANDONED_S = 3600
 
 
 @dataclass(frozen=True, slots=True)
-class Match:
+class CacheHit:
     key: str
     entry: str
     tokens: int
@@ -35,12 +35,12 @@ class Match:
 
 class KvFiles:
     def __init__(self, folder: Path, max_size: int, max_age_s: float) -> None:
-        # Only its owner can enter it, so each user of a shared mount has one.
+        # The folder is private to its owner, so each user of a shared mount gets their own.
         self.folder = folder / f"drover-kv-{FORMAT}-{os.getuid()}"
         self._max_size = max_size
         self._max_age_s = max_age_s
 
-    def find(self, keys: Sequence[str]) -> Match | None:
+    def find(self, keys: Sequence[str]) -> CacheHit | None:
         """The entry for the first of these keys that has one."""
         for key in keys:
             with suppress(OSError, ValueError, LookupError, TypeError):
@@ -49,42 +49,42 @@ class KvFiles:
                     continue
                 info = self._entry(ref["entry"]).stat()
                 if time.time() - info.st_mtime < self._max_age_s:
-                    return Match(key, ref["entry"], int(ref["tokens"]), info.st_size)
+                    return CacheHit(key, ref["entry"], int(ref["tokens"]), info.st_size)
         return None
 
-    def read(self, match: Match, target: Path) -> bool:
+    def read(self, hit: CacheHit, target: Path) -> bool:
         """Fill `target` with the slot file. A damaged entry is removed instead."""
-        # It is not created here, so a read that ends after its caller gave up leaves nothing.
-        with self._entry(match.entry).open("rb") as source, target.open("r+b") as copy:
+        # `target` must exist already, so a read that its caller gave up on leaves no file behind.
+        with self._entry(hit.entry).open("rb") as source, target.open("r+b") as copy:
             header = source.read(_HEADER.size)
-            whole = header == _copy(source, copy)
-        if not whole:
-            self.remove(match.entry)
+            intact = header == _copy(source, copy)
+        if not intact:
+            self.remove(hit.entry)
             return False
         with suppress(OSError):  # a read-only folder still serves
-            os.utime(self._entry(match.entry))
-            os.utime(self._ref(match.key))
+            os.utime(self._entry(hit.entry))
+            os.utime(self._ref(hit.key))
         return True
 
-    def write(self, source: BinaryIO, marks: Mapping[str, int], min_tokens: int) -> None:
-        """Publish a slot file. `marks` has the tokens under each key, the whole prompt last."""
+    def write(self, source: BinaryIO, prefix_tokens: Mapping[str, int], min_tokens: int) -> None:
+        """Store a slot file under its prompt's prefixes, of which the whole prompt is the last."""
         if os.fstat(source.fileno()).st_size > self._max_size:
             return
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        keys = [key for key, tokens in marks.items() if tokens >= min_tokens] or list(marks)[-1:]
+        keys = [k for k, n in prefix_tokens.items() if n >= min_tokens] or list(prefix_tokens)[-1:]
         entry = keys[-1]
         with self._replacing(self._entry(entry)) as file:
             file.seek(_HEADER.size)
             header = _copy(source, file)
             file.seek(0)
             file.write(header)
-        # Earlier turns of this conversation are contained in it.
+        # The new entry contains the earlier turns of its conversation, so theirs can go.
         superseded = [key for key in keys[-17:-1] if self._entry(key).exists()]
-        # Follow-ups and edits match near the end, other chats on one document at the start.
-        spread = [keys[-back] for back in (1, 2, 3, 5, 9, 17, 33) if back <= len(keys)]
-        for key in {keys[0], *spread, *superseded}:
+        # Follow-ups and edits match a long prefix, and other chats on one document the first.
+        sampled = [keys[-back] for back in (1, 2, 3, 5, 9, 17, 33) if back <= len(keys)]
+        for key in {keys[0], *sampled, *superseded}:
             with self._replacing(self._ref(key)) as file:
-                ref = {"format": FORMAT, "entry": entry, "tokens": marks[key]}
+                ref = {"format": FORMAT, "entry": entry, "tokens": prefix_tokens[key]}
                 file.write(json.dumps(ref).encode())
         for key in superseded:
             self.remove(key)

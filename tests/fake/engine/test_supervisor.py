@@ -6,7 +6,6 @@ import stat
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
@@ -15,30 +14,15 @@ import pytest
 from serve_app.engine.process.scratch import Scratch
 from serve_app.engine.supervisor import Supervisor
 from serve_app.errors import BadRequest, ConfigError, EngineError, EngineLost, Unavailable
-from tests.support import fake_engine
-from tests.support.engines import (
-    ask,
-    chat,
-    content,
-    fake_binary,
-    gone,
-    make_plan,
-    metric,
-    option,
-    post,
-    raw,
-    running,
-    until,
-    until_state,
-    until_working,
-)
+from tests.support import engines, fake_engine
+from tests.support.engines import ask, chat, content, gone, make_plan, option, post, running, until
 
 LONG = {"max_tokens": 900}
 
 
 @pytest.fixture(scope="module")
 def fake(tmp_path_factory):
-    return fake_binary(tmp_path_factory.mktemp("fake"))
+    return engines.fake_binary(tmp_path_factory.mktemp("fake"))
 
 
 @pytest.fixture
@@ -182,7 +166,7 @@ async def test_a_slow_reader_holds_the_engine_back_and_is_no_stall(fake):
     call = chat("hi", stream=True, **LONG)
     async with running(plan) as supervisor, supervisor.call(call) as (_, body):
         await asyncio.sleep(0.8)
-        assert await metric(supervisor, "requests_processing") == 1
+        assert await engines.metric(supervisor, "requests_processing") == 1
         pieces = [piece async for piece in body]
         assert max(map(len, pieces)) < 2**20 < sum(map(len, pieces)) / 8
         assert supervisor.snapshot().restarts == 0
@@ -207,7 +191,7 @@ async def test_a_crash_loses_running_and_queued_calls_and_heals(fake, weights, t
             await ask(supervisor, chat("hi"))
         assert refused.value.code == "engine_restarting"
         broken.unlink()
-        await until_state(supervisor, "ready")
+        await engines.until_state(supervisor, "ready")
         assert content(await ask(supervisor, chat("hi"))) == "t0 t1 "
         assert (supervisor.snapshot().failures, counts(supervisor)) == (0, (0, 0))
         assert (states[0], set(states[1:-1]), states[-1]) == ("ready", {"restarting"}, "ready")
@@ -240,7 +224,7 @@ async def test_an_idle_engine_that_breaks_is_replaced(fake, fault):
         else:
             os.kill(pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
         await until(lambda: supervisor.snapshot().restarts == 1)
-        await until_state(supervisor, "ready")
+        await engines.until_state(supervisor, "ready")
         assert gone(pid)
         assert await ask(supervisor, chat("hi"))
 
@@ -269,36 +253,38 @@ async def test_a_call_abandoned_on_a_frozen_engine_still_frees_its_slot(fake):
 
 async def test_impatient_clients_and_tokenizing_do_not_hide_a_stall(fake):
     async with running(make_plan(fake, stall_timeout_s=0.4)) as supervisor:
-        deadline = time.monotonic() + 10
-        while not supervisor.snapshot().failures:
-            assert time.monotonic() < deadline
+
+        async def noticed():
             tokenize = post("/tokenize", {"content": "a"}, slots=0)
             calls = spawn(supervisor, chat("FAKE:stall")), spawn(supervisor, tokenize)
-            await asyncio.sleep(0.1)
+            await asyncio.wait(calls, timeout=0.1)
             calls[0].cancel()
             await asyncio.gather(*calls, return_exceptions=True)
+            return supervisor.snapshot().failures
+
+        await until(noticed)
 
 
 @pytest.mark.parametrize(
-    ("args", "call"),
+    ("args", "call", "counter", "tokens"),
     [
-        ("--fake-prompt-tps 800 -b 16", chat("word " * 900)),
-        ("--fake-tps 100", chat("hi", max_tokens=110)),
-        ("--fake-prompt-tps 500", chat("FAKE:burn=1.1")),
+        ("--fake-prompt-tps 800 -b 16", chat("word " * 900), "prompt_n", 900),
+        ("--fake-tps 100", chat("hi", max_tokens=110), "predicted_n", 110),
+        ("--fake-prompt-tps 500", chat("FAKE:burn=1.1"), "predicted_n", 2),
     ],
     ids=["long prompt", "long silent reply", "one long batch"],
 )
-async def test_slow_work_is_progress(fake, args, call):
+async def test_slow_work_is_progress(fake, args, call, counter, tokens):
+    """At the fake's set rates each call takes over a second, which is well past the limit."""
     async with running(make_plan(fake, stall_timeout_s=0.4, engine_args=args)) as supervisor:
-        began = time.monotonic()
-        await ask(supervisor, call)
-        assert time.monotonic() - began > 1
+        assert (await ask(supervisor, call))["timings"][counter] >= tokens
+        assert (supervisor.snapshot().failures, supervisor.snapshot().restarts) == (0, 0)
 
 
 async def test_a_stream_continues_from_a_prefill_and_an_error_event_passes_through(fake):
     async with running(make_plan(fake)) as supervisor:
         assert content(await ask(supervisor, chat("hi", "t0 t1 ", stream=True))) == "t2 t3 "
-        _, body = await raw(supervisor, chat("FAKE:error", stream=True, **LONG))
+        _, body = await engines.raw(supervisor, chat("FAKE:error", stream=True, **LONG))
         assert body.split(b"data: ")[-1].startswith(b'{"error"')
 
 
@@ -315,7 +301,7 @@ async def test_sleep_and_wake(fake):
         pid = supervisor.snapshot().pid
         await ask(supervisor, chat("longer than the idle limit", max_tokens=50))
         assert supervisor.snapshot().state == "ready"
-        await until_state(supervisor, "asleep")
+        await engines.until_state(supervisor, "asleep")
         assert (gone(pid), supervisor.snapshot().pid) == (True, None)
         await asyncio.gather(*(ask(supervisor, chat("wake")) for _ in range(5)))
         now = supervisor.snapshot()
@@ -327,7 +313,7 @@ async def test_a_failed_wake_turns_callers_away_and_recovers(fake, weights, tmp_
     broken = tmp_path / "broken"
     plan = make_plan(fake, weights, sleep_after_s=0.1, engine_args=[f"--fake-exit-if={broken}"])
     async with running(plan) as supervisor:
-        await until_state(supervisor, "asleep")
+        await engines.until_state(supervisor, "asleep")
         broken.touch()
         with pytest.raises(EngineLost) as caught:
             await ask(supervisor, chat("hi"))
@@ -352,5 +338,5 @@ async def test_cancellation_at_any_step_leaves_the_counters_at_zero(fake, store,
             ends = await asyncio.gather(*calls, return_exceptions=True)
             assert all(isinstance(end, asyncio.CancelledError) for end in ends)
         await until(lambda: counts(supervisor) == (0, 0))
-        await until_working(supervisor, 0)
+        await engines.until_working(supervisor, 0)
         assert supervisor.snapshot().restarts == 0

@@ -4,8 +4,9 @@ import pytest
 
 from serve_app.engine.build.binary import Binary, Device, parse_flags
 from serve_app.engine.options import gpu
-from serve_app.engine.options.arguments import arguments, check_engine_args, environment, value_of
+from serve_app.engine.options.arguments import arguments, environment, value_of
 from serve_app.engine.options.template import template_source
+from serve_app.engine.options.user_args import check_engine_args
 from serve_app.errors import ConfigError, EngineError
 from tests.support.engines import make_plan
 

@@ -2,15 +2,10 @@ import io
 import os
 import stat
 import time
-from dataclasses import replace
 
 import pytest
 
-from serve_app.engine.build.binary import Binary
-from serve_app.engine.process.diagnosis import file_fault
 from serve_app.engine.prompt_cache.kv_files import KvFiles
-from serve_app.engine.prompt_cache.kv_store import identity
-from tests.support.engines import make_plan
 
 
 @pytest.fixture
@@ -18,12 +13,12 @@ def files(tmp_path):
     return KvFiles(tmp_path / "kv", max_size=250_000, max_age_s=1000)
 
 
-def put(files, marks, size=100_000, age=0):
+def put(files, prefix_tokens, size=100_000, age=0):
     source = files.folder.parent.parent / "source"
     source.write_bytes(b"x" * size)
     with source.open("rb") as file:
-        files.write(file, marks, 100)
-    for path in files.folder.glob(f"{list(marks)[-1]}.*"):
+        files.write(file, prefix_tokens, 100)
+    for path in files.folder.glob(f"{list(prefix_tokens)[-1]}.*"):
         os.utime(path, (time.time() - age,) * 2)
 
 
@@ -37,7 +32,7 @@ def entries(files):
     return {path.stem for path in files.folder.glob("*.kv")}
 
 
-def test_an_entry_is_private_and_found_by_its_long_beginnings(files):
+def test_an_entry_is_private_and_found_by_its_long_prefixes(files):
     put(files, {"short": 10, "document": 500, "question": 520})
     assert files.find(["short"]) is None
     assert files.find(["unknown", "document"]).tokens == 500
@@ -98,41 +93,3 @@ def test_a_failed_write_publishes_nothing(files):
     with Failing(__file__) as source, pytest.raises(OSError, match="no space"):
         files.write(source, {"a": 500}, 100)
     assert not list(files.folder.iterdir())
-
-
-def test_entries_are_keyed_by_content_build_and_cache_settings(tmp_path):
-    binary = Binary(tmp_path, "test", "1", frozenset(), "")
-    (tmp_path / "lora").write_text("adapter")
-    base = identity(make_plan(binary))
-    assert base == identity(make_plan(binary, "/elsewhere", engine_args="-t 8", cpus=8))
-    others = [
-        make_plan(binary, plan={"content_id": "other"}),
-        make_plan(binary, plan={"loras": (tmp_path / "lora",)}),
-        make_plan(replace(binary, build="2")),
-        make_plan(binary, engine_args="-ctk q8_0"),
-        make_plan(binary, slots=2),
-    ]
-    assert len({base, *map(identity, others)}) == len(others) + 1
-
-
-def test_a_file_that_will_not_open_has_a_named_cause(tmp_path, monkeypatch):
-    path = tmp_path / "m.gguf"
-    assert "not on this node" in file_fault(path)
-    assert "is relative" in file_fault(path.relative_to(tmp_path))
-    path.write_text("version https://git-lfs")
-    assert "LFS pointer" in file_fault(path)
-    path.write_text("<html>")
-    assert "not a GGUF" in file_fault(path)
-    path.write_text("GGUF")
-    os.truncate(path, 2**31)
-    assert file_fault(path) is None
-    with monkeypatch.context() as patch:
-        patch.setattr("sys.maxsize", 2**31 - 1)
-        assert "32-bit" in file_fault(path)
-
-    def denied(*_):
-        raise PermissionError
-
-    with monkeypatch.context() as patch:
-        patch.setattr(type(path), "open", denied)
-        assert "no permission" in file_fault(path)

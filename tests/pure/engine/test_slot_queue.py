@@ -3,9 +3,7 @@ import asyncio
 import pytest
 
 from serve_app.engine.calls import Call
-from serve_app.engine.prompt_cache.slot_contents import Holding, best_slot
 from serve_app.engine.slot_queue import SlotQueue
-from serve_app.engine.supervisor import backoff_s
 
 
 async def settle():
@@ -67,18 +65,3 @@ async def test_cancellation_at_the_moment_of_a_grant_leaks_nothing(cancel_first)
         step()
     await settle()
     assert (task.cancelled(), queue.busy, queue.queued) == (True, 0, 0)
-
-
-def test_slot_choice():
-    talk = Holding({"system": 10, "hello": 500}, 600, used=2)
-    older = Holding({"other": 300}, 300, used=1)
-    assert best_slot({0: older, 1: talk}, {"system": 0, "hello": 0, "more": 1}) == 1
-    # A few shared tokens are no reason to overwrite a conversation.
-    assert best_slot({0: talk, 1: older, 2: Holding()}, {"system": 0, "new": 1}) == 2
-    assert best_slot({0: talk, 1: older}, {"system": 0, "new": 1}) == 1
-    popular = Holding({"system": 900, "hello": 920}, 950, used=3)
-    assert best_slot({0: Holding(), 1: popular}, {"system": 0, "new": 1}) == 1
-
-
-def test_backoff_doubles_up_to_a_limit():
-    assert [backoff_s(n) for n in (1, 2, 3, 4, 9, 10_000)] == [0, 0.5, 1, 2, 30, 30]

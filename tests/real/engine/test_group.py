@@ -30,13 +30,13 @@ FRANCE = chat("What is the capital of France?", max_tokens=8)
 
 @pytest.fixture
 def planned(chat_gguf, tmp_path, monkeypatch, engine):
-    """Plans as a replica does, on nodes that each have `room` MiB for the model."""
+    """Plans as a replica does, on nodes that each have `free` MiB for the model."""
     monkeypatch.setenv("DROVER_LLAMA_SERVER", str(engine.path))
     monkeypatch.setenv("DROVER_HOME", str(tmp_path))
 
-    def plan(room=100, **args):
+    def plan(free=100, **args):
         monkeypatch.setattr(resources, "total_memory", lambda: 200 * MIB)
-        monkeypatch.setattr(resources, "available_memory", lambda: (266 + room) * MIB)
+        monkeypatch.setattr(resources, "available_memory", lambda: (266 + free) * MIB)
         args = {"nodes": 3, "trusted_network": True, "context": 512, "slots": 1} | args
         config = ModelConfig(source=str(chat_gguf), prompt_cache=0, cpus=0.5, **args)
         return plan_engine("m", config, node_cpus=1, pins=None, report=print, held=held)

@@ -1,17 +1,20 @@
 import itertools
 import random
-import shutil
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from serve_app.config.model import ModelConfig
 from serve_app.engine.build.binary import Binary, Device
 from serve_app.engine.multinode.group import check_group, group_flags
-from serve_app.engine.multinode.layer_split import DeviceMemory, divide, rooms, split, weigh
-from serve_app.engine.multinode.tensor_cache import TensorCache
+from serve_app.engine.multinode.layer_split import (
+    DeviceMemory,
+    block_sizes,
+    divide,
+    free_memory,
+    split,
+)
 from serve_app.errors import ConfigError, EngineError
 from tests.support.engines import make_plan
 
@@ -81,8 +84,8 @@ def test_the_first_node_keeps_embeddings_prompt_cache_and_its_share():
 
 
 def test_tied_embeddings_count_twice_and_a_projector_stays():
-    blocks, staying = weigh(model({"token_embd.weight": GIB, "v.blk.0.a": 7}))
-    assert (blocks, staying) == ([GIB] * 11, GIB + 7)
+    blocks, fixed = block_sizes(model({"token_embd.weight": GIB, "v.blk.0.a": 7}))
+    assert (blocks, fixed) == ([GIB] * 11, GIB + 7)
 
 
 def test_a_model_that_does_not_fit_gets_the_figures():
@@ -94,9 +97,9 @@ def test_a_model_that_does_not_fit_gets_the_figures():
 
 def test_gpus_offer_their_share_and_the_local_one_takes_the_output():
     plan = replace(model(gpus=0.5, nodes=2), draft=Path("d.gguf"))
-    own = rooms("a", plan, [Device("CUDA0", "", 8 * GIB, 8 * GIB)])
-    other = rooms("b", plan, [Device("CUDA0", "", 24 * GIB, 9 * GIB)])
-    assert [room.size >> 20 for room in own + other] == [4096 - 640, 9216 - 640]
+    own = free_memory("a", plan, [Device("CUDA0", "", 8 * GIB, 8 * GIB)])
+    other = free_memory("b", plan, [Device("CUDA0", "", 24 * GIB, 9 * GIB)])
+    assert [memory.size >> 20 for memory in own + other] == [4096 - 640, 9216 - 640]
     assert split(plan, own, other) == ([3], [8])
     assert " ".join(group_flags(plan, ["b:1"], [8], {"CUDA0": 3})) == (
         "--rpc b:1 --device RPC0,CUDA0 --split-mode layer --tensor-split 8,3 --n-gpu-layers 11 "
@@ -123,56 +126,3 @@ def test_flags_that_would_undo_the_division_are_refused(args):
 def test_nodes_need_an_acknowledgement_and_have_limits(args, words):
     with pytest.raises(ConfigError, match=words):
         ModelConfig.parse({"source": "a/b"} | args)
-
-
-@pytest.fixture
-def disk(tmp_path, monkeypatch):
-    """A disk on which each kept tensor takes 1 GiB, out of `disk.size`."""
-    monkeypatch.setenv("DROVER_HOME", str(tmp_path))
-    disk = SimpleNamespace(
-        size=10 * GIB, tensors=lambda: {f.name for f in tmp_path.glob("*/*/*/*")}
-    )
-
-    def usage(_):
-        return SimpleNamespace(free=disk.size - GIB * len(disk.tensors()))
-
-    monkeypatch.setattr(shutil, "disk_usage", usage)
-    return disk
-
-
-def store(cache, name, data=b"1234"):
-    (cache.path / "rpc").mkdir(exist_ok=True)
-    (cache.path / "rpc" / name).write_bytes(data)
-
-
-def test_only_tensors_of_a_finished_load_are_kept(disk):
-    cache = TensorCache("m", 0)
-    store(cache, "whole")
-    store(cache, "cut-later")
-    cache.confirm()
-    store(cache, "cut-later", b"12")
-    store(cache, "unfinished")
-    cache.release()
-    cache = TensorCache("m", 0)
-    assert disk.tensors() == {"whole"}
-    disk.size = 2 * GIB
-    store(cache, "on-a-full-disk")
-    cache.confirm()
-    cache.release()
-    TensorCache("m", 0).release()
-    assert "on-a-full-disk" not in disk.tensors()
-
-
-def test_a_cache_has_one_user_and_gives_way_only_when_unused(disk):
-    used, unused = TensorCache("m", 0), TensorCache("m", 0)
-    assert used.path != unused.path
-    store(used, "used")
-    store(unused, "unused")
-    unused.release()
-    TensorCache("other", 7 * GIB).release()
-    assert disk.tensors() == {"used", "unused"}
-    TensorCache("other", 8 * GIB).release()
-    assert disk.tensors() == {"used"}
-    with pytest.raises(OSError, match="no room"):
-        TensorCache("other", 9 * GIB)
-    used.release()

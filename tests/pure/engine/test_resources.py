@@ -72,7 +72,7 @@ def test_version_1_without_a_memory_limit(system):
             "CG/memory/memory.limit_in_bytes": 9223372036854771712,
         }
     )
-    assert resources.memory_limit(root) is None
+    assert resources.total_memory(root) == psutil.virtual_memory().total
 
 
 def test_a_system_without_proc_or_sys_has_no_limits(tmp_path):

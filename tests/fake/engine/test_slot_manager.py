@@ -73,21 +73,21 @@ async def test_a_refused_call_does_not_inherit_the_slot(serve, entries):
     assert len(entries()) == 1
 
 
-async def test_nothing_is_lost_to_or_saved_from_a_call_that_the_engine_places(serve, entries):
+async def test_nothing_is_lost_to_or_saved_from_a_call_whose_slots_the_engine_picks(serve, entries):
     async with serve(slots=3, engine_args="--fake-tps 100") as supervisor:
         await ask(supervisor, chat(document("a")))
         wide = chat(document("b"), max_tokens=700, call={"slots": 2})
         task = asyncio.create_task(ask(supervisor, wide))
         await until_working(supervisor, 1)
         await ask(supervisor, chat(document("c")))
-        assert not task.done(), "a placed call goes round the busy slot"
+        assert not task.done(), "an assigned call goes round the busy slot"
         task.cancel()
     assert len(entries()) == 1
     async with serve(slots=3, engine_args="--fake-tps 100") as supervisor:
         assert await cached(supervisor, follow_up("a")) > 300
 
 
-async def test_useless_entries_are_dropped_and_the_store_rests(serve, entries, caplog):
+async def test_useless_entries_are_dropped_and_the_store_is_suspended(serve, entries, caplog):
     async with serve(engine_args="--fake-forget") as supervisor:
         for name in "abc":
             await ask(supervisor, chat(document(name)))

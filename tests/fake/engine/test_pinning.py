@@ -14,7 +14,7 @@ from serve_app.engine.hardware.resources import Core
 
 CLAIMANT = """
 import json, os, pathlib, subprocess, sys
-from serve_app.engine import hardware, pinning
+from serve_app.engine.hardware import pinning, resources
 resources.topology = lambda: [resources.Core(n, (n, n + 4)) for n in range(4)]
 resources.cpu_quota = lambda: None
 os.umask(0o077)
@@ -95,7 +95,7 @@ def test_an_unusable_folder_costs_only_the_pinning(folder):
 
 
 def test_a_stalled_claimant_holds_up_no_start(folder, monkeypatch):
-    monkeypatch.setattr(pinning, "_TURN_TIMEOUT_S", 0.02)
+    monkeypatch.setattr(pinning, "_CLAIM_TIMEOUT_S", 0.02)
     folder.mkdir()
     with (folder / "turn").open("w") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)

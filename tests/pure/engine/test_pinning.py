@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_app.engine.hardware.pinning import Host, place
+from serve_app.engine.hardware.pinning import Host, choose_cores
 from serve_app.engine.hardware.resources import Core
 
 
@@ -12,13 +12,9 @@ def machine(nodes=1, cores=4, smt=1):
     return [Core(n, tuple(range(n, total * smt, total)), n // cores) for n in range(total)]
 
 
-def ids(placement):
-    return [core.id for core in placement.cores]
-
-
 def test_claimed_cores_are_passed_over():
-    placement = place(2, 4, Host(machine()), {0, 2})
-    assert (placement.threads, ids(placement)) == (2, [1, 3])
+    grant = choose_cores(2, 4, Host(machine()), {0, 2})
+    assert (grant.threads, grant.cores) == (2, (1, 3))
 
 
 @pytest.mark.parametrize(
@@ -36,18 +32,18 @@ def test_claimed_cores_are_passed_over():
     ],
 )
 def test_threads_are_limited_where_pinning_would_harm(cpus, node_cpus, host, threads, reason):
-    placement = place(cpus, node_cpus, host, set())
-    assert (placement.threads, placement.cores) == (threads, ())
-    assert reason in placement.reason
+    grant = choose_cores(cpus, node_cpus, host, set())
+    assert (grant.threads, grant.cores) == (threads, None)
+    assert reason in grant.reason
 
 
 def test_a_pod_with_its_own_cpuset_is_pinned():
-    assert ids(place(2, 4, Host(machine(), in_pod=True), set())) == [0, 1]
+    assert choose_cores(2, 4, Host(machine(), in_pod=True), set()).cores == (0, 1)
 
 
 def test_too_few_free_cores_pins_none_of_them():
-    placement = place(2, 4, Host(machine()), {0, 1, 2})
-    assert (placement.threads, placement.cores) == (2, ())
+    grant = choose_cores(2, 4, Host(machine()), {0, 1, 2})
+    assert (grant.threads, grant.cores) == (2, None)
 
 
 @pytest.mark.parametrize(
@@ -55,24 +51,24 @@ def test_too_few_free_cores_pins_none_of_them():
     [(4, 8, 2), (3, 8, 2), (1, 8, 1), (8, 8, 4), (4, 7, 2), (4, 4, 4)],
 )
 def test_a_ray_cpu_is_a_hardware_thread_unless_ray_counts_cores(cpus, node_cpus, cores):
-    placement = place(cpus, node_cpus, Host(machine(smt=2)), set())
-    assert (placement.threads, len(placement.cores)) == (cpus, cores)
+    grant = choose_cores(cpus, node_cpus, Host(machine(smt=2)), set())
+    assert (grant.threads, len(grant.cores)) == (cpus, 2 * cores)
 
 
 def test_cores_without_smt_count_once_on_a_hybrid_cpu():
     host = Host([Core(0, (0, 1)), Core(2, (2, 3)), Core(4, (4,)), Core(5, (5,))])
-    assert ids(place(4, 6, host, {0})) == [2, 4, 5]
+    assert choose_cores(4, 6, host, {0}).cores == (2, 3, 4, 5)
 
 
 def test_the_tightest_numa_node_that_fits_is_used():
     host = Host(machine(nodes=2))
-    assert ids(place(2, 8, host, {4})) == [5, 6]
-    assert ids(place(3, 8, host, {0, 1})) == [4, 5, 6]
+    assert choose_cores(2, 8, host, {4}).cores == (5, 6)
+    assert choose_cores(3, 8, host, {0, 1}).cores == (4, 5, 6)
 
 
 def test_a_large_grant_spans_as_few_numa_nodes_as_it_can():
-    placement = place(7, 12, Host(machine(nodes=3)), {0, 1, 4})
-    assert {core.numa_node for core in placement.cores} == {1, 2}
+    grant = choose_cores(7, 12, Host(machine(nodes=3)), {0, 1, 4})
+    assert {cpu // 4 for cpu in grant.cores} == {1, 2}
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -81,8 +77,8 @@ def test_whatever_ray_fits_on_a_node_gets_disjoint_cores(nodes, cores, smt, size
     host, taken, left = Host(machine(nodes, cores, smt)), set(), nodes * cores
     for size in sizes:
         if size <= left:
-            placement = place(size * smt, nodes * cores * smt, host, taken)
-            assert len(placement.cores) == size
-            assert taken.isdisjoint(ids(placement))
-            taken |= set(ids(placement))
+            grant = choose_cores(size * smt, nodes * cores * smt, host, taken)
+            assert len(grant.cores) == size * smt
+            assert taken.isdisjoint(grant.cores)
+            taken |= set(grant.cores)
             left -= size

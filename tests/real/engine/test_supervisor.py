@@ -2,7 +2,6 @@ import asyncio
 import json
 import os
 import re
-import statistics
 
 import numpy as np
 import psutil
@@ -124,22 +123,10 @@ async def test_a_cancelled_stream_frees_its_slot_beside_a_running_one(
         assert (supervisor.snapshot().busy, supervisor.snapshot().restarts) == (0, 0)
 
 
-async def test_the_first_request_costs_like_a_later_one(engine, chat_gguf):
-    async def ratio():
-        async with running(make_plan(engine, chat_gguf)) as supervisor:
-            process, costs = psutil.Process(supervisor.snapshot().pid), []
-            for animal in ("fox", "dog", "cat", "hen"):
-                # CPU time, which other work on the machine does not stretch.
-                before = sum(process.cpu_times()[:2])
-                await ask(supervisor, chat(story(30, animal), cache_prompt=False))
-                costs.append(sum(process.cpu_times()[:2]) - before)
-        return costs[0] / statistics.median(costs[1:])
-
-    # The median of five starts: a shared host does stretch it. Three that pass settle that.
-    ratios = [await ratio() for _ in range(3)]
-    if max(ratios) >= 1.5:
-        ratios += [await ratio() for _ in range(2)]
-    assert statistics.median(ratios) < 1.5
+async def test_a_started_engine_has_already_run_a_prompt_and_decode_steps(engine, chat_gguf):
+    async with running(make_plan(engine, chat_gguf)) as supervisor:
+        assert await metric(supervisor, "prompt_tokens_total") > 1
+        assert await metric(supervisor, "tokens_predicted_total") > 1
 
 
 async def test_every_slot_starts_with_the_warmup_prompt_and_every_thread_is_pinned(

@@ -1,6 +1,3 @@
-import logging
-import os
-import threading
 from unittest.mock import Mock
 
 import pytest
@@ -8,7 +5,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve_app.engine.process.client import Exchange
-from serve_app.engine.process.log import EngineLog
 from serve_app.errors import EngineLost
 
 PIECES = st.lists(
@@ -66,32 +62,3 @@ def test_an_abandoned_exchange_ends_once_the_engine_notices(notice):
     else:
         exchange.connection_lost(None)
     assert (transport.abort.called, ends) == (True, [exchange])
-
-
-def drained(text, **options):
-    log = EngineLog("m", **options)
-    log.serving = True
-    source, sink = os.pipe()
-    reader = threading.Thread(target=log.drain, args=(source,))
-    reader.start()
-    with os.fdopen(sink, "w") as pipe:
-        pipe.write(text)
-    reader.join()
-    os.close(source)
-    return log
-
-
-def test_the_log_keeps_errors_and_leaves_out_what_users_sent(caplog):
-    text = (
-        '0.09.431.306 W srv operator(): got exception: {"message":"secret"}\n'
-        "0.09.431.307 E srv send_error: Failed to parse input at pos 4: secret\n"
-        "secret ::= (((\n"
-        "0.09.431.308 D slot prompt token: secret\n"
-        "ggml.c:12: GGML_ASSERT(n > 0) failed\n"
-    )
-    with caplog.at_level(logging.INFO, "drover.engine"):
-        log = drained(text)
-        assert "secret" not in caplog.text + log.tail()
-        assert "Failed to parse input" in caplog.text
-        assert "GGML_ASSERT(n > 0)" in caplog.text
-        assert "prompt token: secret" in drained(text, verbose=True).tail()
