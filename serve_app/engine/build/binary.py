@@ -7,14 +7,13 @@ import subprocess
 import sys
 import tempfile
 import time
-import uuid
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from serve_app.engine.build.commands import run
 from serve_app.engine.build.records import cached_probe
-from serve_app.engine.hardware.resources import cpu_flags, usable_cpus
+from serve_app.engine.hardware.resources import cpu_flags
 from serve_app.errors import EngineError
 
 TOOLS = ("llama-server", "llama-quantize", "llama-gguf-split", "llama-bench")
@@ -117,27 +116,6 @@ def parse_flags(text: str) -> frozenset[str]:
     flag = r"--?[A-Za-z][\w.-]*"
     heads = re.findall(rf"(?m)^[ \t]{{0,8}}({flag}(?:,[ \t]*{flag})*)", text)
     return frozenset(name for head in heads for name in re.split(r",\s*", head))
-
-
-def quantize(binary: Binary, source: Path, target: Path, kind: str) -> None:
-    """Write `source` as the type `kind`, such as Q8_0. `target` appears only when whole."""
-    try:
-        binary.tool("llama-quantize")
-    except EngineError as lacking:
-        from serve_app.engine.install.find import default_engine
-
-        try:
-            binary = default_engine()
-        except EngineError as error:
-            raise EngineError(f"{lacking.message}. No managed one can stand in: {error}") from None
-    draft = target.absolute().with_name(f".{uuid.uuid4().hex[:8]}.{target.name}")
-    threads = str(max(1, int(usable_cpus())))
-    argv = [*binary.command("llama-quantize"), str(source.absolute()), str(draft), kind, threads]
-    try:
-        run(argv, f"quantizing {source.name} to {kind}", env=tool_env(binary.env), timeout_s=None)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def devices(binary: Binary, env: Mapping[str, str]) -> list[Device]:

@@ -3,9 +3,10 @@ import pickle
 
 import pytest
 
-from serve_app.engine.build.binary import Device, cpu_features, devices, probe, quantize
+from serve_app.engine.build.binary import Device, cpu_features, devices, probe
 from serve_app.engine.install import debian
 from serve_app.engine.install.folder import Contents
+from serve_app.engine.install.quantize import quantize
 from serve_app.errors import EngineError
 from tests.support.installs import isolate, program, server_script
 
