@@ -14,12 +14,12 @@ import typer
 from serve_app.cli.output import console, results, say
 from serve_app.config.file import ServeFile, load
 from serve_app.errors import ConfigError, DroverError
-from serve_app.jobs.endpoint import Endpoint, find_key, locate, ray_address
+from serve_app.jobs.endpoint import EndpointConfig, find_key, locate, ray_address
 
 if TYPE_CHECKING:
     from serve_app.jobs.batch import Batch
-    from serve_app.jobs.sender import Policy
-    from serve_app.jobs.tally import Tally
+    from serve_app.jobs.progress import BatchProgress
+    from serve_app.jobs.sender import SendLimits
 
 _RESUME = "Run the same command again to resume."
 _LOG_EVERY_S = 10
@@ -49,7 +49,7 @@ def batch(
 ) -> None:
     """Run a file of requests as background work. Run it again to resume."""
     from serve_app.jobs.batch import open_batch
-    from serve_app.jobs.sender import Policy
+    from serve_app.jobs.sender import SendLimits
 
     if url and (config or address):
         raise ConfigError(
@@ -62,19 +62,20 @@ def batch(
     try:
         with (
             _on_signals(signal.default_int_handler),
-            open_batch(source, out, model, retry_failed=retry_failed) as job,
+            open_batch(source, out, model, retry_failed=retry_failed) as runner,
         ):
+            progress, limits = runner.progress, SendLimits(concurrency, patience, timeout)
             # Even with nothing to do, a killed run's models may be left on a shared cluster.
-            if job.tally.done < job.tally.total or (file and address):
+            if progress.done < progress.total or (file and address):
                 with _endpoint(file, url, address) as found:
-                    _run(job, Endpoint(found, key), Policy(concurrency, patience, timeout), out)
+                    _run(runner, EndpointConfig(found, key), limits, out)
             else:
-                _summarise(job.tally, out)
+                _summarise(progress, out)
     except KeyboardInterrupt:
         raise DroverError(f"interrupted. {_RESUME}") from None
-    if job.tally.failed:
+    if progress.failed:
         raise DroverError(
-            f"{job.tally.failed:,} of {job.tally.total:,} failed; see `error` in {out}. "
+            f"{progress.failed:,} of {progress.total:,} failed; see `error` in {out}. "
             "Add --retry-failed to do those again."
         )
 
@@ -89,24 +90,24 @@ def _endpoint(
     return serving(file, address)
 
 
-def _run(job: "Batch", endpoint: Endpoint, policy: "Policy", out: Path) -> None:
-    tally = job.tally
-    earlier = f" ({tally.done:,} are already done)" if tally.done else ""
-    _log(f"Sending {tally.total - tally.done:,} requests to {endpoint.url}{earlier}")
+def _run(runner: "Batch", endpoint: EndpointConfig, limits: "SendLimits", out: Path) -> None:
+    progress = runner.progress
+    earlier = f" ({progress.done:,} are already done)" if progress.done else ""
+    _log(f"Sending {progress.total - progress.done:,} requests to {endpoint.url}{earlier}")
     try:
-        asyncio.run(_watched(job.run(endpoint, policy, _Notes().say), tally))
+        asyncio.run(_watched(runner.run(endpoint, limits, _ThrottledLog().say), progress))
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
     except DroverError as error:
         raise DroverError(f"{error}\n{_RESUME}") from None
     finally:
-        _summarise(tally, out)
+        _summarise(progress, out)
 
 
-async def _watched(run: Coroutine[Any, Any, None], tally: "Tally") -> None:
+async def _watched(run: Coroutine[Any, Any, None], progress: "BatchProgress") -> None:
     loop, task = asyncio.get_running_loop(), asyncio.create_task(run)
     # A signal cancels between two results, and never interrupts the writing of one.
-    with _on_signals(lambda *_: loop.call_soon_threadsafe(task.cancel)), _display(tally) as show:
+    with _on_signals(lambda *_: loop.call_soon_threadsafe(task.cancel)), _display(progress) as show:
         while not task.done():
             await asyncio.wait([task], timeout=0.25)
             show()
@@ -114,7 +115,7 @@ async def _watched(run: Coroutine[Any, Any, None], tally: "Tally") -> None:
 
 
 @contextlib.contextmanager
-def _display(tally: "Tally") -> Iterator[Callable[[], None]]:
+def _display(progress: "BatchProgress") -> Iterator[Callable[[], None]]:
     """A bar on a terminal. Elsewhere, such as in a job's log, a plain line now and then."""
     if not console.is_interactive:
         due = time.monotonic() + _LOG_EVERY_S / 5
@@ -123,7 +124,7 @@ def _display(tally: "Tally") -> Iterator[Callable[[], None]]:
             nonlocal due
             if time.monotonic() >= due:
                 due = time.monotonic() + _LOG_EVERY_S
-                _log(tally.progress())
+                _log(progress.status_line())
 
         yield log
         return
@@ -131,13 +132,13 @@ def _display(tally: "Tally") -> Iterator[Callable[[], None]]:
 
     columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
-        row = bar.add_task("", total=tally.total)
+        row = bar.add_task("", total=progress.total)
         yield lambda: bar.update(
-            row, completed=tally.done, description=tally.progress(), refresh=True
+            row, completed=progress.done, description=progress.status_line(), refresh=True
         )
 
 
-class _Notes:
+class _ThrottledLog:
     """Why nothing is moving: said once, and again each minute that it lasts."""
 
     def __init__(self) -> None:
@@ -154,8 +155,8 @@ def _log(text: str) -> None:
         say(text)
 
 
-def _summarise(tally: "Tally", out: Path) -> None:
-    counts, *rest = tally.summary()
+def _summarise(progress: "BatchProgress", out: Path) -> None:
+    counts, *rest = progress.summary()
     with contextlib.suppress(OSError):
         results.print("\n".join([f"{out}: {counts}", *rest]))
 

@@ -49,18 +49,18 @@ def require_bundled(file: ServeFile) -> None:
     if active := active_bundle():
         own_engine = bool(variable("DROVER_LLAMA_SERVER"))
         damage = list(active.damage([*active.manifest.files, *active.manifest.links]))
-        _refuse([*_gaps(file, active, engines=not own_engine)], damage)
+        _refuse([*_missing_from_bundle(file, active, engines=not own_engine)], damage)
 
 
 def _export(file: ServeFile, folder: Path) -> None:
     from serve_app.cli.fetch import fetch
     from serve_app.cli.packing import check_target, pack
     from serve_app.engine.install.find import find_engine
-    from serve_app.store.parts import Part
-    from serve_app.store.request import Found
+    from serve_app.store.parts import ModelPart
+    from serve_app.store.request import ModelFiles
 
     check_target(folder)
-    engines, found, faults = {}, dict[Part, Found](), list[DroverError]()
+    engines, found, faults = {}, dict[ModelPart, ModelFiles](), list[DroverError]()
     with ExitStack() as held:
         for name, config in file.models.items():
             gpu = config.gpus > 0
@@ -94,15 +94,15 @@ def _verify(file: ServeFile, bundle: Bundle) -> None:
     # An engine loads whatever back ends lie beside it.
     strays = (name for name in contents(bundle.folder) if name not in files and name not in links)
     damage += [f"{bundle.folder / name} is not part of the bundle" for name in strays]
-    _refuse(list(_gaps(file, bundle, engines=True)), damage)
+    _refuse(list(_missing_from_bundle(file, bundle, engines=True)), damage)
 
 
-def _gaps(file: ServeFile, bundle: Bundle, *, engines: bool) -> Iterator[str]:
-    from serve_app.store.bundled import absent
+def _missing_from_bundle(file: ServeFile, bundle: Bundle, *, engines: bool) -> Iterator[str]:
+    from serve_app.store.bundled import missing_parts
     from serve_app.store.parts import parts_of
 
     for name, config in file.models.items():
-        missing = absent(bundle, parts_of(config).all)
+        missing = missing_parts(bundle, parts_of(config).all)
         kind = "gpu" if config.gpus else "cpu"
         if engines and kind not in bundle.manifest.engines:
             missing.append(f"an engine for {kind.upper()} replicas")

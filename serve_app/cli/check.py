@@ -8,7 +8,7 @@ import typer
 from serve_app.cli.output import results, warn
 from serve_app.config.file import load
 from serve_app.errors import ConfigError
-from serve_app.store.source import shown
+from serve_app.store.source import redacted
 
 
 def check(
@@ -41,7 +41,7 @@ def check(
         if model.total_context is not None:
             size = f"total context {model.total_context or 'as trained'}, {model.slots} slots"
         results.print(
-            f"  {name}: {shown(model.source)} ({size}, {model.cpus:g} CPU, {model.gpus:g} GPU)"
+            f"  {name}: {redacted(model.source)} ({size}, {model.cpus:g} CPU, {model.gpus:g} GPU)"
         )
 
 
@@ -52,7 +52,7 @@ def _print_from_env() -> None:
 
     setup = from_env.read_setup()
     review(setup.file)
-    from_env.adopt_secrets(setup)
+    from_env.export_secrets(setup)
     try:
         from_env.require_access(setup.file)
     except ConfigError as error:

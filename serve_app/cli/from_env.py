@@ -19,13 +19,13 @@ def read_setup() -> Setup:
     return setup
 
 
-def adopt_secrets(setup: Setup) -> None:
+def export_secrets(setup: Setup) -> None:
     for name in ("DROVER_API_KEYS", "HF_TOKEN"):
         os.environ.pop(name, None)  # A form's empty field means none.
     os.environ.update(setup.secrets)
 
 
-def adopt_store(file: ServeFile) -> None:
+def export_store_variables(file: ServeFile) -> None:
     """The launcher fetches models too, and must put them where their replicas will look."""
     envs = [_env_vars(app) for app in file.apps if app["name"] in file.models]
     for name, value in envs[0].items() if envs else ():
@@ -33,7 +33,7 @@ def adopt_store(file: ServeFile) -> None:
             os.environ[name] = value
 
 
-def listening(file: ServeFile, host: str | None, port: int | None) -> ServeFile:
+def with_address(file: ServeFile, host: str | None, port: int | None) -> ServeFile:
     changes = {key: value for key, value in (("host", host), ("port", port)) if value}
     options = file.data.get("http_options") or {}
     if not changes or not isinstance(options, dict):
@@ -43,7 +43,7 @@ def listening(file: ServeFile, host: str | None, port: int | None) -> ServeFile:
 
 
 def require_access(file: ServeFile) -> None:
-    """The ingress's own refusal, in terms of variables. Call it after `adopt_secrets`."""
+    """The ingress's own refusal, in terms of variables. Call it after `export_secrets`."""
     from serve_app.api.access.keys import Keyring, check_access
 
     for ingress in file.ingresses.values():

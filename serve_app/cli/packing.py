@@ -16,9 +16,9 @@ from serve_app.engine.build.binary import Binary
 from serve_app.engine.install.find import export_engine
 from serve_app.errors import ConfigError, DroverError
 from serve_app.store import disk
-from serve_app.store.bundled import key_of
-from serve_app.store.parts import Part
-from serve_app.store.request import Found
+from serve_app.store.bundled import bundle_key
+from serve_app.store.parts import ModelPart
+from serve_app.store.request import ModelFiles
 from serve_app.store.verify import Shards
 
 SUMS = "SHA256SUMS"
@@ -34,10 +34,13 @@ def check_target(target: Path) -> None:
 
 
 def pack(
-    target: Path, engines: Mapping[str, Binary], found: Mapping[Part, Found], report: Report
+    target: Path,
+    engines: Mapping[str, Binary],
+    found: Mapping[ModelPart, ModelFiles],
+    report: Report,
 ) -> None:
     """`engines` is keyed by `cpu` and `gpu`."""
-    with _aside(target) as work:
+    with _draft_folder(target) as work:
         sizes = {
             file.path.resolve(): file.size
             for one in found.values()
@@ -80,7 +83,7 @@ def sha256_of(path: Path) -> str:
 
 
 @contextmanager
-def _aside(target: Path) -> Iterator[Path]:
+def _draft_folder(target: Path) -> Iterator[Path]:
     lock = target.with_name(f".{target.name}.lock")
     work = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -116,7 +119,7 @@ def _copy_engines(work: Path, engines: Mapping[str, Binary], report: Report) -> 
 
 
 def _copy_models(
-    work: Path, found: Mapping[Part, Found], report: Report
+    work: Path, found: Mapping[ModelPart, ModelFiles], report: Report
 ) -> dict[str, BundledModel]:
     copies: dict[tuple[Path, ...], list[str]] = {}
 
@@ -133,7 +136,7 @@ def _copy_models(
         return copies.get(same, [])
 
     return {
-        key_of(part): BundledModel(
+        bundle_key(part): BundledModel(
             source=str(part.source),
             commit=one.commit,
             shards=copy(one.shards),

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from serve_app.cli.from_env import adopt_store
+from serve_app.cli.from_env import export_store_variables
 from serve_app.cli.output import say
 from serve_app.config.file import load
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ConfigError
-from serve_app.store.source import is_gguf, shown
+from serve_app.store.source import is_gguf, redacted
 
 _LARGEST_CONFIG = 2**20
 
@@ -35,11 +35,11 @@ def pull(
         file = load(Path(target))
         if not file.models:
             raise ConfigError(f"{target} has no models, so there is nothing to pull")
-        adopt_store(file)
+        export_store_variables(file)
         models = file.models
     else:
         # The name is printed for each node, and a URL may hold credentials.
-        models = {shown(target): ModelConfig.parse({"source": target, "revision": revision})}
+        models = {redacted(target): ModelConfig.parse({"source": target, "revision": revision})}
 
     paths = []
     for model in models.values():

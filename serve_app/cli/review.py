@@ -13,7 +13,7 @@ from serve_app.cluster.scaling.autoscaling import ingress_scaling
 from serve_app.config.file import INGRESS_PATH, MODEL_PATH, ServeFile
 from serve_app.config.settings import KeyPath, dotted, problems, unknown_key
 from serve_app.errors import ConfigError
-from serve_app.store.source import shown
+from serve_app.store.source import redacted
 
 _BUILDERS = (INGRESS_PATH, MODEL_PATH)
 # A name or an IPv4 address, or an IPv6 one, which has two colons or more.
@@ -120,7 +120,7 @@ def _warnings(file: ServeFile) -> Iterator[str]:
         where = file.document.at(("http_options", "ssl_certfile"))
         yield f"{where}: a cluster started with RAY_SERVE_ENABLE_HA_PROXY=1 ignores TLS settings"
     for name, model in file.models.items():
-        if shown(model.source) != model.source.strip():
+        if redacted(model.source) != model.source.strip():
             where = file.at(name, "args", "source")
             yield f"{where}: Serve logs `args`, and with them any credentials in this URL"
     for app in file.apps:

@@ -43,10 +43,10 @@ def runpod(
         arguments = ["--test_input", _checked(test_input)]
     elif api_port:
         arguments = ["--rp_serve_api", "--rp_api_host=127.0.0.1", f"--rp_api_port={api_port}"]
-    work(*arguments, url=url, logs=verbose)
+    run_worker(*arguments, url=url, logs=verbose)
 
 
-def work(*arguments: str, url: str | None = None, logs: bool = False) -> None:
+def run_worker(*arguments: str, url: str | None = None, logs: bool = False) -> None:
     """Runs the SDK with these arguments until it ends."""
     if not importlib.util.find_spec("runpod"):
         raise ConfigError("RunPod's SDK is not installed; install Drover with its `runpod` extra")
@@ -75,11 +75,13 @@ def _own_endpoint(logs: bool) -> Iterator[str]:
     from serve_app.cluster.launcher.local_node import free_port
 
     setup = from_env.read_setup()
-    from_env.adopt_secrets(setup)
-    from_env.adopt_store(setup.file)
+    from_env.export_secrets(setup)
+    from_env.export_store_variables(setup.file)
     os.environ.pop("DROVER_API_KEY", None)  # It would be the key to some other endpoint.
     # RunPod checks its callers, and the worker fetches their jobs, so no port is opened.
-    with serving(from_env.listening(setup.file, "127.0.0.1", free_port()), None, logs=logs) as url:
+    with serving(
+        from_env.with_address(setup.file, "127.0.0.1", free_port()), None, logs=logs
+    ) as url:
         yield url
 
 

@@ -13,7 +13,7 @@ import typer
 
 from serve_app.cli import from_env
 from serve_app.cli.output import results, say, warn
-from serve_app.cli.runpod import ON_RUNPOD, work
+from serve_app.cli.runpod import ON_RUNPOD, run_worker
 from serve_app.compat.environment.model import name_for
 from serve_app.compat.environment.setup import is_configured
 from serve_app.config.file import ServeFile, from_apps, load
@@ -21,7 +21,7 @@ from serve_app.config.paths import absolute
 from serve_app.config.variables import variable
 from serve_app.engine.hardware import resources
 from serve_app.errors import ConfigError, DroverError
-from serve_app.store.source import LocalSource, parse_source, shown
+from serve_app.store.source import LocalSource, parse_source, redacted
 
 
 def serve(
@@ -57,16 +57,16 @@ def serve(
             "`drover check --from-env` as a config, and serve that with --address"
         )
     elif os.environ.get(ON_RUNPOD):
-        work(logs=verbose)
+        run_worker(logs=verbose)
         return
     else:
         setup = from_env.read_setup()
-        from_env.adopt_secrets(setup)
+        from_env.export_secrets(setup)
         file = setup.file
-        from_env.require_access(from_env.listening(file, host, port))
-    file = from_env.listening(file, host, port)
+        from_env.require_access(from_env.with_address(file, host, port))
+    file = from_env.with_address(file, host, port)
     if address is None:
-        from_env.adopt_store(file)
+        from_env.export_store_variables(file)
     with contextlib.suppress(KeyboardInterrupt), serving(file, address, logs=verbose) as url:
         _announce(file, url)
         _watch(file)
@@ -77,7 +77,7 @@ def _one_model(source: str, gpus: float, *, alone: bool) -> ServeFile:
     if isinstance(parsed, LocalSource) and absolute(parsed.path).exists():
         source = str(replace(parsed, path=str(absolute(parsed.path))))
     name = name_for(source)
-    args: dict[str, Any] = {"source": source, "gpus": gpus, "aliases": [shown(source)]}
+    args: dict[str, Any] = {"source": source, "gpus": gpus, "aliases": [redacted(source)]}
     if alone:
         # One engine on every core is faster than several on a share each.
         cores = max(1, min(len(resources.topology()), int(resources.usable_cpus())))

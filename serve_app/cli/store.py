@@ -11,7 +11,7 @@ from rich.table import Table
 from serve_app.cli.output import results
 from serve_app.config.file import load
 from serve_app.store.disk import human
-from serve_app.store.inventory import Item, list_store, prune_store
+from serve_app.store.inventory import StoredItem, list_store, prune_store
 
 app = typer.Typer(help="List and prune the models that Drover stores.", no_args_is_help=True)
 Config = Annotated[Path | None, typer.Argument(help="Include this config's staging folders.")]
@@ -39,7 +39,7 @@ def _staging(config: Path | None) -> list[str]:
     return [model.staging.dir for model in models if model.staging]
 
 
-def _show(items: Sequence[Item], verb: str) -> None:
+def _show(items: Sequence[StoredItem], verb: str) -> None:
     if items:
         table = Table(box=None, pad_edge=False)
         for heading in ("kind", "source", "size", "last used"):

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from serve_app.config.settings import KeyPath, dotted
-from serve_app.config.syntax import NO_BREAK, explain, has_false_space
+from serve_app.config.syntax import NO_BREAK, explain, has_no_break_space
 from serve_app.config.text import read_text
 from serve_app.errors import ConfigError
 
@@ -124,7 +124,7 @@ def _index(
         return  # An alias: its lines are those of its anchor.
     seen.add(id(node))
     if isinstance(node, yaml.ScalarNode):
-        if node.style is None and has_false_space(node.value):
+        if node.style is None and has_no_break_space(node.value):
             raise ConfigError(f"{name}:{node.start_mark.line + 1}: {NO_BREAK}")
     elif isinstance(node, yaml.SequenceNode):
         for position, item in enumerate(node.value):

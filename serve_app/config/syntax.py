@@ -9,7 +9,7 @@ _NO_BREAK = re.compile(r"(\w+:|-)?[\xa0\u2007\u202f]")
 _RESERVED_START = re.compile(r"(?:[:,-] |\[) *(?:\{[{%]|[*@%`])")
 
 
-def has_false_space(text: str) -> bool:
+def has_no_break_space(text: str) -> bool:
     """Whether it has a no-break space as indentation, or after its key or dash."""
     return bool(_NO_BREAK.match(text.lstrip(" -")))
 
@@ -23,7 +23,7 @@ def explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     # YAML reads on past a no-break space, and fails a line or more later.
     first = error.context_mark.line if error.context_mark else max(last - 1, 0)
     for number in range(first, last + 1):
-        if has_false_space(lines[number]):
+        if has_no_break_space(lines[number]):
             return number + 1, NO_BREAK
     problem = ", ".join(filter(None, (error.context, error.problem)))
     if _RESERVED_START.search(lines[last]):

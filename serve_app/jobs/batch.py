@@ -7,31 +7,33 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
 from serve_app.errors import BadRequest, ConfigError
-from serve_app.jobs.endpoint import Endpoint
+from serve_app.jobs.endpoint import EndpointConfig
 from serve_app.jobs.entries import open_input
-from serve_app.jobs.exchange import Reply, Request
-from serve_app.jobs.items import Item
+from serve_app.jobs.index import BatchIndex
+from serve_app.jobs.items import BatchItem
 from serve_app.jobs.journal import Journal
-from serve_app.jobs.plan import Plan
+from serve_app.jobs.progress import BatchProgress
+from serve_app.jobs.requests import BatchReply, BatchRequest
 from serve_app.jobs.results import result_line
-from serve_app.jobs.sender import Policy, Sender
-from serve_app.jobs.tally import Tally
+from serve_app.jobs.sender import Sender, SendLimits
 
 _SYNC_S = 2
 
 
 class Batch:
-    def __init__(self, plan: Plan, journal: Journal) -> None:
-        self._plan = plan
+    def __init__(self, index: BatchIndex, journal: Journal) -> None:
+        self._index = index
         self._journal = journal
-        self.tally = Tally(plan.total, plan.succeeded, plan.failed)
+        self.progress = BatchProgress(index.total, index.succeeded, index.failed)
 
-    async def run(self, endpoint: Endpoint, policy: Policy, note: Callable[[str], None]) -> None:
+    async def run(
+        self, endpoint: EndpointConfig, limits: SendLimits, note: Callable[[str], None]
+    ) -> None:
         """Returns once every item has its line. Raises DroverError if the run has to stop."""
-        self.tally.start()
+        self.progress.start()
         try:
             async with (
-                Sender[Item](endpoint, policy, note, self._plan.is_stray) as sender,
+                Sender[BatchItem](endpoint, limits, note, self._index.is_rare) as sender,
                 asyncio.TaskGroup() as group,
             ):
                 syncing = group.create_task(self._keep_syncing())
@@ -41,20 +43,20 @@ class Batch:
             raise errors.exceptions[0] from None
         self._journal.sync()
 
-    async def _requests(self) -> AsyncIterator[tuple[Item, Request]]:
-        for count, item in enumerate(self._plan.pending()):
+    async def _requests(self) -> AsyncIterator[tuple[BatchItem, BatchRequest]]:
+        for count, item in enumerate(self._index.pending()):
             if count % 256 == 255:
                 await asyncio.sleep(0)  # Replies and signals must not wait for a long skip.
             if item is None:
                 continue
-            if isinstance(item.work, Request):
-                yield item, item.work
+            if isinstance(item.request, BatchRequest):
+                yield item, item.request
             else:
-                self._record(item, item.work)
+                self._record(item, item.request)
 
-    def _record(self, item: Item, outcome: Reply | BadRequest) -> None:
+    def _record(self, item: BatchItem, outcome: BatchReply | BadRequest) -> None:
         self._journal.append(result_line(item, outcome))
-        self.tally.count(item.line, outcome)
+        self.progress.count(item.line, outcome)
 
     async def _keep_syncing(self) -> None:
         while True:
@@ -72,8 +74,8 @@ def open_batch(
             raise ConfigError(f"{out} is the input; choose another --out")
         with (
             contextlib.closing(Journal(out)) as journal,
-            contextlib.closing(Plan(entries, model)) as plan,
+            contextlib.closing(BatchIndex(entries, model)) as index,
         ):
-            plan.index()
-            plan.resume(journal, retry_failed=retry_failed)
-            yield Batch(plan, journal)
+            index.build()
+            index.resume(journal, retry_failed=retry_failed)
+            yield Batch(index, journal)

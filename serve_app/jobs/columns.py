@@ -11,9 +11,9 @@ import orjson
 import pyarrow as pa
 
 from serve_app.errors import ConfigError
-from serve_app.jobs.endpoint import Endpoint
-from serve_app.jobs.exchange import Outcome, Reply, Request
-from serve_app.jobs.sender import Policy, Sender
+from serve_app.jobs.endpoint import EndpointConfig
+from serve_app.jobs.requests import BatchReply, BatchRequest, Outcome
+from serve_app.jobs.sender import Sender, SendLimits
 
 logger = logging.getLogger(__name__)
 
@@ -25,12 +25,12 @@ Cell = tuple[Any, str | None]
 
 @dataclass(frozen=True)
 class _Column:
-    endpoint: Endpoint
+    endpoint: EndpointConfig
     model: str
     column: str
     output: str
     params: Mapping[str, Any] = field(default_factory=dict)
-    policy: Policy = field(default_factory=Policy)
+    limits: SendLimits = field(default_factory=SendLimits)
 
     def _values(self, batch: pa.Table) -> list[Any]:
         names = batch.column_names
@@ -42,20 +42,20 @@ class _Column:
         values: list[Any] = batch.column(self.column).to_pylist()
         return values
 
-    def _request(self, route: str, fields: Mapping[str, Any]) -> Request:
+    def _request(self, route: str, fields: Mapping[str, Any]) -> BatchRequest:
         body = {**self.params, "model": self.model, **fields}
-        return Request("POST", route, self.model, orjson.dumps(body))
+        return BatchRequest("POST", route, self.model, orjson.dumps(body))
 
-    def _send(self, requests: Mapping[int, Request]) -> dict[int, Reply]:
-        replies: dict[int, Reply] = {}
+    def _send(self, requests: Mapping[int, BatchRequest]) -> dict[int, BatchReply]:
+        replies: dict[int, BatchReply] = {}
 
-        async def each() -> AsyncIterator[tuple[int, Request]]:
+        async def each() -> AsyncIterator[tuple[int, BatchRequest]]:
             for tagged in requests.items():
                 yield tagged
 
         async def send() -> None:
             note_once = cache(logger.warning)
-            async with Sender[int](self.endpoint, self.policy, note_once) as sender:
+            async with Sender[int](self.endpoint, self.limits, note_once) as sender:
                 await sender.send(each(), replies.__setitem__)
 
         if requests:
@@ -89,7 +89,7 @@ class Completions(_Column):
         ]
         return self._extended(batch, cells, pa.string())
 
-    def _ask(self, value: object) -> Request | None:
+    def _ask(self, value: object) -> BatchRequest | None:
         if isinstance(value, str):
             if not self.chat:
                 return self._request("/v1/completions", {"prompt": value})
@@ -126,7 +126,7 @@ class Embeddings(_Column):
         return self._extended(batch, cells, pa.list_(pa.float32()))
 
 
-def _text(reply: Reply) -> Cell:
+def _text(reply: BatchReply) -> Cell:
     if reply.outcome is not Outcome.DONE:
         return None, reply.message
     choice = reply.body["choices"][0]

@@ -13,7 +13,7 @@ BACKGROUND = {"x-drover-priority": "batch"}
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class EndpointConfig:
     url: str
     """Without /v1."""
     key: str | None = field(default=None, repr=False)

@@ -36,14 +36,14 @@ _NOT_TEXT = {
 codecs.register_error("drover-mark", lambda error: (UNDECODED, getattr(error, "end", 0)))
 
 
-class Entry(NamedTuple):
+class InputEntry(NamedTuple):
     line: int
     """Where it begins."""
     text: str | None
     """None when it is longer than MAX_ENTRY."""
 
 
-class Input:
+class InputFile:
     """Can be read more than once. An editor that replaces the file meanwhile changes nothing."""
 
     def __init__(self, path: Path, file: IO[bytes]) -> None:
@@ -55,7 +55,7 @@ class Input:
                 raise ConfigError(f"{path} is {what}")
         self._text = io.TextIOWrapper(file, json.detect_encoding(start), "drover-mark")
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[InputEntry]:
         try:
             self._text.seek(0)
             whole = _is_document(self._text.read(_CHUNK))
@@ -66,14 +66,14 @@ class Input:
 
 
 @contextlib.contextmanager
-def open_input(path: Path) -> Iterator[Input]:
+def open_input(path: Path) -> Iterator[InputFile]:
     with contextlib.ExitStack() as stack:
         try:
             file: IO[bytes] = stack.enter_context(path.open("rb"))
             if not file.seekable():
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(pipe, file)
-            source = Input(path, file)
+            source = InputFile(path, file)
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror}") from None
         yield source
@@ -96,16 +96,16 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _lines(file: IO[str]) -> Iterator[Entry]:
+def _lines(file: IO[str]) -> Iterator[InputEntry]:
     number = 0
     while text := file.readline(MAX_ENTRY + 1):
         number += 1
         if len(text) > MAX_ENTRY and not text.endswith("\n"):
             while text and not text.endswith("\n"):
                 text = file.readline(_CHUNK)
-            yield Entry(number, None)
+            yield InputEntry(number, None)
         elif text := text.strip(_PADDING):
-            yield Entry(number, text)
+            yield InputEntry(number, text)
 
 
 class _Scanner:
@@ -143,7 +143,7 @@ class _Scanner:
         self._start, self._at = 0, self._at - self._start
         return bool(more)
 
-    def cut(self, drop: int = 0, keep: int = 0) -> Iterator[Entry]:
+    def cut(self, drop: int = 0, keep: int = 0) -> Iterator[InputEntry]:
         """The text so far, without its last mark if that is dropped or kept for the next cut."""
         end = self._at - keep
         line = self._first_line()
@@ -151,7 +151,7 @@ class _Scanner:
         self._line += self._text.count("\n", self._start, end)
         self._start = end
         if text:
-            yield Entry(line, text)
+            yield InputEntry(line, text)
 
     def _first_line(self) -> int:
         text = self._text[self._start : self._at]
@@ -171,7 +171,7 @@ class _Scanner:
         )
 
 
-def _values(file: IO[str], path: Path) -> Iterator[Entry]:
+def _values(file: IO[str], path: Path) -> Iterator[InputEntry]:
     """The elements of top-level arrays, and top-level objects."""
     scanner = _Scanner(file, path)
     in_array, closers = False, list[str]()

@@ -8,23 +8,23 @@ import orjson
 
 from serve_app.compat.runpod.job_input import JobCall, call_to, parse_job
 from serve_app.errors import BadRequest
-from serve_app.jobs.entries import MAX_ENTRY, UNDECODED, Entry
-from serve_app.jobs.exchange import Request
+from serve_app.jobs.entries import MAX_ENTRY, UNDECODED, InputEntry
+from serve_app.jobs.requests import BatchRequest
 
 KEY_SIZE = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class BatchItem:
     line: int
     custom_id: str | None
     """None only when the entry could not be read far enough to tell."""
     key: bytes
     """A digest of the id and the request. It ties a line of the output to this item."""
-    work: Request | BadRequest
+    request: BatchRequest | BadRequest
 
 
-def parse_item(entry: Entry, number: int, model: str | None) -> Item:
+def parse_item(entry: InputEntry, number: int, model: str | None) -> BatchItem:
     """`number` counts entries and not lines, so blank lines and indentation change no id."""
     custom_id = None
     try:
@@ -34,20 +34,20 @@ def parse_item(entry: Entry, number: int, model: str | None) -> Item:
         body = _batch_body(call, model)
         # Sorted for the digest alone: the order of a schema's properties steers generation.
         key = digest(_dumps([custom_id, call.route, body], orjson.OPT_SORT_KEYS))
-        request = Request(call.method, call.route, body.get("model", ""), _dumps(body))
-        return Item(entry.line, custom_id, key, request)
+        request = BatchRequest(call.method, call.route, body.get("model", ""), _dumps(body))
+        return BatchItem(entry.line, custom_id, key, request)
     except BadRequest as fault:
         text = "".join((entry.text or "").split()).encode(errors="replace")
-        return Item(entry.line, custom_id, digest(b"%d %b" % (number, text)), fault)
+        return BatchItem(entry.line, custom_id, digest(b"%d %b" % (number, text)), fault)
 
 
-def as_duplicate(item: Item, number: int, first_line: int) -> Item:
+def as_duplicate(item: BatchItem, number: int, first_line: int) -> BatchItem:
     """The error that a second use of an id becomes. It has no id, so each id appears once."""
     fault = BadRequest(
         f"The id {item.custom_id!r:.200} is already used on line {first_line}.",
         code="duplicate_custom_id",
     )
-    return Item(item.line, None, digest(b"%d again %b" % (number, item.key)), fault)
+    return BatchItem(item.line, None, digest(b"%d again %b" % (number, item.key)), fault)
 
 
 def digest(data: bytes) -> bytes:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from serve_app.errors import ConfigError, DroverError
-from serve_app.jobs.results import VERSION, Result, is_torn, read_result
+from serve_app.jobs.results import VERSION, ResultLine, is_torn, read_result
 
 _LONGEST_LINE = 2**30
 
@@ -50,7 +50,7 @@ class Journal:
                     undo.pop_all()
                     return fd
 
-    def read(self) -> Iterator[tuple[int, Result, bytes]]:
+    def read(self) -> Iterator[tuple[int, ResultLine, bytes]]:
         """Each result, its line's number and its bytes. Changes nothing."""
         self._end, first = 0, True
         # As Latin-1 text, every byte is kept and a line may also end at a lone CR.
@@ -83,7 +83,7 @@ class Journal:
             "delete the line and run again"
         )
 
-    def mend(self) -> None:
+    def repair_tail(self) -> None:
         """After `read`: leaves whole lines only."""
         with self._failing("write"):
             if os.fstat(self._fd).st_size > self._end:

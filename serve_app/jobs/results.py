@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import orjson
 
 from serve_app.errors import BadRequest
-from serve_app.jobs.exchange import Outcome, Reply
-from serve_app.jobs.items import Item
+from serve_app.jobs.items import BatchItem
+from serve_app.jobs.requests import BatchReply, Outcome
 
 VERSION = 1
 # Each line's `id` holds the format's version and its request's digest, so the output is the
@@ -18,17 +18,17 @@ _KEY = re.compile(r"[0-9a-f]{32}")
 _START = b'{"id":"batch_req_drover%d_' % VERSION
 
 
-class Result(NamedTuple):
+class ResultLine(NamedTuple):
     version: int
     key: bytes
     custom_id: str | None
     failed: bool
 
 
-def result_line(item: Item, outcome: Reply | BadRequest) -> bytes:
+def result_line(item: BatchItem, outcome: BatchReply | BadRequest) -> bytes:
     response: dict[str, Any] | None = None
     error = None
-    if isinstance(outcome, Reply) and outcome.status:
+    if isinstance(outcome, BatchReply) and outcome.status:
         response = {
             "status_code": outcome.status,
             "request_id": outcome.request_id,
@@ -51,11 +51,11 @@ def result_line(item: Item, outcome: Reply | BadRequest) -> bytes:
     return data
 
 
-def is_failure(outcome: Reply | BadRequest) -> bool:
+def is_failure(outcome: BatchReply | BadRequest) -> bool:
     return isinstance(outcome, BadRequest) or outcome.outcome is not Outcome.DONE
 
 
-def read_result(line: bytes) -> Result | None:
+def read_result(line: bytes) -> ResultLine | None:
     """None unless `drover batch` wrote this line, whole."""
     try:
         fields = orjson.loads(line.removeprefix(b"\xef\xbb\xbf"))
@@ -65,7 +65,7 @@ def read_result(line: bytes) -> Result | None:
     if not match:
         return None
     key = bytes.fromhex(match[2]) if _KEY.fullmatch(match[2]) else b""
-    return Result(int(match[1]), key, fields.get("custom_id"), fields.get("error") is not None)
+    return ResultLine(int(match[1]), key, fields.get("custom_id"), fields.get("error") is not None)
 
 
 def is_torn(tail: bytes, *, first: bool) -> bool:

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 
 from serve_app.errors import DroverError
-from serve_app.jobs.exchange import Outcome, Reply, Request, Target
-from serve_app.jobs.link import Link
-from serve_app.jobs.window import Window
+from serve_app.jobs.concurrency import ConcurrencyLimiter
+from serve_app.jobs.http_client import HttpClient
+from serve_app.jobs.requests import BatchReply, BatchRequest, Outcome, Target
 
 ATTEMPTS = 4
 MOST_IN_A_ROW = 20
@@ -21,25 +21,25 @@ _FINAL = (Outcome.DONE, Outcome.INVALID)
 class Retries:
     def __init__(
         self,
-        link: Link,
+        client: HttpClient,
         patience_s: float,
         note: Callable[[str], None],
-        is_stray: Callable[[Target], bool],
+        is_rare: Callable[[Target], bool],
     ) -> None:
         """`is_stray` says that so few requests have a target that it is likely their own typo."""
-        self.window = Window()
-        self._link = link
+        self.limiter = ConcurrencyLimiter()
+        self._client = client
         self._patience_s = patience_s
         self._note = note
-        self._is_stray = is_stray
+        self._is_rare = is_rare
         self._began = time.monotonic()
         self._answered: set[Target] = set()
         self._probed: dict[Target, float] = {}
         self._probing = asyncio.Lock()
-        self._alone = asyncio.Lock()
+        self._suspect_lock = asyncio.Lock()
         self._in_a_row = 0
 
-    async def settle(self, request: Request) -> Reply:
+    async def send(self, request: BatchRequest) -> BatchReply:
         """A reply to record. Raises DroverError when the run must stop."""
         attempts, reply = 1, await self._attempt(request)
         while reply.outcome not in _FINAL:
@@ -49,41 +49,41 @@ class Retries:
                 return self._give_up(reply)
             # A request that crashes engines takes others with it, so suspects go one at a time.
             suspect = reply.harmful or attempts > 1
-            async with self._alone if suspect else contextlib.nullcontext():
+            async with self._suspect_lock if suspect else contextlib.nullcontext():
                 attempts, reply = attempts + 1, await self._attempt(request)
         if reply.outcome is Outcome.DONE:
             self._in_a_row = 0
         return reply
 
-    async def _attempt(self, request: Request) -> Reply:
+    async def _attempt(self, request: BatchRequest) -> BatchReply:
         """Waits for as long as the endpoint is busy: yielding to others is a batch's place."""
         while True:
-            await self.window.enter()
-            reply = await self._link.call(request)
-            if reply.outcome is not Outcome.BUSY and not await self._was_outranked(request, reply):
+            await self.limiter.enter()
+            reply = await self._client.call(request)
+            if reply.outcome is not Outcome.BUSY and not await self._starved(request, reply):
                 break
-            self.window.leave_refused(reply.retry_after_s)
-            if not self.window.open:
+            self.limiter.leave_refused(reply.retry_after_s)
+            if not self.limiter.open:
                 self._note(f"waiting: {reply.message}")
             await asyncio.sleep(reply.retry_after_s * random.uniform(1, 1.25))
-        self.window.leave()
+        self.limiter.leave()
         if reply.outcome is Outcome.UNAUTHORIZED:
             raise DroverError(
-                f"{self._link.url} refused the API key: {reply.message} Set DROVER_API_KEY."
+                f"{self._client.url} refused the API key: {reply.message} Set DROVER_API_KEY."
             )
         if reply.outcome is Outcome.DONE:
             self._answered.add(request.target)
         return reply
 
-    async def _was_outranked(self, request: Request, reply: Reply) -> bool:
+    async def _starved(self, request: BatchRequest, reply: BatchReply) -> bool:
         """Whether it waited in vain at a model that does have replicas."""
         if reply.code != "queue_timeout":
             return False
-        models = await self._link.models() or {}
+        models = await self._client.models() or {}
         entries = [models[request.model]] if request.model in models else models.values()
         return any(entry.get("replicas") for entry in entries)
 
-    async def _target_works(self, request: Request, failure: Reply) -> bool:
+    async def _target_works(self, request: BatchRequest, failure: BatchReply) -> bool:
         """Waits until a trivial request to the same model is answered. False for a stray one."""
         target, failed_at, pause_s = request.target, time.monotonic(), 0.05
         async with self._probing:
@@ -96,16 +96,16 @@ class Retries:
                 elif time.monotonic() < self._deadline(target, failure, since):
                     self._note(f"waiting: {failure.message}")
                     pause_s = min(2 * pause_s, 2)
-                elif self._is_unknown(target, failure) and self._is_stray(target):
+                elif self._is_unknown(target, failure) and self._is_rare(target):
                     return False
                 else:
                     raise self._outage(request, failure)
         return True
 
-    def _is_unknown(self, target: Target, failure: Reply) -> bool:
+    def _is_unknown(self, target: Target, failure: BatchReply) -> bool:
         return failure.outcome is Outcome.REFUSED and target not in self._answered
 
-    def _deadline(self, target: Target, failure: Reply, since: float) -> float:
+    def _deadline(self, target: Target, failure: BatchReply, since: float) -> float:
         """What worked earlier may come back. What never did is likely a mistake, so say so soon."""
         brief_s = min(self._patience_s, _FIRST_CONTACT_S)
         if self._is_unknown(target, failure):
@@ -114,23 +114,23 @@ class Retries:
         hopeless = failure.outcome is Outcome.UNREACHABLE or failure.code == "model_unavailable"
         return since + (brief_s if hopeless and not self._answered else self._patience_s)
 
-    def _outage(self, request: Request, failure: Reply) -> DroverError:
+    def _outage(self, request: BatchRequest, failure: BatchReply) -> DroverError:
         if failure.outcome is Outcome.UNREACHABLE:
             return DroverError(
-                f"nothing answers at {self._link.url} ({failure.message}); start `drover serve`, "
+                f"nothing answers at {self._client.url} ({failure.message}); start `drover serve`, "
                 "or name another endpoint"
             )
         status = f"HTTP {failure.status}: " if failure.status else ""
         model = f" for the model {request.model!r:.200}" if request.model else ""
         return DroverError(
-            f"{self._link.url} is not serving {request.route}{model}: {status}{failure.message}"
+            f"{self._client.url} is not serving {request.route}{model}: {status}{failure.message}"
         )
 
-    def _give_up(self, reply: Reply) -> Reply:
+    def _give_up(self, reply: BatchReply) -> BatchReply:
         self._in_a_row += 1
         if reply.outcome is Outcome.UNREACHABLE or self._in_a_row > MOST_IN_A_ROW:
             raise DroverError(
-                f"{self._link.url} answers trivial requests but keeps failing these: "
+                f"{self._client.url} answers trivial requests but keeps failing these: "
                 f"{reply.message}"
             )
         return reply

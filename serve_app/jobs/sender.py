@@ -7,20 +7,20 @@ from collections.abc import AsyncIterable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
-from serve_app.jobs.endpoint import Endpoint
-from serve_app.jobs.exchange import Reply, Request, Target
-from serve_app.jobs.link import Link
+from serve_app.jobs.concurrency import target_concurrency
+from serve_app.jobs.endpoint import EndpointConfig
+from serve_app.jobs.http_client import HttpClient
+from serve_app.jobs.requests import BatchReply, BatchRequest, Target
 from serve_app.jobs.retries import Retries
-from serve_app.jobs.window import demand
 
 T = TypeVar("T")
 MAX_BYTES = 64 * 2**20
 """Of open requests' bodies. The ingress holds them too, in room that it shares with live calls."""
-_LOOK_S = 1
+_POLL_S = 1
 
 
 @dataclass(frozen=True)
-class Policy:
+class SendLimits:
     concurrency: int = 4096
     """The most requests open at once. The models' size usually sets a lower number."""
     patience_s: float = 600
@@ -34,14 +34,14 @@ class Sender(Generic[T]):
 
     def __init__(
         self,
-        endpoint: Endpoint,
-        policy: Policy,
+        endpoint: EndpointConfig,
+        limits: SendLimits,
         note: Callable[[str], None] = lambda text: None,
-        is_stray: Callable[[Target], bool] = lambda target: False,
+        is_rare: Callable[[Target], bool] = lambda target: False,
     ) -> None:
-        self._link = Link(endpoint, policy.timeout_s)
-        self._retries = Retries(self._link, policy.patience_s, note, is_stray)
-        self._most = min(policy.concurrency, _spare_descriptors())
+        self._client = HttpClient(endpoint, limits.timeout_s)
+        self._retries = Retries(self._client, limits.patience_s, note, is_rare)
+        self._most = min(limits.concurrency, _spare_descriptors())
         self._models: dict[str, dict[str, Any]] = {}
         self._open: Counter[str] = Counter()
         self._bytes = 0
@@ -52,24 +52,24 @@ class Sender(Generic[T]):
         return self
 
     async def __aexit__(self, *error: object) -> None:
-        await self._link.close()
+        await self._client.close()
 
     async def send(
-        self, requests: AsyncIterable[tuple[T, Request]], done: Callable[[T, Reply], None]
+        self, requests: AsyncIterable[tuple[T, BatchRequest]], done: Callable[[T, BatchReply], None]
     ) -> None:
         """Calls `done` once for each request, as it ends. The first error stops them all."""
-        self._models = await self._link.models() or {}
+        self._models = await self._client.models() or {}
         try:
             async with asyncio.TaskGroup() as group:
                 watcher = group.create_task(self._watch_replicas())
                 async for tag, request in requests:
-                    await self._make_room(request)
-                    group.create_task(self._see_through(tag, request, done))
+                    await self._wait_for_capacity(request)
+                    group.create_task(self._send_one(tag, request, done))
                 watcher.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _make_room(self, request: Request) -> None:
+    async def _wait_for_capacity(self, request: BatchRequest) -> None:
         self._open[request.model] += 1
         self._bytes += len(request.body)
         if self._open[request.model] == 1:
@@ -78,10 +78,10 @@ class Sender(Generic[T]):
             self._changed.clear()
             await self._changed.wait()
 
-    async def _see_through(
-        self, tag: T, request: Request, done: Callable[[T, Reply], None]
+    async def _send_one(
+        self, tag: T, request: BatchRequest, done: Callable[[T, BatchReply], None]
     ) -> None:
-        done(tag, await self._retries.settle(request))
+        done(tag, await self._retries.send(request))
         self._bytes -= len(request.body)
         self._open[request.model] -= 1
         if not self._open[request.model]:
@@ -91,15 +91,15 @@ class Sender(Generic[T]):
 
     async def _watch_replicas(self) -> None:
         while True:
-            await asyncio.sleep(_LOOK_S)
+            await asyncio.sleep(_POLL_S)
             # More replicas are no news while something else sets the pace.
-            if self._ceiling < self._most and self._retries.window.limit >= self._ceiling:
-                self._models = await self._link.models() or self._models
+            if self._ceiling < self._most and self._retries.limiter.limit >= self._ceiling:
+                self._models = await self._client.models() or self._models
                 self._resize()
                 self._changed.set()
 
     def _resize(self) -> None:
-        self._ceiling = min(self._most, demand(self._open, self._models))
+        self._ceiling = min(self._most, target_concurrency(self._open, self._models))
 
 
 def _spare_descriptors() -> int:

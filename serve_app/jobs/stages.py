@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import orjson
 
 from serve_app.errors import ConfigError
-from serve_app.jobs.endpoint import Endpoint, find_key, locate
+from serve_app.jobs.endpoint import EndpointConfig, find_key, locate
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -60,9 +60,9 @@ def add_embeddings(
     return _mapped(dataset, stage, tasks, batch_size)
 
 
-def _endpoint(url: str | None) -> Endpoint:
+def _endpoint(url: str | None) -> EndpointConfig:
     # Found here, so that a mistake is reported before any task starts.
-    return Endpoint(locate(url), find_key())
+    return EndpointConfig(locate(url), find_key())
 
 
 def _checked(params: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from serve_app.config.bundle import Bundle
 from serve_app.errors import ModelError
-from serve_app.store.parts import Part
+from serve_app.store.parts import ModelPart
 from serve_app.store.remote import identity
-from serve_app.store.request import Found, Request
+from serve_app.store.request import FetchRequest, ModelFiles
 from serve_app.store.source import HubSource, RemoteSource
 
 
-def key_of(part: Part) -> str:
+def bundle_key(part: ModelPart) -> str:
     """Part of the bundle's format. It depends on no machine, and holds no credentials."""
     source = part.source
     if isinstance(source, HubSource):
@@ -23,19 +23,19 @@ def key_of(part: Part) -> str:
     return f"{part.role}{'+projector' if part.with_projector else ''} {name}"
 
 
-def absent(bundle: Bundle, parts: Iterable[Part]) -> list[str]:
+def missing_parts(bundle: Bundle, parts: Iterable[ModelPart]) -> list[str]:
     """In words, the parts that the bundle was not exported with."""
-    return [_described(part) for part in parts if key_of(part) not in bundle.manifest.models]
+    return [_described(part) for part in parts if bundle_key(part) not in bundle.manifest.models]
 
 
-def find_bundled(bundle: Bundle, part: Part, request: Request) -> Found:
-    model = bundle.manifest.models[key_of(part)]
+def find_bundled(bundle: Bundle, part: ModelPart, request: FetchRequest) -> ModelFiles:
+    model = bundle.manifest.models[bundle_key(part)]
     if faults := list(bundle.damage([*model.shards, *model.projector])):
         raise ModelError(f"{'; '.join(faults)}; copy the bundle again")
     projector = bundle.folder / model.projector[0] if model.projector else None
     return request.verified(bundle.folder / model.shards[0], projector, model.commit)
 
 
-def _described(part: Part) -> str:
+def _described(part: ModelPart) -> str:
     revision = part.source.revision if isinstance(part.source, HubSource) else None
     return f"the {part.role} {part.source}" + (f" at revision {revision}" if revision else "")

@@ -6,9 +6,9 @@ from typing import Any
 
 from serve_app.errors import ConfigError, ModelError
 from serve_app.store import choice, disk
-from serve_app.store.convert import plan
-from serve_app.store.model_cache import Entry, Shelf, digest
-from serve_app.store.request import Found, Request
+from serve_app.store.convert import preflight
+from serve_app.store.model_cache import CacheEntry, ModelCache, digest
+from serve_app.store.request import FetchRequest, ModelFiles
 from serve_app.store.verify import unreadable, verify_model
 
 UNQUANTISED = ("F16", "BF16", "F32")
@@ -28,21 +28,21 @@ def is_convertible(names: Sequence[str]) -> bool:
 class Conversions:
     """The conversions of one folder or repository to one type."""
 
-    def __init__(self, origin: str, tag: str | None, request: Request) -> None:
+    def __init__(self, origin: str, tag: str | None, request: FetchRequest) -> None:
         self._origin, self._tag, self._request = origin, tag, request
         self._kind = (tag or "F16").upper().replace("FP", "F")
-        self._shelf = Shelf.at_home("converted")
-        self._family = digest(origin if origin.startswith("/") else origin.lower(), self._kind)
+        self._cache = ModelCache.in_drover_home("converted")
+        self._source_key = digest(origin if origin.startswith("/") else origin.lower(), self._kind)
 
-    def entries(self) -> list[Entry]:
-        return [entry for entry in self._shelf.entries(self._family) if entry.is_whole()]
+    def entries(self) -> list[CacheEntry]:
+        return [entry for entry in self._cache.entries(self._source_key) if entry.is_complete()]
 
-    def stored(self, version: str, **facts: object) -> Found | None:
-        entry = self._shelf.take(self._family, self._request.holds, version=version, **facts)
+    def stored(self, version: str, **facts: object) -> ModelFiles | None:
+        entry = self._cache.acquire(self._source_key, self._request.locks, version=version, **facts)
         return self._found(entry) if entry else None
 
-    def current(self, version: str) -> Found | None:
-        return self.stored(version, converter=plan.CONVERTER_VERSION)
+    def current(self, version: str) -> ModelFiles | None:
+        return self.stored(version, converter=preflight.CONVERTER_VERSION)
 
     def check_kind(self) -> None:
         if self._kind not in UNQUANTISED + QUANTISED:
@@ -51,8 +51,8 @@ class Conversions:
                 f"The choices are: {', '.join(UNQUANTISED + QUANTISED)}"
             )
 
-    def of_folder(self, folder: Path, names: list[str]) -> Found:
-        used = plan.metadata_files(names) + [n for n in names if n.endswith(".safetensors")]
+    def of_folder(self, folder: Path, names: list[str]) -> ModelFiles:
+        used = preflight.metadata_files(names) + [n for n in names if n.endswith(".safetensors")]
         try:
             states = [(name, (folder / name).stat()) for name in sorted(set(used))]
         except OSError as error:
@@ -60,22 +60,22 @@ class Conversions:
         version = digest(*((name, s.st_size, s.st_mtime_ns) for name, s in states))
 
         def sources() -> tuple[Path, list[str]]:
-            plan.check_supported(folder)
-            return folder, plan.weight_files(folder, names)
+            preflight.check_supported(folder)
+            return folder, preflight.weight_files(folder, names)
 
         return self.obtain(version, sources)
 
     def obtain(
         self, version: str, sources: Callable[[], tuple[Path, list[str]]], **facts: object
-    ) -> Found:
+    ) -> ModelFiles:
         """The conversion of this version. `sources` readies a folder and names its weights."""
         if found := self.current(version):
             return found
-        self._request.require_work(self._origin)
+        self._request.require_fetching(self._origin)
         self.check_kind()
         waiting = self._request.waiting(f"the conversion of {self._origin}")
         try:
-            with self._shelf.building(digest(self._family, version), waiting) as scratch:
+            with self._cache.building(digest(self._source_key, version), waiting) as scratch:
                 return self.current(version) or self._make(scratch, version, *sources(), facts)
         except ModelError as error:
             if not (found := self.stored(version)):
@@ -85,7 +85,7 @@ class Conversions:
 
     def _make(
         self, scratch: Path, version: str, folder: Path, names: list[str], facts: dict[str, object]
-    ) -> Found:
+    ) -> ModelFiles:
         from serve_app.store.convert.writer import convert
 
         request, name = self._request, Path(self._origin).name
@@ -96,19 +96,19 @@ class Conversions:
         disk.require_space(scratch, size, f"converting {self._origin}")
         request.report(f"converting {self._origin} to {self._kind}")
         dtype: Any = self._kind if plain == target else "F16"
-        with request.bar(f"converting {name}", None, unit=" tensors") as reach:
-            convert(folder, plain, name=name, dtype=dtype, on_tensor=reach)
+        with request.bar(f"converting {name}", None, unit=" tensors") as update:
+            convert(folder, plain, name=name, dtype=dtype, on_tensor=update)
         if plain != target:
             request.quantize(plain, target, self._kind)
             plain.unlink()
         verify_model(target, "model")
-        facts = {**facts, "version": version, "converter": plan.CONVERTER_VERSION}
+        facts = {**facts, "version": version, "converter": preflight.CONVERTER_VERSION}
         source = f"{self._origin}:{self._kind}"
         return self._found(
-            self._shelf.publish([target], self._family, source, request.holds, **facts)
+            self._cache.publish([target], self._source_key, source, request.locks, **facts)
         )
 
-    def _found(self, entry: Entry) -> Found:
+    def _found(self, entry: CacheEntry) -> ModelFiles:
         if not self._tag:
             self._request.report(
                 f"{self._origin} has no GGUF files: using F16; a tag such as :Q8_0 makes it smaller"

@@ -38,7 +38,7 @@ class CutOff(Malformed):
     """The file ends inside its header."""
 
 
-class Tensor(NamedTuple):
+class TensorInfo(NamedTuple):
     name: str
     offset: int
     """From the start of the tensor data."""
@@ -51,7 +51,7 @@ class GgufFile:
     size: int
     metadata: dict[str, Any]
     """Long arrays and arrays of strings keep only their length."""
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[TensorInfo, ...]
     data_start: int
 
     @property
@@ -74,8 +74,8 @@ def read_gguf(path: Path, file: BinaryIO, size: int) -> GgufFile:
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment.bit_count() != 1 or alignment < 0:
         raise Malformed("its alignment is not a power of two")
-    if crooked := next((t for t in tensors if t.offset % alignment), None):
-        raise Malformed(f"tensor {crooked.name!r} is not aligned")
+    if misaligned := next((t for t in tensors if t.offset % alignment), None):
+        raise Malformed(f"tensor {misaligned.name!r} is not aligned")
     return GgufFile(path, size, metadata, tensors, -(-cursor.position // alignment) * alignment)
 
 
@@ -98,14 +98,14 @@ class _Cursor:
             return self._array(*self.unpack("IQ"))
         return self.string() if kind == _STRING else self.unpack(_code(kind))[0]
 
-    def tensor(self) -> Tensor:
+    def tensor(self) -> TensorInfo:
         name, (rank,) = self.string(), self.unpack("I")
         if not name or rank > 4:
             raise Malformed("its tensor table is garbled")
         *shape, kind, offset = self.unpack(f"{rank}QIQ")
         # A type newer than this table is the engine's to judge: ask only that its data begins.
         elements, size = BLOCKS.get(kind, (math.prod(shape) or 1, 1))
-        return Tensor(name, offset, math.prod(shape) // elements * size)
+        return TensorInfo(name, offset, math.prod(shape) // elements * size)
 
     def _array(self, kind: int, count: int) -> Sized:
         if count > 2**24:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from serve_app.errors import ConfigError, DroverError, ModelError
 from serve_app.store import choice, disk
 from serve_app.store.conversion import Conversions, is_convertible
-from serve_app.store.convert import plan
+from serve_app.store.convert import preflight
 from serve_app.store.hub_cache import RepoCache, is_commit
-from serve_app.store.request import Found, Request, offline_switch, require_network
+from serve_app.store.request import FetchRequest, ModelFiles, offline_switch, require_network
 from serve_app.store.source import HubSource, is_gguf
 
 if TYPE_CHECKING:
@@ -23,30 +23,30 @@ def pin_key(source: HubSource) -> str:
     return f"{source.repo.lower()}@{source.revision or 'main'}"
 
 
-def find_on_hub(source: HubSource, request: Request) -> Found:
-    return _Repo(source, request).find()
+def find_on_hub(source: HubSource, request: FetchRequest) -> ModelFiles:
+    return HubResolver(source, request).find()
 
 
-class _Repo:
-    def __init__(self, source: HubSource, request: Request) -> None:
+class HubResolver:
+    def __init__(self, source: HubSource, request: FetchRequest) -> None:
         self.source, self.request = source, request
         self.revision = source.revision or "main"
         self.cache = RepoCache(source.repo)
         self.may_convert = request.role == "model" and not source.path
         self.conversions = Conversions(source.repo, source.tag, request)
         self.listings: dict[str, list[str]] = {}
-        self.flaw: str | None = None  # why the likeliest snapshot would not do
+        self.cache_problem: str | None = None  # why the likeliest snapshot would not do
 
-    def find(self) -> Found:
+    def find(self) -> ModelFiles:
         try:
             return self._find()
         except ModelError as error:
-            if self.flaw and self.flaw not in error.message:
-                error.args = (f"{error}. In the cache, {self.flaw}",)
+            if self.cache_problem and self.cache_problem not in error.message:
+                error.args = (f"{error}. In the cache, {self.cache_problem}",)
                 error.message = error.args[0]
             raise
 
-    def _find(self) -> Found:
+    def _find(self) -> ModelFiles:
         pins, key = self.request.pins, pin_key(self.source)
         fixed = self.revision if is_commit(self.revision) else None
         if pins is not None and not fixed:
@@ -61,7 +61,7 @@ class _Repo:
             self._record(commit)
         return replace(found, commit=commit)
 
-    def _best_commit(self) -> tuple[str, Found | None]:
+    def _best_commit(self) -> tuple[str, ModelFiles | None]:
         if not self.request.refresh:
             for commit in self._cached_commits():
                 if (found := self._stored(commit)) or self._can_convert(commit):
@@ -107,7 +107,7 @@ class _Repo:
         newest = sorted(times, key=lambda commit: -times[commit])
         return list(dict.fromkeys([named, *newest] if named else newest))
 
-    def _stored(self, commit: str) -> Found | None:
+    def _stored(self, commit: str) -> ModelFiles | None:
         if self.may_convert and (found := self.conversions.current(commit)):
             return found
         listing = self._known_listing(commit)
@@ -116,7 +116,7 @@ class _Repo:
                 weights, projector = self._choose(listing or present)
             except ModelError as error:
                 if choice.candidates(present, self.request.role):
-                    self.flaw = self.flaw or error.message
+                    self.cache_problem = self.cache_problem or error.message
                 continue
             missing = [n for n in _with_shards(weights, projector) if n not in present]
             try:
@@ -124,7 +124,7 @@ class _Repo:
                     raise ModelError(f"{snapshot} lacks {', '.join(missing)}")
                 return self._found(snapshot, weights, projector)
             except ModelError as error:
-                self.flaw = self.flaw or error.message
+                self.cache_problem = self.cache_problem or error.message
         return None
 
     def _can_convert(self, commit: str) -> bool:
@@ -137,20 +137,20 @@ class _Repo:
         present = self.cache.snapshots(commit).get(snapshot, [])
         names = self._known_listing(commit) or present
         with suppress(DroverError, OSError):
-            weights = plan.weight_files(snapshot, names) if is_convertible(names) else []
+            weights = preflight.weight_files(snapshot, names) if is_convertible(names) else []
             return bool(weights) and all((snapshot / name).exists() for name in weights)
         return False
 
-    def _build(self, commit: str) -> Found:
-        self.request.require_work(self.source)
+    def _build(self, commit: str) -> ModelFiles:
+        self.request.require_fetching(self.source)
         if self._can_convert(commit) or self._converts(names := self._listing(commit)):
             return self._convert(commit)
         weights, projector = self._choose(names)
         self._download(commit, _with_shards(weights, projector), check=True)
-        self.flaw = None
+        self.cache_problem = None
         return self._found(self.cache.snapshot(commit), weights, projector)
 
-    def _convert(self, commit: str) -> Found:
+    def _convert(self, commit: str) -> ModelFiles:
         sources = partial(self._sources, commit)
         try:
             return self.conversions.obtain(commit, sources, revision=self.revision)
@@ -162,9 +162,9 @@ class _Repo:
 
     def _sources(self, commit: str) -> tuple[Path, list[str]]:
         snapshot, names = self.cache.snapshot(commit), self._source_listing(commit)
-        self._download(commit, plan.metadata_files(names))
-        plan.check_supported(snapshot)
-        self._download(commit, weights := plan.weight_files(snapshot, names))
+        self._download(commit, preflight.metadata_files(names))
+        preflight.check_supported(snapshot)
+        self._download(commit, weights := preflight.weight_files(snapshot, names))
         return snapshot, weights
 
     def _source_listing(self, commit: str) -> list[str]:
@@ -216,7 +216,7 @@ class _Repo:
             return weights, None
         return weights, choice.projector_for(weights, names, one_model=True)
 
-    def _found(self, snapshot: Path, weights: str, projector: str | None) -> Found:
+    def _found(self, snapshot: Path, weights: str, projector: str | None) -> ModelFiles:
         beside = snapshot / projector if projector else None
         found = self.request.verified(snapshot / weights, beside)
         if not is_gguf(self.source.path):
@@ -251,7 +251,7 @@ class _Repo:
         return commit, names
 
     def _client(self, what: str) -> "HubClient":
-        self.request.require_work(what)
+        self.request.require_fetching(what)
         require_network(f"{what} is missing from the cache at {self.cache.root}")
         from serve_app.store.hub_client import HubClient
 

@@ -18,8 +18,8 @@ from serve_app.store.choice import ABSENT
 from serve_app.store.hub_cache import RepoCache, is_commit
 from serve_app.store.lease import lease
 from serve_app.store.model_cache import digest
-from serve_app.store.request import Request, bar_class
-from serve_app.store.source import is_gguf, shown
+from serve_app.store.request import FetchRequest, bar_class
+from serve_app.store.source import is_gguf, redacted
 from serve_app.store.verify import verify_file
 
 RETRY_PAUSES_S = (0.5, 1.0, 2.0)
@@ -28,14 +28,14 @@ _TIMEOUT_S = 20
 T = TypeVar("T")
 
 
-class _File(NamedTuple):
+class _HubFile(NamedTuple):
     name: str
     etag: str
     size: int
 
 
 class HubClient:
-    def __init__(self, repo: str, cache: RepoCache, request: Request) -> None:
+    def __init__(self, repo: str, cache: RepoCache, request: FetchRequest) -> None:
         self._repo, self._cache, self._request = repo, cache, request
         self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         self._token = _token()
@@ -48,7 +48,7 @@ class HubClient:
             lambda: api.model_info(self._repo, revision=revision, timeout=_TIMEOUT_S),
         )
         if not info.sha or not is_commit(info.sha):
-            raise ModelError(f"{shown(self._endpoint)} named no commit; check HF_ENDPOINT")
+            raise ModelError(f"{redacted(self._endpoint)} named no commit; check HF_ENDPOINT")
         paths = (PurePosixPath(file.rfilename) for file in info.siblings or ())
         return info.sha, sorted(str(p) for p in paths if ".." not in p.parts and not p.root)
 
@@ -57,20 +57,20 @@ class HubClient:
         cache, snapshot = self._cache, self._cache.snapshot(commit)
         files = [self._describe(commit, name) for name in names]
         with disk.writing(cache.root, "HF_HUB_CACHE"):
-            files = [file for file in files if not _is_sound(snapshot / file.name, file)]
+            files = [file for file in files if not _is_intact(snapshot / file.name, file)]
             for index, file in enumerate(files):
                 waiting = self._request.waiting(f"the download of {self._repo}/{file.name}")
                 work = disk.make_folder(cache.root, cache.work)
                 with lease(work, digest(file.etag), waiting) as scratch:
-                    if _is_sound(snapshot / file.name, file):
+                    if _is_intact(snapshot / file.name, file):
                         continue
-                    if not _is_sound(blob := cache.blob(file.etag), file):
+                    if not _is_intact(blob := cache.blob(file.etag), file):
                         left = sum(f.size for f in files[index:] if not cache.blob(f.etag).exists())
                         disk.require_space(scratch, left, self._repo)
                         self._fetch(commit, file, scratch).replace(blob)
                     cache.link(blob, snapshot / file.name)
 
-    def _describe(self, commit: str, name: str) -> _File:
+    def _describe(self, commit: str, name: str) -> _HubFile:
         url = hf.hf_hub_url(self._repo, name, revision=commit, endpoint=self._endpoint)
         found = self._call(
             name,
@@ -79,10 +79,10 @@ class HubClient:
             ),
         )
         if found.size is None or not re.fullmatch(r"[\w-]+", found.etag or ""):
-            raise ModelError(f"{shown(url)} came with no size or ETag; check HF_ENDPOINT")
-        return _File(name, str(found.etag), found.size)
+            raise ModelError(f"{redacted(url)} came with no size or ETag; check HF_ENDPOINT")
+        return _HubFile(name, str(found.etag), found.size)
 
-    def _fetch(self, commit: str, file: _File, scratch: Path) -> Path:
+    def _fetch(self, commit: str, file: _HubFile, scratch: Path) -> Path:
         large = file.size > 2**22 or is_gguf(file.name)
         if large:
             self._request.report(f"downloading {self._repo}/{file.name} ({disk.human(file.size)})")
@@ -134,7 +134,7 @@ class HubClient:
         refusal = next((c for c in causes if isinstance(c, errors.HfHubHTTPError)), None)
         if refusal is None:
             detail = _scrub(str(causes[-1]) or type(causes[-1]).__name__)
-            text = f"cannot get {self._repo} from {shown(self._endpoint)}: {detail}"
+            text = f"cannot get {self._repo} from {redacted(self._endpoint)}: {detail}"
             return ModelError(f"{text}. Check the network, any proxy and HF_ENDPOINT"), True
         status = refusal.response.status_code
         if status == 429:
@@ -181,7 +181,7 @@ def _token() -> str | Literal[False]:
     return token or False
 
 
-def _is_sound(path: Path, file: _File) -> bool:
+def _is_intact(path: Path, file: _HubFile) -> bool:
     if not path.is_file() or path.stat().st_size != file.size:
         return False
     try:
@@ -190,7 +190,7 @@ def _is_sound(path: Path, file: _File) -> bool:
         return _has_checksum(path, file)  # if the Hub's own copy is bad, another won't help
 
 
-def _has_checksum(path: Path, file: _File) -> bool:
+def _has_checksum(path: Path, file: _HubFile) -> bool:
     if not re.fullmatch(r"[0-9a-f]{64}", file.etag):  # only large files carry a SHA-256
         return True
     with path.open("rb") as handle:
@@ -213,4 +213,4 @@ def _scrub(text: str) -> str:
     if token := _token():
         text = text.replace(token, "***")
     text = re.sub(r"Bearer .*", "Bearer ***", text, flags=re.DOTALL)
-    return " ".join(re.sub(r"\w+://\S+", lambda url: shown(url[0]), text).split())[:300]
+    return " ".join(re.sub(r"\w+://\S+", lambda url: redacted(url[0]), text).split())[:300]

@@ -11,14 +11,14 @@ from typing import Literal
 from serve_app.store import disk
 from serve_app.store.hub_cache import OWN_FOLDER, cache_root
 from serve_app.store.lease import is_abandoned
-from serve_app.store.model_cache import Entry, Shelf
-from serve_app.store.staging import staging_shelf
+from serve_app.store.model_cache import CacheEntry, ModelCache
+from serve_app.store.staging import staging_cache
 
 Kind = Literal["converted", "downloaded", "staged", "leftover"]
 
 
 @dataclass(frozen=True)
-class Item:
+class StoredItem:
     kind: Kind
     source: str
     """Where it came from, without credentials; empty for a leftover."""
@@ -29,19 +29,19 @@ class Item:
     in_use: bool
 
 
-def list_store(staging_dirs: Iterable[str | Path] = ()) -> list[Item]:
+def list_store(staging_dirs: Iterable[str | Path] = ()) -> list[StoredItem]:
     """Everything in DROVER_HOME and these staging folders, and Drover's own killed downloads."""
-    shelves: list[tuple[Kind, Shelf]] = [
-        ("converted", Shelf.at_home("converted")),
-        ("downloaded", Shelf.at_home("downloaded")),
+    caches: list[tuple[Kind, ModelCache]] = [
+        ("converted", ModelCache.in_drover_home("converted")),
+        ("downloaded", ModelCache.in_drover_home("downloaded")),
     ]
-    shelves += [("staged", shelf) for shelf in dict.fromkeys(map(staging_shelf, staging_dirs))]
+    caches += [("staged", cache) for cache in dict.fromkeys(map(staging_cache, staging_dirs))]
     items = [
-        Item(kind, entry.source, entry.folder, entry.size, entry.last_used(), entry.in_use())
-        for kind, shelf in shelves
-        for entry in shelf.entries()
+        StoredItem(kind, entry.source, entry.folder, entry.size, entry.last_used(), entry.in_use())
+        for kind, cache in caches
+        for entry in cache.entries()
     ]
-    folders = [folder for _, shelf in shelves for folder in (shelf.folder, shelf.work)]
+    folders = [folder for _, cache in caches for folder in (cache.folder, cache.work)]
     folders += [repo / OWN_FOLDER / "work" for repo in disk.children(cache_root())]
     return items + [item for folder in folders for item in _leftovers(folder)]
 
@@ -51,7 +51,7 @@ def prune_store(
     *,
     unused_for_s: float = 0,
     dry_run: bool = False,
-) -> list[Item]:
+) -> list[StoredItem]:
     """Remove leftovers, and models not in use and unused for so long. Returns what went."""
     cutoff = time.time() - unused_for_s
     items = [
@@ -63,10 +63,10 @@ def prune_store(
     return [item for item in items if dry_run or remove_item(item)]
 
 
-def remove_item(item: Item) -> bool:
+def remove_item(item: StoredItem) -> bool:
     """False if it has come into use since it was listed, or is not this user's to remove."""
     if item.kind != "leftover":
-        entry = Entry.read(item.path)
+        entry = CacheEntry.read(item.path)
         return entry is not None and entry.remove()
     with suppress(OSError):
         if is_abandoned(item.path):
@@ -75,9 +75,9 @@ def remove_item(item: Item) -> bool:
     return False
 
 
-def _leftovers(folder: Path) -> Iterator[Item]:
+def _leftovers(folder: Path) -> Iterator[StoredItem]:
     for path in filter(is_abandoned, disk.children(folder)):
         with suppress(OSError):
             files = (Path(parent, name) for parent, _, names in os.walk(path) for name in names)
             size = sum(file.lstat().st_size for file in files)
-            yield Item("leftover", "", path, size, path.stat().st_mtime, in_use=False)
+            yield StoredItem("leftover", "", path, size, path.stat().st_mtime, in_use=False)

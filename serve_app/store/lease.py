@@ -30,10 +30,10 @@ def lease(work: Path, key: str, waiting: Callable[[str], None]) -> Iterator[Path
     """Wait for the key, telling `waiting` which host has it, then give an empty scratch folder."""
     folder = _acquire(work, key, waiting)
     scratch, done = folder / uuid.uuid4().hex, threading.Event()
-    owner = {"host": socket.gethostname(), "system": _system(), "pid": os.getpid()}
+    owner = {"host": socket.gethostname(), "system": _pid_namespace(), "pid": os.getpid()}
     try:
         disk.write_record(folder / _OWNER, {**owner, "id": scratch.name})
-        threading.Thread(target=_beat, args=(folder / _OWNER, done), daemon=True).start()
+        threading.Thread(target=_heartbeat, args=(folder / _OWNER, done), daemon=True).start()
         disk.new_folder(scratch)
         for other in disk.children(work):
             if other != folder and is_abandoned(other):
@@ -54,10 +54,10 @@ def is_abandoned(folder: Path) -> bool:
     if not re.fullmatch(r"\w+\.\d{6}\.lease", folder.name):
         return False
     owner = disk.read_record(folder / _OWNER) or {}
-    if owner.get("system") == _system() and not _is_running(owner.get("pid")):
+    if owner.get("system") == _pid_namespace() and not _is_running(owner.get("pid")):
         return True
     try:
-        return _now(folder.parent) - _last_beat(folder) > STALE_AFTER_S
+        return _now(folder.parent) - _last_heartbeat(folder) > STALE_AFTER_S
     except OSError:
         return False
 
@@ -78,13 +78,13 @@ def _acquire(work: Path, key: str, waiting: Callable[[str], None]) -> Path:
         pause = min(pause * 1.1, 1)
 
 
-def _beat(owner: Path, done: threading.Event) -> None:
+def _heartbeat(owner: Path, done: threading.Event) -> None:
     while not done.wait(HEARTBEAT_S):
         with suppress(OSError):
             os.utime(owner)
 
 
-def _last_beat(folder: Path) -> float:
+def _last_heartbeat(folder: Path) -> float:
     try:
         # Opening makes NFS ask the server; a plain stat may be a minute old.
         with (folder / _OWNER).open("rb") as file:
@@ -102,7 +102,7 @@ def _now(folder: Path) -> float:
         return time.time()
 
 
-def _system() -> str:
+def _pid_namespace() -> str:
     """Names the space in which a process id has meaning: this boot and this container."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

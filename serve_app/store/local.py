@@ -8,13 +8,13 @@ from serve_app.config.paths import absolute
 from serve_app.errors import ModelError
 from serve_app.store import choice, disk
 from serve_app.store.conversion import Conversions, is_convertible
-from serve_app.store.model_cache import Entry
-from serve_app.store.request import Found, Request
+from serve_app.store.model_cache import CacheEntry
+from serve_app.store.request import FetchRequest, ModelFiles
 from serve_app.store.source import LocalSource
 from serve_app.store.verify import unreadable
 
 
-def find_local(source: LocalSource, request: Request) -> Found:
+def find_local(source: LocalSource, request: FetchRequest) -> ModelFiles:
     path, tag = absolute(source.path), source.tag
     if tag and os.path.lexists(literal := absolute(str(source))):
         path, tag = literal, None
@@ -34,9 +34,9 @@ def find_local(source: LocalSource, request: Request) -> Found:
     return _found(path, name, names, request)
 
 
-def _found(folder: Path, name: str, names: list[str], request: Request) -> Found:
-    if entry := Entry.read((folder / name).parent):  # a path that `drover pull` printed
-        entry.hold(request.holds)
+def _found(folder: Path, name: str, names: list[str], request: FetchRequest) -> ModelFiles:
+    if entry := CacheEntry.read((folder / name).parent):  # a path that `drover pull` printed
+        entry.lock(request.locks)
     projector = None
     if request.with_projector:
         projector = choice.projector_for(name, names, one_model=False)

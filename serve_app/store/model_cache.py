@@ -25,7 +25,7 @@ def digest(*parts: object) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
     source: str
     """For people: where it came from, without credentials."""
@@ -53,7 +53,7 @@ class Entry:
     def size(self) -> int:
         return sum(self.sizes.values())
 
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         try:
             return all(file.stat().st_size == self.sizes[file.name] for file in self.files)
         except OSError:
@@ -67,7 +67,7 @@ class Entry:
             times.append(self.files[0].stat().st_atime)
         return max(times)
 
-    def hold(self, holds: ExitStack) -> bool:
+    def lock(self, locks: ExitStack) -> bool:
         """Mark it as in use until `holds` closes or the process dies. False if it has gone.
 
         The mark is a shared flock on a read-only descriptor: it writes nothing and keeps no other
@@ -77,12 +77,12 @@ class Entry:
             descriptor = os.open(self.folder / MANIFEST, os.O_RDONLY)
         except OSError:
             return False
-        holds.callback(os.close, descriptor)
+        locks.callback(os.close, descriptor)
         for _ in range(20):
             if _try_lock(descriptor, fcntl.LOCK_SH):
                 break
             time.sleep(0.05)  # someone is listing or removing it, which takes a moment
-        return self.is_whole()
+        return self.is_complete()
 
     def in_use(self) -> bool:
         try:
@@ -125,30 +125,32 @@ def _try_lock(descriptor: int, kind: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class ModelCache:
     root: Path
     folder: Path
     setting: str
     """The variable or key that moves it."""
 
     @classmethod
-    def at_home(cls, name: str) -> Self:
+    def in_drover_home(cls, name: str) -> Self:
         return cls(drover_home(), drover_home() / "models" / name, "DROVER_HOME")
 
     @property
     def work(self) -> Path:
         return self.folder / ".work"
 
-    def entries(self, family: str = "") -> list[Entry]:
+    def entries(self, source_key: str = "") -> list[CacheEntry]:
         """Newest first. A family is all the versions of one source."""
-        folders = [f for f in disk.children(self.folder) if family in f.name and f.name[0] != "."]
-        return sorted(filter(None, map(Entry.read, folders)), key=lambda entry: -entry.created)
+        folders = [
+            f for f in disk.children(self.folder) if source_key in f.name and f.name[0] != "."
+        ]
+        return sorted(filter(None, map(CacheEntry.read, folders)), key=lambda entry: -entry.created)
 
-    def take(self, family: str, holds: ExitStack, **facts: object) -> Entry | None:
+    def acquire(self, source_key: str, locks: ExitStack, **facts: object) -> CacheEntry | None:
         """Hold the newest whole entry that has these facts."""
-        for entry in self.entries(family):
+        for entry in self.entries(source_key):
             fits = all(entry.facts.get(key) == value for key, value in facts.items())
-            if fits and entry.is_whole() and entry.hold(holds):
+            if fits and entry.is_complete() and entry.lock(locks):
                 return entry
         return None
 
@@ -162,18 +164,18 @@ class Shelf:
             yield scratch
 
     def publish(
-        self, files: Sequence[Path], family: str, source: str, holds: ExitStack, **facts: object
-    ) -> Entry:
+        self, files: Sequence[Path], source_key: str, source: str, locks: ExitStack, **facts: object
+    ) -> CacheEntry:
         """Move the scratch folder that holds these files onto the shelf, already in use."""
         scratch, sizes = files[0].parent, {file.name: file.stat().st_size for file in files}
         for file in files:
             disk.seal(file)
         record = {"source": source, "created": time.time(), "files": sizes, "facts": facts}
         disk.write_record(scratch / MANIFEST, record)
-        Entry(scratch, source, 0, sizes, facts).hold(holds)
+        CacheEntry(scratch, source, 0, sizes, facts).lock(locks)
         name = re.sub(r"[^\w.-]+", "-", files[0].stem, flags=re.ASCII).lstrip(".")[:60]
-        folder = scratch.rename(self.folder / f"{name}-{family}-{uuid.uuid4().hex[:6]}")
-        for other in self.entries(family):
-            if not other.is_whole():
+        folder = scratch.rename(self.folder / f"{name}-{source_key}-{uuid.uuid4().hex[:6]}")
+        for other in self.entries(source_key):
+            if not other.is_complete():
                 other.remove()
-        return Entry(folder, source, time.time(), sizes, facts)
+        return CacheEntry(folder, source, time.time(), sizes, facts)

@@ -8,31 +8,31 @@ from serve_app.store.source import HubSource, Source, parse_source
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     source: Source
     role: Role
     with_projector: bool = False
 
 
 @dataclass(frozen=True)
-class Parts:
-    model: Part
-    projector: Part | None
-    draft: Part | None
-    loras: tuple[Part, ...]
+class ModelParts:
+    model: ModelPart
+    projector: ModelPart | None
+    draft: ModelPart | None
+    loras: tuple[ModelPart, ...]
 
     @property
-    def all(self) -> list[Part]:
+    def all(self) -> list[ModelPart]:
         return [part for part in (self.model, self.projector, self.draft, *self.loras) if part]
 
 
-def parts_of(config: ModelConfig) -> Parts:
+def parts_of(config: ModelConfig) -> ModelParts:
     main = parse_source(config.source, config.revision)
-    return Parts(
-        model=Part(main, "model", with_projector=config.mmproj is None),
-        projector=Part(_extra(config.mmproj, main), "projector") if config.mmproj else None,
-        draft=Part(_extra(config.draft, main), "model") if config.draft else None,
-        loras=tuple(Part(_extra(text, main), "adapter") for text in config.lora),
+    return ModelParts(
+        model=ModelPart(main, "model", with_projector=config.mmproj is None),
+        projector=ModelPart(_extra(config.mmproj, main), "projector") if config.mmproj else None,
+        draft=ModelPart(_extra(config.draft, main), "model") if config.draft else None,
+        loras=tuple(ModelPart(_extra(text, main), "adapter") for text in config.lora),
     )
 
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from serve_app.config.bundle import active_bundle
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ConfigError
-from serve_app.store.bundled import absent, find_bundled
+from serve_app.store.bundled import find_bundled, missing_parts
 from serve_app.store.header import header_of
 from serve_app.store.hub import find_on_hub
 from serve_app.store.local import find_local
-from serve_app.store.parts import Part, parts_of
+from serve_app.store.parts import ModelPart, parts_of
 from serve_app.store.prepared import PreparedModel
 from serve_app.store.remote import find_remote
-from serve_app.store.request import Found, Pins, Request, offline_switch
+from serve_app.store.request import FetchRequest, ModelFiles, Pins, offline_switch
 from serve_app.store.source import HubSource, LocalSource, Source
-from serve_app.store.staging import Stage
+from serve_app.store.staging import Stager
 
 __all__ = ["Pins", "PreparedModel", "prepare"]
 
@@ -42,20 +42,20 @@ def prepare(
         refresh = False
     parts = parts_of(config)  # Every source is parsed before the first download starts.
     bundle = active_bundle()
-    if bundle and (missing := absent(bundle, parts.all)):
+    if bundle and (missing := missing_parts(bundle, parts.all)):
         raise bundle.lacks(missing)
-    stage = Stage(config.staging) if config.staging else None
+    stager = Stager(config.staging) if config.staging else None
 
-    found: dict[Part, Found] = {}
+    found: dict[ModelPart, ModelFiles] = {}
 
-    with ExitStack() as holds:
+    with ExitStack() as locks:
 
-        def get(part: Part) -> Found:
-            request = Request(
-                part.role, part.with_projector, quantize, pins, refresh, progress, report, holds
+        def get(part: ModelPart) -> ModelFiles:
+            request = FetchRequest(
+                part.role, part.with_projector, quantize, pins, refresh, progress, report, locks
             )
             find = partial(find_bundled, bundle, part) if bundle else partial(_find, part.source)
-            found[part] = stage.get(part.source, request, find) if stage else find(request)
+            found[part] = stager.get(part.source, request, find) if stager else find(request)
             return found[part]
 
         model = get(parts.model)
@@ -84,17 +84,17 @@ def prepare(
             header=header,
             size_bytes=sum(sizes.values()),
             draft_header=header_of(draft) if draft else None,
-            staged=stage is not None and all(map(stage.has, sizes)),
+            staged=stager is not None and all(map(stager.has, sizes)),
             content=content,
             found=found,
         )
         if config.kv_store:
             _ = prepared.content_id  # read here, where blocking is expected
-        prepared.holds.push(holds.pop_all())
+        prepared.locks.push(locks.pop_all())
         return prepared
 
 
-def _find(source: Source, request: Request) -> Found:
+def _find(source: Source, request: FetchRequest) -> ModelFiles:
     if isinstance(source, LocalSource):
         return find_local(source, request)
     if isinstance(source, HubSource):

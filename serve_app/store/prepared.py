@@ -10,8 +10,8 @@ from pathlib import Path
 
 from serve_app.store.gguf_file import GgufFile
 from serve_app.store.header import Header
-from serve_app.store.parts import Part
-from serve_app.store.request import Found
+from serve_app.store.parts import ModelPart
+from serve_app.store.request import ModelFiles
 from serve_app.store.verify import unreadable
 
 _SAMPLE = 2048
@@ -32,9 +32,9 @@ class PreparedModel:
     """Whether every file is a copy in the staging folder."""
     content: tuple[GgufFile, ...] = field(default=(), repr=False)
     """The files that decide what the model computes: all but the draft."""
-    found: Mapping[Part, Found] = field(default_factory=dict, repr=False)
+    found: Mapping[ModelPart, ModelFiles] = field(default_factory=dict, repr=False)
     """The files of each source."""
-    holds: ExitStack = field(default_factory=ExitStack, repr=False)
+    locks: ExitStack = field(default_factory=ExitStack, repr=False)
 
     @cached_property
     def content_id(self) -> str:
@@ -58,4 +58,4 @@ class PreparedModel:
 
     def release(self) -> None:
         """Allow the files to be evicted or pruned."""
-        self.holds.close()
+        self.locks.close()

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from serve_app.errors import DroverError
 from serve_app.store import disk
-from serve_app.store.model_cache import Entry, Shelf, digest
-from serve_app.store.request import Found, Request, require_network
+from serve_app.store.model_cache import CacheEntry, ModelCache, digest
+from serve_app.store.request import FetchRequest, ModelFiles, require_network
 from serve_app.store.source import RemoteSource, is_gguf
 from serve_app.store.verify import verify_model
 
@@ -37,10 +37,11 @@ def identity(source: RemoteSource) -> str:
     return digest(url.scheme, url.hostname, url.port, url.path, *sorted(kept))
 
 
-def find_remote(source: RemoteSource, request: Request) -> Found:
-    shelf, family = Shelf.at_home("downloaded"), digest(identity(source), request.role)
-    entry = None if request.refresh else shelf.take(family, request.holds)
-    entry = entry or _download(source, shelf, family, request)
+def find_remote(source: RemoteSource, request: FetchRequest) -> ModelFiles:
+    cache = ModelCache.in_drover_home("downloaded")
+    source_key = digest(identity(source), request.role)
+    entry = None if request.refresh else cache.acquire(source_key, request.locks)
+    entry = entry or _download(source, cache, source_key, request)
     if not source.url.partition("?")[0].lower().endswith(".gguf"):
         request.report(f"{source}: chose {entry.files[0].name}")
     found = request.verified(entry.files[0])
@@ -50,33 +51,37 @@ def find_remote(source: RemoteSource, request: Request) -> Found:
     return found
 
 
-def _download(source: RemoteSource, shelf: Shelf, family: str, request: Request) -> Entry:
-    request.require_work(source)
-    require_network(f"{source} is missing from {shelf.folder}")
+def _download(
+    source: RemoteSource, cache: ModelCache, source_key: str, request: FetchRequest
+) -> CacheEntry:
+    request.require_fetching(source)
+    require_network(f"{source} is missing from {cache.folder}")
     from serve_app.store.remote_client import RemoteClient
 
     client = RemoteClient(source)
-    with shelf.building(family, request.waiting(f"the download of {source}")) as scratch:
-        if not request.refresh and (entry := shelf.take(family, request.holds)):
+    with cache.building(source_key, request.waiting(f"the download of {source}")) as scratch:
+        if not request.refresh and (entry := cache.acquire(source_key, request.locks)):
             return entry
         files, projector = client.locate(request.role, request.with_projector)
         facts = {"version": _version(files), "projector": projector}
         # With no stamp from the server, only a download can show whether the file has changed.
-        newest = shelf.take(family, request.holds) if all(file.stamp for file in files) else None
+        newest = (
+            cache.acquire(source_key, request.locks) if all(file.stamp for file in files) else None
+        )
         if newest and newest.facts == facts:
             return newest
         disk.require_space(scratch, size := sum(file.size or 0 for file in files), source)
         request.report(f"downloading {source}" + (f" ({disk.human(size)})" if size else ""))
         paths = [client.download(file, scratch, request) for file in files]
         _verify(paths[0], source, request)
-        return shelf.publish(paths, family, str(source), request.holds, **facts)
+        return cache.publish(paths, source_key, str(source), request.locks, **facts)
 
 
 def _version(files: list["RemoteFile"]) -> str:
     return digest(*((file.name, file.size, file.stamp) for file in files))
 
 
-def _verify(path: Path, source: RemoteSource, request: Request) -> None:
+def _verify(path: Path, source: RemoteSource, request: FetchRequest) -> None:
     try:
         verify_model(path, request.role)
     except DroverError as error:

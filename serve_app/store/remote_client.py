@@ -11,8 +11,8 @@ from urllib.parse import unquote, urlsplit, urlunsplit
 
 from serve_app.errors import ConfigError, ModelError
 from serve_app.store import choice
-from serve_app.store.request import Request
-from serve_app.store.source import RemoteSource, is_gguf, shown
+from serve_app.store.request import FetchRequest
+from serve_app.store.source import RemoteSource, is_gguf, redacted
 
 RETRY_PAUSES_S = (0.5, 1.0, 2.0)
 _STAMPS = ("ETag", "etag", "generation", "Content-MD5", "Last-Modified", "LastModified")
@@ -65,14 +65,14 @@ class RemoteClient:
             beside = None
         return files, f"{url}/{beside}" if beside else None
 
-    def download(self, file: RemoteFile, folder: Path, request: Request) -> Path:
+    def download(self, file: RemoteFile, folder: Path, request: FetchRequest) -> Path:
         path = folder / file.name
 
         def attempt() -> None:
             from fsspec.callbacks import Callback
 
-            with request.bar(file.name, file.size) as reach:
-                callback = Callback(hooks={"bar": lambda size, value, **_: reach(value, size)})
+            with request.bar(file.name, file.size) as update:
+                callback = Callback(hooks={"bar": lambda size, value, **_: update(value, size)})
                 self._fs.get_file(file.url, str(path), callback=callback)
             if file.size is not None and path.stat().st_size != file.size:
                 raise EOFError
@@ -130,7 +130,7 @@ class RemoteClient:
                 if type(error).__name__ == "NoCredentialsError" and not self._options:
                     self._options, self._fs = {"anon": True}, None  # the bucket may be public
                     continue
-                problem, transient = self._explain(error, shown(url))
+                problem, transient = self._explain(error, redacted(url))
             if not transient or (pause := next(pauses, None)) is None:
                 raise ModelError(problem)
             time.sleep(pause)

@@ -12,7 +12,7 @@ from serve_app.errors import ModelError
 from serve_app.store.choice import Role
 from serve_app.store.verify import Shards, verify_model
 
-Reach = Callable[[int, int | None], None]
+UpdateProgress = Callable[[int, int | None], None]
 """Takes how much is done, and of how much."""
 
 
@@ -27,7 +27,7 @@ class Pins(Protocol):
 
 
 @dataclass(frozen=True)
-class Found:
+class ModelFiles:
     """Verified files on this node."""
 
     shards: Shards
@@ -40,7 +40,7 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Request:
+class FetchRequest:
     role: Role
     with_projector: bool
     quantize: Callable[[Path, Path, str], None]
@@ -48,37 +48,37 @@ class Request:
     refresh: bool
     progress: bool
     report: Callable[[str], None]
-    holds: ExitStack
+    locks: ExitStack
     """Keeps stored files from being removed."""
-    look_only: bool = False
+    cached_only: bool = False
     """Find what is ready, but download and convert nothing."""
 
     def verified(
         self, weights: Path, projector: Path | None = None, commit: str | None = None
-    ) -> Found:
+    ) -> ModelFiles:
         shards = verify_model(weights, self.role)
-        return Found(shards, verify_model(projector, "projector") if projector else (), commit)
+        return ModelFiles(shards, verify_model(projector, "projector") if projector else (), commit)
 
-    def require_work(self, what: object) -> None:
-        if self.look_only:
+    def require_fetching(self, what: object) -> None:
+        if self.cached_only:
             raise ModelError(f"{what} is not ready on this node")
 
     def waiting(self, what: str) -> Callable[[str], None]:
         return lambda host: self.report(f"waiting for {what} on {host}")
 
     @contextmanager
-    def bar(self, label: str, total: int | None, unit: str = "B") -> Iterator[Reach]:
+    def bar(self, label: str, total: int | None, unit: str = "B") -> Iterator[UpdateProgress]:
         """A function that moves a progress bar, if bars were asked for."""
         if not self.progress:
             yield lambda done, total: None
             return
         with bar_class(True)(desc=label, total=total, unit=unit, unit_scale=unit == "B") as bar:
 
-            def reach(done: int, total: int | None) -> None:
+            def update(done: int, total: int | None) -> None:
                 bar.total = total
                 bar.update(done - bar.n)
 
-            yield reach
+            yield update
 
 
 def bar_class(visible: bool) -> Any:

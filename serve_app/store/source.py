@@ -45,13 +45,13 @@ class RemoteSource:
     tag: str | None = None
 
     def __str__(self) -> str:
-        return shown(self.url) + (f":{self.tag}" if self.tag else "")
+        return redacted(self.url) + (f":{self.tag}" if self.tag else "")
 
 
 Source = LocalSource | HubSource | RemoteSource
 
 
-def shown(text: str) -> str:
+def redacted(text: str) -> str:
     """A source as it may be logged: a URL loses its user, password, query and fragment."""
     text = text.strip()
     if not (scheme := _URL.match(text)):
@@ -103,7 +103,7 @@ def _untag(text: str) -> tuple[str, str | None]:
         return text, None
     body, tag = match.groups()
     if is_gguf(body):
-        raise ConfigError(f"{shown(body)} names one file, so it takes no :{tag}")
+        raise ConfigError(f"{redacted(body)} names one file, so it takes no :{tag}")
     if is_gguf(tag):
         # Ollama writes org/repo:file.gguf, but in a path the colon is part of the name.
         return (text if text.startswith(("/", "~", ".")) else f"{body}/{tag}"), None
@@ -116,24 +116,26 @@ def _url(text: str) -> Source:
         host, _ = url.hostname, url.port
     except ValueError:
         raise ConfigError(
-            f"{shown(text)} is not a valid URL; percent-encode special characters in a password"
+            f"{redacted(text)} is not a valid URL; percent-encode special characters in a password"
         ) from None
     if url.scheme == "file":
         return LocalSource(*_untag(unquote(url.path) or "/"))
     if url.scheme == "hf":
-        body, tag = _untag(shown(text)[len("hf://") :])
+        body, tag = _untag(redacted(text)[len("hf://") :])
         return _hub(body.rstrip("/").split("/"), tag)
     if url.scheme not in _SCHEMES or not host:
-        raise ConfigError(f"cannot fetch {shown(text)}; {_FORMS}")
+        raise ConfigError(f"cannot fetch {redacted(text)}; {_FORMS}")
     if url.scheme in ("http", "https"):
         if host in _HUB_HOSTS:
             return _hub_url(url)
         if not url.path.strip("/") and not url.query:
-            raise ConfigError(f"{shown(text)} names no file; give the URL of a GGUF file")
+            raise ConfigError(f"{redacted(text)} names no file; give the URL of a GGUF file")
         _untag(url.path)  # refuses a tag after a file
         return RemoteSource(urlunsplit(url._replace(fragment="")))
     if "@" in url.netloc:
-        raise ConfigError(f"{shown(text)}: credentials belong in the environment, not in the URL")
+        raise ConfigError(
+            f"{redacted(text)}: credentials belong in the environment, not in the URL"
+        )
     body, tag = _untag(text.split("://", 1)[1])
     return RemoteSource(f"{_SCHEMES[url.scheme]}://{body.rstrip('/')}", tag)
 
@@ -142,7 +144,7 @@ def _hub_url(url: SplitResult) -> HubSource:
     body, tag = _untag(url.path.strip("/"))
     parts = [unquote(part) for part in body.split("/")]
     if parts[0] in ("datasets", "spaces", "collections"):
-        raise ConfigError(f"{shown(url.geturl())} is not a model repository")
+        raise ConfigError(f"{redacted(url.geturl())} is not a model repository")
     if len(parts) >= 4 and parts[2] in ("blob", "resolve", "raw", "tree"):
         end = 6 if parts[3] == "refs" else 4  # refs/pr/7, written without escapes
         source = _hub(parts[:2] + parts[end:], tag)
@@ -156,7 +158,7 @@ def _hub(parts: list[str], tag: str | None) -> HubSource:
     text, repo = "/".join(parts), "/".join(parts[:2])
     valid = len(parts) >= 2 and all(_NAME.fullmatch(part) for part in parts[:2])
     if not valid or "--" in repo or ".." in repo or not all(map(_is_plain, parts)):
-        raise ConfigError(f"{shown('x://' + text)[4:]!r} is not a model source; {_FORMS}")
+        raise ConfigError(f"{redacted('x://' + text)[4:]!r} is not a model source; {_FORMS}")
     if len(parts) > 2 and text.lower().endswith(_OTHER_WEIGHTS):
         raise ConfigError(f"{text} is not a GGUF file; write {repo} to have it converted")
     return HubSource(repo, "/".join(parts[2:]), tag)

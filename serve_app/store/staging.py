@@ -13,78 +13,82 @@ from serve_app.config.paths import absolute
 from serve_app.errors import ModelError
 from serve_app.store import disk
 from serve_app.store.hub import pin_key
-from serve_app.store.model_cache import MANIFEST, Entry, Shelf, digest
+from serve_app.store.model_cache import MANIFEST, CacheEntry, ModelCache, digest
 from serve_app.store.remote import identity
-from serve_app.store.request import Found, Request
+from serve_app.store.request import FetchRequest, ModelFiles
 from serve_app.store.source import HubSource, LocalSource, RemoteSource, Source
 
 ORIGIN_TIMEOUT_S = 3.0
 _CHUNK = 8 * 2**20
 
-Find = Callable[[Request], Found]
+Find = Callable[[FetchRequest], ModelFiles]
 
 
-def staging_shelf(folder: str | Path) -> Shelf:
+def staging_cache(folder: str | Path) -> ModelCache:
     path = absolute(folder)
-    return Shelf(path, path, "`staging.dir`")
+    return ModelCache(path, path, "`staging.dir`")
 
 
-class Stage:
+class Stager:
     def __init__(self, settings: Staging) -> None:
-        self._shelf, self._cap = staging_shelf(settings.dir), settings.max_size
+        self._cache, self._cap = staging_cache(settings.dir), settings.max_size
 
     def has(self, file: Path) -> bool:
-        return file.parent.parent == self._shelf.folder and file.with_name(MANIFEST).exists()
+        return file.parent.parent == self._cache.folder and file.with_name(MANIFEST).exists()
 
-    def get(self, source: Source, request: Request, find: Find) -> Found:
+    def get(self, source: Source, request: FetchRequest, find: Find) -> ModelFiles:
         """The local copy if one exists or can be made, else the origin itself."""
-        family = digest(_name(source), request.role, request.with_projector)
-        with ExitStack() as origin_holds:
-            at_origin = replace(request, holds=origin_holds)
+        source_key = digest(_name(source), request.role, request.with_projector)
+        with ExitStack() as origin_locks:
+            at_origin = replace(request, locks=origin_locks)
             origin = None
-            if not request.refresh and self._shelf.entries(family):
+            if not request.refresh and self._cache.entries(source_key):
                 try:
-                    origin = _look(find, at_origin)
+                    origin = _find_cached(find, at_origin)
                 except ModelError as error:
-                    if entry := self._last_copy(source, family, request):
+                    if entry := self._last_copy(source, source_key, request):
                         request.report(f"using the staged copy of {source}, since {error}")
                         return _found(entry, request)
             origin = origin or find(at_origin)
             try:
-                return _found(self._copy_of(origin, str(source), family, request), request)
+                return _found(self._copy_of(origin, str(source), source_key, request), request)
             except (ModelError, OSError) as error:
                 request.report(f"not staging {source}: {error}")
-                request.holds.push(origin_holds.pop_all())
+                request.locks.push(origin_locks.pop_all())
                 return origin
 
-    def _last_copy(self, source: Source, family: str, request: Request) -> Entry | None:
-        entry = self._shelf.take(family, request.holds)
+    def _last_copy(
+        self, source: Source, source_key: str, request: FetchRequest
+    ) -> CacheEntry | None:
+        entry = self._cache.acquire(source_key, request.locks)
         if entry and request.pins is not None and isinstance(source, HubSource):
             commit = request.pins.claim(pin_key(source), str(entry.facts.get("commit")))
-            return self._shelf.take(family, request.holds, commit=commit)
+            return self._cache.acquire(source_key, request.locks, commit=commit)
         return entry
 
-    def _copy_of(self, origin: Found, source: str, family: str, request: Request) -> Entry:
-        shelf, version = self._shelf, _version(origin)
-        if entry := shelf.take(family, request.holds, version=version):
+    def _copy_of(
+        self, origin: ModelFiles, source: str, source_key: str, request: FetchRequest
+    ) -> CacheEntry:
+        cache, version = self._cache, _version(origin)
+        if entry := cache.acquire(source_key, request.locks, version=version):
             return entry
         size = sum(file.size for file in origin.shards + origin.projector)
         # One copy at a time on a node, so that two of them cannot both count on the same room.
-        with shelf.building("staging", request.waiting("another model's staging")) as scratch:
-            if entry := shelf.take(family, request.holds, version=version):
+        with cache.building("staging", request.waiting("another model's staging")) as scratch:
+            if entry := cache.acquire(source_key, request.locks, version=version):
                 return entry
-            self._make_room(size)
+            self._evict_for(size)
             disk.require_space(scratch, size, "the copy")
-            request.report(f"staging {source} ({disk.human(size)}) in {shelf.folder}")
+            request.report(f"staging {source} ({disk.human(size)}) in {cache.folder}")
             copies = [_copy(file, scratch, request) for file in origin.files]
             if _version(origin) != version:
                 raise ModelError("it changed while it was being copied")
             projector = origin.projector[0].path.name if origin.projector else None
             facts = {"version": version, "commit": origin.commit, "projector": projector}
-            return shelf.publish(copies, family, source, request.holds, **facts)
+            return cache.publish(copies, source_key, source, request.locks, **facts)
 
-    def _make_room(self, size: int) -> None:
-        entries = sorted(self._shelf.entries(), key=Entry.last_used)
+    def _evict_for(self, size: int) -> None:
+        entries = sorted(self._cache.entries(), key=CacheEntry.last_used)
         idle = [entry for entry in entries if not entry.in_use()]
         excess = sum(entry.size for entry in entries) + size - self._cap
         if excess <= sum(entry.size for entry in idle):  # else nothing is gained by evicting
@@ -99,26 +103,26 @@ class Stage:
             )
 
 
-def _look(find: Find, request: Request) -> Found:
+def _find_cached(find: Find, request: FetchRequest) -> ModelFiles:
     """What the origin has ready. A stalled mount may never answer, so a thread asks it."""
-    answers: queue.Queue[Found | Exception] = queue.Queue()
-    holds, decided, adopted = ExitStack(), threading.Event(), threading.Event()
+    answers: queue.Queue[ModelFiles | Exception] = queue.Queue()
+    locks, decided, adopted = ExitStack(), threading.Event(), threading.Event()
 
     def ask() -> None:
         try:
-            answers.put(find(replace(request, holds=holds, look_only=True)))
+            answers.put(find(replace(request, locks=locks, cached_only=True)))
         except Exception as error:
             answers.put(error)
         decided.wait()
         if not adopted.is_set():
-            holds.close()
+            locks.close()
 
     threading.Thread(target=ask, name="look-at-origin", daemon=True).start()
     try:
         answer = answers.get(timeout=ORIGIN_TIMEOUT_S)
         if isinstance(answer, Exception):
             raise answer
-        request.holds.push(holds)
+        request.locks.push(locks)
         adopted.set()
         return answer
     except queue.Empty:
@@ -127,7 +131,7 @@ def _look(find: Find, request: Request) -> Found:
         decided.set()
 
 
-def _found(entry: Entry, request: Request) -> Found:
+def _found(entry: CacheEntry, request: FetchRequest) -> ModelFiles:
     with suppress(OSError):
         os.utime(entry.folder / MANIFEST)  # the order of eviction
     projector = entry.facts.get("projector")
@@ -140,19 +144,19 @@ def _name(source: Source) -> object:
     return (absolute(source.path), source.tag) if isinstance(source, LocalSource) else repr(source)
 
 
-def _version(origin: Found) -> str:
+def _version(origin: ModelFiles) -> str:
     states = [(file.name, file.stat()) for file in origin.files]
     return digest(origin.commit, *((name, s.st_size, s.st_mtime_ns) for name, s in states))
 
 
-def _copy(file: Path, folder: Path, request: Request) -> Path:
+def _copy(file: Path, folder: Path, request: FetchRequest) -> Path:
     size, copy = file.stat().st_size, folder / file.name
     with (
         file.open("rb") as reader,
         copy.open("wb") as writer,
-        request.bar(f"staging {file.name}", size) as reach,
+        request.bar(f"staging {file.name}", size) as update,
     ):
         while chunk := reader.read(_CHUNK):
             writer.write(chunk)
-            reach(writer.tell(), size)
+            update(writer.tell(), size)
     return copy

@@ -8,7 +8,7 @@ from serve_app.compat.environment.command_line import NAME, CommandLine
 from serve_app.compat.environment.machine import Machine
 from serve_app.config.variables import Variables
 from serve_app.errors import ConfigError
-from serve_app.store.source import parse_source, shown
+from serve_app.store.source import parse_source, redacted
 
 _AUTO_SLOTS = 4
 _SPARE_HTTP_THREADS = 4
@@ -17,7 +17,7 @@ _PAIRS = {"MODEL_NAME": "MODEL_FILE", "LLAMA_CACHED_MODEL": "LLAMA_CACHED_GGUF_P
 
 def name_for(source: str) -> str:
     """An application name that people will recognise the model by."""
-    last = PurePosixPath(shown(source)).name.partition(":")[0].lower()
+    last = PurePosixPath(redacted(source)).name.partition(":")[0].lower()
     name = re.sub(r"[^\w.-]+", "-", re.sub(r"[.-]gguf$", "", last)).strip("-") or "model"
     return "model" if name == "ingress" else name
 
@@ -52,7 +52,7 @@ def files(variables: Variables, line: CommandLine) -> dict[str, Any]:
     aliases = [name.strip() for names in line.values("--alias") for name in names.split(",")]
     args = {
         "source": source,
-        "aliases": list(dict.fromkeys(filter(None, [*aliases, shown(source)]))),
+        "aliases": list(dict.fromkeys(filter(None, [*aliases, redacted(source)]))),
         "mmproj": _either(line.value("--mmproj-url"), line.value("--mmproj")),
         "draft": _either(line.value("--hf-repo-draft"), line.value("--model-draft")),
         "lora": [_path(one) for paths in line.values("--lora") for one in paths.split(",")],

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from serve_app.compat.environment.setup import Setup
-from serve_app.store.source import RemoteSource, parse_source, shown
+from serve_app.store.source import RemoteSource, parse_source, redacted
 
 
 def as_yaml(setup: Setup) -> str:
@@ -21,8 +21,8 @@ def as_yaml(setup: Setup) -> str:
     args["engine_args"] = shlex.join(args["engine_args"])
     for key in ("source", "mmproj", "draft"):
         url = args.get(key)
-        if url and url != shown(url) and isinstance(parse_source(url), RemoteSource):
-            args[key] = shown(url)
+        if url and url != redacted(url) and isinstance(parse_source(url), RemoteSource):
+            args[key] = redacted(url)
             comments.append(f"The URL in `{key}` had a password or a query, which is left out.")
     data = setup.file.data | {"applications": [ingress, model | {"args": args}]}
     heading = "".join(f"# {comment}\n" for comment in comments)

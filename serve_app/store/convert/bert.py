@@ -6,23 +6,23 @@ from typing import Literal
 
 from pydantic import PositiveFloat
 
-from serve_app.store.convert.documents import Record, required
+from serve_app.store.convert.errors import unsupported
+from serve_app.store.convert.json_files import JsonFields, required
 from serve_app.store.convert.pooling import RANK, pooling_type
-from serve_app.store.convert.recipe import Layers, Metadata, Recipe, Size, Tensor
-from serve_app.store.convert.refusal import unsupported
+from serve_app.store.convert.spec import Dimension, GgufSpec, Layers, Metadata, TensorSpec
 from serve_app.store.convert.wordpiece import pair_separator, wordpiece_metadata
 
 _EMBEDDING_NORM = "embeddings.LayerNorm"
 
 
-class _Config(Record):
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
+class _BertConfig(JsonFields):
+    vocab_size: Dimension
+    hidden_size: Dimension
+    intermediate_size: Dimension
     num_hidden_layers: Layers
-    num_attention_heads: Size
-    max_position_embeddings: Size = 512
-    type_vocab_size: Size = 2
+    num_attention_heads: Dimension
+    max_position_embeddings: Dimension = 512
+    type_vocab_size: Dimension = 2
     layer_norm_eps: PositiveFloat = 1e-12
     hidden_act: Literal["gelu", "gelu_new", "gelu_pytorch_tanh"] = "gelu"
     position_embedding_type: Literal["absolute"] = "absolute"
@@ -31,13 +31,13 @@ class _Config(Record):
     num_labels: int = 2
 
 
-def embedder_recipe(folder: Path) -> Recipe:
-    config = required(_Config, folder, "config.json")
-    return _recipe(folder, config, pooling_type(folder))
+def embedder_spec(folder: Path) -> GgufSpec:
+    config = required(_BertConfig, folder, "config.json")
+    return _spec(folder, config, pooling_type(folder))
 
 
-def reranker_recipe(folder: Path) -> Recipe:
-    config = required(_Config, folder, "config.json")
+def reranker_spec(folder: Path) -> GgufSpec:
+    config = required(_BertConfig, folder, "config.json")
     labels = len(config.id2label) if config.id2label else config.num_labels
     if labels != 1:
         raise unsupported(f"it is a classifier with {labels} labels, and a reranker has one score")
@@ -46,21 +46,21 @@ def reranker_recipe(folder: Path) -> Recipe:
         *_affine("cls", "pooler.dense", (width, width), exact=True),
         *_affine("cls.output", "classifier", (1, width), exact=True),
     ]
-    recipe = _recipe(folder, config, RANK)
+    spec = _spec(folder, config, RANK)
     separator = pair_separator(folder)
     if separator is None:
-        return replace(recipe, tensors=recipe.tensors + head)
+        return replace(spec, tensors=spec.tensors + head)
     if config.type_vocab_size < 2:
         raise unsupported("its tokenizer gives two token types, but config.json has only one")
     return replace(
-        recipe,
-        metadata=recipe.metadata | {"bert.block_count": config.num_hidden_layers + 1},
+        spec,
+        metadata=spec.metadata | {"bert.block_count": config.num_hidden_layers + 1},
         tensors=_tables(config) + _segment_layer(config) + _layers(config, first=1) + head,
         separator=separator,
     )
 
 
-def _recipe(folder: Path, config: _Config, pooling: int) -> Recipe:
+def _spec(folder: Path, config: _BertConfig, pooling: int) -> GgufSpec:
     if config.hidden_size % config.num_attention_heads:
         raise unsupported("hidden_size in config.json is not a multiple of num_attention_heads")
     metadata: Metadata = {
@@ -75,7 +75,7 @@ def _recipe(folder: Path, config: _Config, pooling: int) -> Recipe:
         "tokenizer.ggml.token_type_count": config.type_vocab_size,
     }
     norm = _affine("token_embd_norm", _EMBEDDING_NORM, (config.hidden_size,))
-    return Recipe(
+    return GgufSpec(
         architecture="bert",
         metadata=metadata | wordpiece_metadata(folder, config.vocab_size),
         tensors=_tables(config) + norm + _layers(config, first=0),
@@ -86,10 +86,12 @@ def _recipe(folder: Path, config: _Config, pooling: int) -> Recipe:
     )
 
 
-def _tables(config: _Config) -> list[Tensor]:
+def _tables(config: _BertConfig) -> list[TensorSpec]:
     width = config.hidden_size
     return [
-        Tensor(f"{name}.weight", f"embeddings.{kind}_embeddings.weight", (rows, width), exact=exact)
+        TensorSpec(
+            f"{name}.weight", f"embeddings.{kind}_embeddings.weight", (rows, width), exact=exact
+        )
         for name, kind, rows, exact in (
             ("token_embd", "word", config.vocab_size, False),
             ("position_embd", "position", config.max_position_embeddings, True),
@@ -98,7 +100,7 @@ def _tables(config: _Config) -> list[Tensor]:
     ]
 
 
-def _layers(config: _Config, first: int) -> list[Tensor]:
+def _layers(config: _BertConfig, first: int) -> list[TensorSpec]:
     return [
         tensor
         for n in range(config.num_hidden_layers)
@@ -106,7 +108,7 @@ def _layers(config: _Config, first: int) -> list[Tensor]:
     ]
 
 
-def _layer(config: _Config, block: str, layer: str) -> list[Tensor]:
+def _layer(config: _BertConfig, block: str, layer: str) -> list[TensorSpec]:
     width, inner = config.hidden_size, config.intermediate_size
     return [
         tensor
@@ -124,7 +126,7 @@ def _layer(config: _Config, block: str, layer: str) -> list[Tensor]:
     ]
 
 
-def _segment_layer(config: _Config) -> list[Tensor]:
+def _segment_layer(config: _BertConfig) -> list[TensorSpec]:
     """The layer that segments.py computes. The model's embedding norm moves to its end."""
     vector = (config.hidden_size,)
     last = _affine("blk.0.layer_output_norm", _EMBEDDING_NORM, vector)
@@ -134,8 +136,10 @@ def _segment_layer(config: _Config) -> list[Tensor]:
     return [replace(t, source="", exact=t.name in exact) for t in computed] + last
 
 
-def _affine(name: str, source: str, shape: tuple[int, ...], exact: bool = False) -> list[Tensor]:
+def _affine(
+    name: str, source: str, shape: tuple[int, ...], exact: bool = False
+) -> list[TensorSpec]:
     return [
-        Tensor(f"{name}.weight", f"{source}.weight", shape, exact=exact),
-        Tensor(f"{name}.bias", f"{source}.bias", shape[:1]),
+        TensorSpec(f"{name}.weight", f"{source}.weight", shape, exact=exact),
+        TensorSpec(f"{name}.bias", f"{source}.bias", shape[:1]),
     ]

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import NonNegativeInt
 
-from serve_app.store.convert.documents import Record, optional, parsed, required
-from serve_app.store.convert.recipe import Metadata
-from serve_app.store.convert.refusal import shown, unsupported
+from serve_app.store.convert.errors import quoted, unsupported
+from serve_app.store.convert.json_files import JsonFields, optional, parsed, required
+from serve_app.store.convert.spec import Metadata
 from serve_app.store.convert.vocabulary import Step, TokenizerFile, Vocabulary, chat_templates
 
 
@@ -41,7 +41,7 @@ _FILL_IN_THE_MIDDLE = {
 _KNOWN_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>")
 
 
-class _Model(Record):
+class _BpeModel(JsonFields):
     vocab: dict[str, NonNegativeInt]
     merges: list[str] | list[tuple[str, str]]
     ignore_merges: bool = False
@@ -50,7 +50,7 @@ class _Model(Record):
     end_of_word_suffix: Literal[""] | None = None
 
 
-class _Ends(Record):
+class _TokenIds(JsonFields):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
 
@@ -66,10 +66,10 @@ def bpe_metadata(folder: Path, size: int) -> Metadata:
     file = required(TokenizerFile, folder, "tokenizer.json")
     kind = "SentencePiece" if file.model.get("byte_fallback") else file.model.get("type", "BPE")
     if kind != "BPE":
-        raise unsupported(f"its tokenizer is {shown(kind)}; a Llama's must be byte-level BPE")
+        raise unsupported(f"its tokenizer is {quoted(kind)}; a Llama's must be byte-level BPE")
     if file.normalizer not in (None, {"type": "Sequence", "normalizers": []}):
-        raise unsupported(f"its tokenizer rewrites text first, with {shown(file.normalizer)}")
-    model = parsed(_Model, file.model, "tokenizer.json")
+        raise unsupported(f"its tokenizer rewrites text first, with {quoted(file.normalizer)}")
+    model = parsed(_BpeModel, file.model, "tokenizer.json")
     if not model.merges:
         raise unsupported("its tokenizer has no merges")
     pre_tokenizer = _pre_tokenizer(file.pre_tokenizer, model.ignore_merges)
@@ -79,7 +79,7 @@ def bpe_metadata(folder: Path, size: int) -> Metadata:
     for token in vocabulary.added.values():
         if token.lstrip or token.rstrip or token.single_word:
             raise unsupported(
-                f"its token {shown(token.content)} depends on the spaces around it "
+                f"its token {quoted(token.content)} depends on the spaces around it "
                 "(lstrip, rstrip or single_word)"
             )
     return {
@@ -97,7 +97,7 @@ def _pre_tokenizer(step: Step | None, ignore_merges: bool) -> str:
         if (steps, ignore_merges) == (known, skips_merges):
             return name
     detail = " with ignore_merges" if ignore_merges else ""
-    raise unsupported(f"its pre-tokenizer{detail} is not one that Drover knows: {shown(steps)}")
+    raise unsupported(f"its pre-tokenizer{detail} is not one that Drover knows: {quoted(steps)}")
 
 
 def _steps(step: object) -> list[tuple[object, ...]]:
@@ -115,8 +115,8 @@ def _steps(step: object) -> list[tuple[object, ...]]:
 
 
 def _special_tokens(folder: Path, file: TokenizerFile, vocabulary: Vocabulary) -> Metadata:
-    config = required(_Ends, folder, "config.json")
-    generation = optional(_Ends, folder, "generation_config.json")
+    config = required(_TokenIds, folder, "config.json")
+    generation = optional(_TokenIds, folder, "generation_config.json")
     before, after = _frame(file)
     bos = _first(before, vocabulary.special("bos"), config.bos_token_id)
     eos = _first(after, vocabulary.special("eos"), *generation.stops, *config.stops)
@@ -162,7 +162,7 @@ def _further_stops(vocabulary: Vocabulary, eos: int, stops: list[int]) -> dict[s
     known = {vocabulary.ids.get(token) for token in _KNOWN_ENDS}
     others = sorted(set(stops) - {eos}, key=lambda number: (number in known, number))
     if len(set(others) - known) > 2:
-        raise unsupported(f"it has more end-of-reply tokens than a GGUF can name: {shown(stops)}")
+        raise unsupported(f"it has more end-of-reply tokens than a GGUF can name: {quoted(stops)}")
     return dict(zip(("eot", "eom"), others, strict=False))
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import NonNegativeInt, TypeAdapter
 
-from serve_app.store.convert.documents import LFS_POINTER, Record, lfs_pointer
-from serve_app.store.convert.refusal import damaged, shown, unsupported
+from serve_app.store.convert.errors import damaged, quoted, unsupported
+from serve_app.store.convert.json_files import LFS_POINTER, JsonFields, lfs_pointer
 
 Floats = NDArray[np.float32]
 
@@ -25,14 +25,14 @@ _HEADER_LIMIT = 100_000_000  # The format's own.
 _BLOCK_VALUES = 1 << 18
 
 
-class _Entry(Record):
+class _HeaderEntry(JsonFields):
     dtype: str
     shape: tuple[NonNegativeInt, ...]
     data_offsets: tuple[NonNegativeInt, NonNegativeInt]
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """Where one tensor lies."""
 
     path: Path
@@ -58,12 +58,12 @@ class Stored:
                 else:
                     yield values.astype(np.float32)
 
-    def equals(self, other: "Stored") -> bool:
+    def equals(self, other: "StoredTensor") -> bool:
         alike = (self.dtype, self.shape) == (other.dtype, other.shape)
         return alike and all(map(np.array_equal, self.blocks(), other.blocks()))
 
 
-def read_table(path: Path) -> dict[str, Stored]:
+def read_table(path: Path) -> dict[str, StoredTensor]:
     """Every tensor in the file, once it is known that all of them are there."""
     try:
         header, start, size = _header(path)
@@ -77,22 +77,22 @@ def read_table(path: Path) -> dict[str, Stored]:
         first, last = entry.data_offsets
         kind = FLOAT_TYPES.get(entry.dtype)
         if first < reached or (kind and last - first != math.prod(entry.shape) * kind.itemsize):
-            raise damaged(path.name, f"gives the wrong extent for {shown(name)}")
-        table[name], reached = Stored(path, start + first, entry.dtype, entry.shape), last
+            raise damaged(path.name, f"gives the wrong extent for {quoted(name)}")
+        table[name], reached = StoredTensor(path, start + first, entry.dtype, entry.shape), last
     return table
 
 
-def read_tables(paths: list[Path]) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
+def read_tables(paths: list[Path]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
     for path in paths:
         table = read_table(path)
         if twice := tensors.keys() & table.keys():
-            raise unsupported(f"two of its files hold {shown(min(twice))}")
+            raise unsupported(f"two of its files hold {quoted(min(twice))}")
         tensors |= table
     return tensors
 
 
-def _header(path: Path) -> tuple[dict[str, _Entry], int, int]:
+def _header(path: Path) -> tuple[dict[str, _HeaderEntry], int, int]:
     size = path.stat().st_size
     with path.open("rb") as file:
         opening = file.read(len(LFS_POINTER))
@@ -108,6 +108,6 @@ def _header(path: Path) -> tuple[dict[str, _Entry], int, int]:
     try:
         entries = {**json.loads(content)}
         entries.pop("__metadata__", None)
-        return TypeAdapter(dict[str, _Entry]).validate_python(entries), 8 + length, size
+        return TypeAdapter(dict[str, _HeaderEntry]).validate_python(entries), 8 + length, size
     except (ValueError, TypeError, RecursionError):
         raise damaged(path.name, "is not a safetensors file") from None

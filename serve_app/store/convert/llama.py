@@ -6,29 +6,29 @@ from typing import Any, Literal
 from pydantic import PositiveFloat
 
 from serve_app.store.convert.bpe import bpe_metadata
-from serve_app.store.convert.documents import Record, parsed, required
-from serve_app.store.convert.recipe import Layers, Metadata, Recipe, Size, Tensor
-from serve_app.store.convert.refusal import shown, unsupported
+from serve_app.store.convert.errors import quoted, unsupported
+from serve_app.store.convert.json_files import JsonFields, parsed, required
+from serve_app.store.convert.spec import Dimension, GgufSpec, Layers, Metadata, TensorSpec
 
 _EMBEDDINGS, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 
 
-class _Rope(Record):
+class _Rope(JsonFields):
     rope_theta: PositiveFloat | None = None
     partial_rotary_factor: Literal[1] | None = None
 
 
-class _Config(_Rope):
+class _LlamaConfig(_Rope):
     """The defaults are those of transformers, which leaves some out when it saves."""
 
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
+    vocab_size: Dimension
+    hidden_size: Dimension
+    intermediate_size: Dimension
     num_hidden_layers: Layers
-    num_attention_heads: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    max_position_embeddings: Size = 2048
+    num_attention_heads: Dimension
+    num_key_value_heads: Dimension | None = None
+    head_dim: Dimension | None = None
+    max_position_embeddings: Dimension = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
     rope_scaling: dict[str, Any] | None = None
@@ -47,8 +47,8 @@ class _Config(_Rope):
         return self.num_key_value_heads or self.num_attention_heads
 
 
-def llama_recipe(folder: Path) -> Recipe:
-    config = required(_Config, folder, "config.json")
+def llama_spec(folder: Path) -> GgufSpec:
+    config = required(_LlamaConfig, folder, "config.json")
     if config.num_attention_heads % config.kv_heads or config.head % 2 or not config.head:
         raise unsupported(
             f"config.json gives {config.num_attention_heads} attention heads of size "
@@ -68,7 +68,7 @@ def llama_recipe(folder: Path) -> Recipe:
         "llama.rope.dimension_count": config.head,
         "llama.rope.freq_base": _rope_base(config),
     }
-    return Recipe(
+    return GgufSpec(
         architecture="llama",
         metadata=metadata | bpe_metadata(folder, config.vocab_size),
         tensors=_tensors(config),
@@ -77,18 +77,18 @@ def llama_recipe(folder: Path) -> Recipe:
     )
 
 
-def _rope_base(config: _Config) -> float:
+def _rope_base(config: _LlamaConfig) -> float:
     base = config.rope_theta or 10_000.0
     for settings in filter(None, (config.rope_scaling, config.rope_parameters)):
         kind = settings.get("rope_type", settings.get("type", "default"))
         known = {"rope_type", "type", *_Rope.model_fields}
         if kind != "default" or settings.keys() - known:
-            raise unsupported(f"it uses rope scaling, {shown(settings)}")
+            raise unsupported(f"it uses rope scaling, {quoted(settings)}")
         base = parsed(_Rope, settings, "config.json").rope_theta or base
     return base
 
 
-def _tensors(config: _Config) -> list[Tensor]:
+def _tensors(config: _LlamaConfig) -> list[TensorSpec]:
     width, inner, head = config.hidden_size, config.intermediate_size, config.head
     queries, keys = config.num_attention_heads * head, config.kv_heads * head
     layer = (
@@ -103,14 +103,14 @@ def _tensors(config: _Config) -> list[Tensor]:
         ("ffn_down", "mlp.down_proj", (width, inner), 0),
     )
     table = (config.vocab_size, width)
-    tensors = [Tensor("token_embd.weight", _EMBEDDINGS, table)]
+    tensors = [TensorSpec("token_embd.weight", _EMBEDDINGS, table)]
     tensors += [
-        Tensor(f"blk.{n}.{name}.weight", f"model.layers.{n}.{source}.weight", shape, rotary)
+        TensorSpec(f"blk.{n}.{name}.weight", f"model.layers.{n}.{source}.weight", shape, rotary)
         for n in range(config.num_hidden_layers)
         for name, source, shape, rotary in layer
     ]
-    tensors.append(Tensor("output_norm.weight", "model.norm.weight", (width,)))
+    tensors.append(TensorSpec("output_norm.weight", "model.norm.weight", (width,)))
     # With no output tensor, llama.cpp uses the embedding table.
     if not config.tie_word_embeddings:
-        tensors.append(Tensor("output.weight", _OUTPUT, table))
+        tensors.append(TensorSpec("output.weight", _OUTPUT, table))
     return tensors

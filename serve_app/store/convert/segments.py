@@ -21,8 +21,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.store.convert.checkpoint import Floats
-from serve_app.store.convert.recipe import Tensor
-from serve_app.store.convert.refusal import unsupported
+from serve_app.store.convert.errors import unsupported
+from serve_app.store.convert.spec import TensorSpec
 
 Doubles = NDArray[np.float64]
 
@@ -36,18 +36,21 @@ _MOST_LOST = 0.005  # Of the embeddings' energy.
 
 class SegmentLayer:
     def __init__(
-        self, tensors: list[Tensor], read: Callable[[Tensor], Iterator[Floats]], separator: int
+        self,
+        tensors: list[TensorSpec],
+        read: Callable[[TensorSpec], Iterator[Floats]],
+        separator: int,
     ) -> None:
         self._read, self._separator = read, separator
         tables = {tensor.name: tensor for tensor in tensors}
         self._types = np.concatenate(list(read(tables[_TYPES])))
         self._width = self._types.shape[1]
         self._spare = self._least_used([tables[name] for name in (_WORDS, _POSITIONS, _TYPES)])
-        self._axes = _stand_ins(self._spare)
+        self._axes = _signal_axes(self._spare)
         self._position, self._constant, self._flag = self._axes
         self._content = np.setdiff1d(np.arange(self._width), self._axes)
 
-    def rows(self, tensor: Tensor) -> Iterator[Floats]:
+    def rows(self, tensor: TensorSpec) -> Iterator[Floats]:
         """The values of any tensor in the model, whether changed, computed or left alone."""
         if tensor.name in (_WORDS, _POSITIONS):
             yield from self._table(tensor)
@@ -61,7 +64,7 @@ class SegmentLayer:
         else:
             yield self._computed(tensor)
 
-    def _least_used(self, tables: list[Tensor]) -> Doubles:
+    def _least_used(self, tables: list[TensorSpec]) -> Doubles:
         moments = np.zeros((self._width, self._width))
         for table in tables:
             for block in self._read(table):
@@ -74,7 +77,7 @@ class SegmentLayer:
             raise unsupported("its embeddings leave no room for the token types llama.cpp lacks")
         return np.asarray(directions[:, :3], np.float64)
 
-    def _table(self, tensor: Tensor) -> Iterator[Floats]:
+    def _table(self, tensor: TensorSpec) -> Iterator[Floats]:
         start = 0
         for block in self._read(tensor):
             numbers = np.arange(start, start + len(block))
@@ -93,7 +96,7 @@ class SegmentLayer:
         packed[:, self._content] -= packed.sum(axis=1, keepdims=True) / len(self._content)
         return packed.astype(np.float32)
 
-    def _computed(self, tensor: Tensor) -> Floats:
+    def _computed(self, tensor: TensorSpec) -> Floats:
         values = np.zeros(tensor.shape, np.float32)
         position, flag, content, width = self._position, self._flag, self._content, self._width
         divisor = _CONSTANT * (width - 1) ** 0.5 / width
@@ -127,7 +130,7 @@ class SegmentLayer:
         return values
 
 
-def _stand_ins(spare: Doubles) -> list[int]:
+def _signal_axes(spare: Doubles) -> list[int]:
     """Three coordinates that the rest determine well, too far apart to share a quantised block."""
     axes = []
     for third in np.array_split(np.arange(len(spare)), 3):

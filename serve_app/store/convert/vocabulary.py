@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
-from serve_app.store.convert.documents import Record, optional, text
-from serve_app.store.convert.recipe import Metadata
-from serve_app.store.convert.refusal import shown, unsupported
+from serve_app.store.convert.errors import quoted, unsupported
+from serve_app.store.convert.json_files import JsonFields, optional, text
+from serve_app.store.convert.spec import Metadata
 
 # GGUF's token types.
 NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
@@ -18,7 +18,7 @@ TokenText = Annotated[
 ]
 
 
-class AddedToken(Record):
+class AddedToken(JsonFields):
     content: str
     special: bool = False
     single_word: bool = False
@@ -31,16 +31,16 @@ class NumberedToken(AddedToken):
     id: NonNegativeInt
 
 
-class Piece(Record):
+class Piece(JsonFields):
     id: str
     type_id: int = 0
 
 
-class SpecialIds(Record):
+class SpecialIds(JsonFields):
     ids: list[NonNegativeInt]
 
 
-class PostProcessor(Record):
+class PostProcessor(JsonFields):
     type: str
     processors: tuple["PostProcessor", ...] = ()
     single: tuple[dict[str, Piece], ...] = ()
@@ -61,18 +61,18 @@ class PostProcessor(Record):
                 return frames[0] if frames else [None]
         if self.type == "TemplateProcessing":
             return [token for item in self.single for token in self._ids(item)]
-        raise unsupported(f"its tokenizer's post-processor is {shown(self.type)}")
+        raise unsupported(f"its tokenizer's post-processor is {quoted(self.type)}")
 
     def _ids(self, item: dict[str, Piece]) -> list[int | None]:
         if "SpecialToken" not in item:
             return [None]
         name = item["SpecialToken"].id
         if name not in self.special_tokens:
-            raise unsupported(f"its tokenizer adds {shown(name)}, which it does not define")
+            raise unsupported(f"its tokenizer adds {quoted(name)}, which it does not define")
         return [*self.special_tokens[name].ids]
 
 
-class TokenizerFile(Record):
+class TokenizerFile(JsonFields):
     model: Step
     added_tokens: tuple[NumberedToken, ...] = ()
     normalizer: Step | None = None
@@ -83,7 +83,7 @@ class TokenizerFile(Record):
         return self.post_processor.frame() if self.post_processor else [None]
 
 
-class SpecialTokens(Record):
+class SpecialTokens(JsonFields):
     bos_token: TokenText = None
     eos_token: TokenText = None
     unk_token: TokenText = None
@@ -91,7 +91,7 @@ class SpecialTokens(Record):
     mask_token: TokenText = None
 
 
-class NamedTemplate(Record):
+class NamedTemplate(JsonFields):
     name: str
     template: str
 
@@ -123,7 +123,7 @@ class Vocabulary:
         for token, number in self.ids.items():
             if number >= size:
                 raise unsupported(
-                    f"its tokenizer gives {shown(token)} the id {number}, "
+                    f"its tokenizer gives {quoted(token)} the id {number}, "
                     f"but the model has only {size} tokens"
                 )
             if self.types[number] != UNUSED:

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import NonNegativeInt
 
-from serve_app.store.convert.documents import Record, optional, parsed, required
-from serve_app.store.convert.recipe import Metadata
-from serve_app.store.convert.refusal import shown, unsupported
+from serve_app.store.convert.errors import quoted, unsupported
+from serve_app.store.convert.json_files import JsonFields, optional, parsed, required
+from serve_app.store.convert.spec import Metadata
 from serve_app.store.convert.vocabulary import (
     CONTROL,
     NORMAL,
@@ -17,13 +17,13 @@ from serve_app.store.convert.vocabulary import (
 )
 
 
-class _Model(Record):
+class _WordPieceModel(JsonFields):
     vocab: dict[str, NonNegativeInt]
     unk_token: str
     continuing_subword_prefix: Literal["##"]
 
 
-class _Normalizer(Record):
+class _Normalizer(JsonFields):
     type: Literal["BertNormalizer"]
     lowercase: bool = True
     strip_accents: bool | None = None
@@ -34,10 +34,10 @@ class _Normalizer(Record):
 def wordpiece_metadata(folder: Path, size: int) -> Metadata:
     file = required(TokenizerFile, folder, "tokenizer.json")
     if (kind := file.model.get("type", "WordPiece")) != "WordPiece":
-        raise unsupported(f"its tokenizer is {shown(kind)}; a BERT's must be WordPiece")
+        raise unsupported(f"its tokenizer is {quoted(kind)}; a BERT's must be WordPiece")
     if file.pre_tokenizer != {"type": "BertPreTokenizer"}:
-        raise unsupported(f"its pre-tokenizer is {shown(file.pre_tokenizer)}, not BERT's")
-    model = parsed(_Model, file.model, "tokenizer.json")
+        raise unsupported(f"its pre-tokenizer is {quoted(file.pre_tokenizer)}, not BERT's")
+    model = parsed(_WordPieceModel, file.model, "tokenizer.json")
     normalizer = parsed(_Normalizer, file.normalizer or {}, "the normalizer of tokenizer.json")
     vocabulary = Vocabulary(folder, file, model.vocab, size)
     # Some engine builds can be told to keep these, and the others would ignore that in silence.
@@ -47,7 +47,7 @@ def wordpiece_metadata(folder: Path, size: int) -> Metadata:
         raise unsupported("its tokenizer keeps accents, which llama.cpp may strip")
     for token in vocabulary.added.values():
         if token.single_word or (token.normalized and not token.special):
-            raise unsupported(f"llama.cpp would miss its added word {shown(token.content)}")
+            raise unsupported(f"llama.cpp would miss its added word {quoted(token.content)}")
 
     match file.frame():
         case [int(start), None, int(end)] if model.unk_token in vocabulary.ids:

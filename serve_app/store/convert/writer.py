@@ -12,11 +12,11 @@ import gguf
 import numpy as np
 
 from serve_app.errors import ModelError
-from serve_app.store.convert.checkpoint import FLOAT_TYPES, Floats, Stored, read_tables
-from serve_app.store.convert.plan import CONVERTER_VERSION, recipe_for, weight_files
-from serve_app.store.convert.recipe import Metadata, Recipe, Tensor
-from serve_app.store.convert.refusal import damaged, shown, some, unsupported
+from serve_app.store.convert.checkpoint import FLOAT_TYPES, Floats, StoredTensor, read_tables
+from serve_app.store.convert.errors import damaged, quoted, quoted_names, unsupported
+from serve_app.store.convert.preflight import CONVERTER_VERSION, spec_for, weight_files
 from serve_app.store.convert.segments import SegmentLayer
+from serve_app.store.convert.spec import GgufSpec, Metadata, TensorSpec
 
 _FILE_TYPES = {
     "F32": gguf.LlamaFileType.ALL_F32,
@@ -41,24 +41,24 @@ def convert(
     on_tensor: Callable[[int, int], None] | None = None,
 ) -> None:
     """Converts the checkpoint in `folder`. A failure leaves no part of a file at `target`."""
-    recipe = recipe_for(folder)
+    spec = spec_for(folder)
     files = weight_files(folder, [path.name for path in folder.iterdir()])
-    stored = _matched(recipe, read_tables([folder / file for file in files]))
-    rows: Callable[[Tensor], Iterator[Floats]] = partial(_rows, stored)
-    if recipe.separator is not None:
-        rows = SegmentLayer(recipe.tensors, rows, recipe.separator).rows
+    stored = _matched(spec, read_tables([folder / file for file in files]))
+    rows: Callable[[TensorSpec], Iterator[Floats]] = partial(_rows, stored)
+    if spec.separator is not None:
+        rows = SegmentLayer(spec.tensors, rows, spec.separator).rows
     general: Metadata = {
         "general.type": "model",
-        "general.name": _harmless(name),
+        "general.name": _safe_name(name),
         "general.file_type": int(_FILE_TYPES[dtype]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         "drover.converter_version": CONVERTER_VERSION,
     }
-    writer = gguf.GGUFWriter(target, recipe.architecture)
-    for key, value in (general | recipe.metadata).items():
+    writer = gguf.GGUFWriter(target, spec.architecture)
+    for key, value in (general | spec.metadata).items():
         writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
-    kinds = ["F32" if t.exact or len(t.shape) == 1 else dtype for t in recipe.tensors]
-    for tensor, kind in zip(recipe.tensors, kinds, strict=True):
+    kinds = ["F32" if t.exact or len(t.shape) == 1 else dtype for t in spec.tensors]
+    for tensor, kind in zip(spec.tensors, kinds, strict=True):
         size = math.prod(tensor.shape) * FLOAT_TYPES[kind].itemsize
         ggml_type = gguf.GGMLQuantizationType[kind]
         writer.add_tensor_info(tensor.name, tensor.shape, FLOAT_TYPES[kind], size, ggml_type)
@@ -69,7 +69,7 @@ def convert(
         # The library's own way takes whole tensors, and hides a full disk's error number.
         (file,) = writer.fout or []
         writer.write_padding(file, file.tell())
-        for done, (tensor, kind) in enumerate(zip(recipe.tensors, kinds, strict=True), 1):
+        for done, (tensor, kind) in enumerate(zip(spec.tensors, kinds, strict=True), 1):
             file.writelines(_encoded(tensor, block, kind) for block in rows(tensor))
             writer.write_padding(file, file.tell())
             if on_tensor:
@@ -82,24 +82,24 @@ def convert(
         raise
 
 
-def _matched(recipe: Recipe, table: dict[str, Stored]) -> dict[str, Stored]:
+def _matched(spec: GgufSpec, table: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """The checkpoint's tensors by the recipe's names, if they are just what it expects."""
-    stored = {_usual_name(name, recipe.prefix): found for name, found in table.items()}
-    wanted = {tensor.source: tensor for tensor in recipe.tensors if tensor.source}
-    others = stored.keys() - wanted.keys() - recipe.tied.keys()
-    if unknown := [n for n in others if not re.fullmatch(recipe.unused, n)]:
-        raise unsupported(f"it has tensors that Drover cannot place: {some(unknown)}")
+    stored = {_usual_name(name, spec.prefix): found for name, found in table.items()}
+    wanted = {tensor.source: tensor for tensor in spec.tensors if tensor.source}
+    others = stored.keys() - wanted.keys() - spec.tied.keys()
+    if unknown := [n for n in others if not re.fullmatch(spec.unused, n)]:
+        raise unsupported(f"it has tensors that Drover cannot place: {quoted_names(unknown)}")
     if missing := wanted.keys() - stored.keys():
-        raise unsupported(f"it lacks tensors that config.json calls for: {some(missing)}")
+        raise unsupported(f"it lacks tensors that config.json calls for: {quoted_names(missing)}")
     for name, tensor in wanted.items():
         found = stored[name]
         if found.dtype not in FLOAT_TYPES:
-            raise unsupported(f"{name} is stored as {shown(found.dtype)}, not F32, F16 or BF16")
+            raise unsupported(f"{name} is stored as {quoted(found.dtype)}, not F32, F16 or BF16")
         if found.shape != tensor.shape:
             raise unsupported(
                 f"{name} has the shape {found.shape}, but config.json calls for {tensor.shape}"
             )
-    for copy, original in recipe.tied.items():
+    for copy, original in spec.tied.items():
         if copy in stored and not stored[copy].equals(stored[original]):
             raise unsupported(f"config.json ties {copy} to {original}, but they differ")
     return stored
@@ -110,7 +110,7 @@ def _usual_name(name: str, prefix: str) -> str:
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-def _rows(stored: dict[str, Stored], tensor: Tensor) -> Iterator[Floats]:
+def _rows(stored: dict[str, StoredTensor], tensor: TensorSpec) -> Iterator[Floats]:
     source, head = stored[tensor.source], tensor.rotary_head
     for block in source.blocks(head or 1):
         if not np.isfinite(block).all():
@@ -122,7 +122,7 @@ def _rows(stored: dict[str, Stored], tensor: Tensor) -> Iterator[Floats]:
         yield block
 
 
-def _encoded(tensor: Tensor, block: Floats, kind: str) -> bytes:
+def _encoded(tensor: TensorSpec, block: Floats, kind: str) -> bytes:
     if kind == "F16" and np.abs(block).max() > np.finfo(np.float16).max:
         raise ModelError(
             f"cannot convert this model to F16: {tensor.source} holds numbers too large for it. "
@@ -132,7 +132,7 @@ def _encoded(tensor: Tensor, block: Floats, kind: str) -> bytes:
     return gguf.quantize(block, gguf.GGMLQuantizationType[kind]).tobytes()
 
 
-def _harmless(name: str) -> str:
+def _safe_name(name: str) -> str:
     """llama.cpp changes the tokenizer of any model with one of these inside its name."""
     name = re.sub(r"(?i)(phi(?=-?3)|modern(?=-bert))-?", r"\1 ", name)
     return name.encode(errors="replace").decode()

@@ -6,15 +6,15 @@ import pytest
 import serve_app
 from serve_app.errors import ConfigError, DroverError
 from serve_app.jobs.columns import Completions, Embeddings
-from serve_app.jobs.endpoint import Endpoint
-from serve_app.jobs.sender import Policy
+from serve_app.jobs.endpoint import EndpointConfig
+from serve_app.jobs.sender import SendLimits
 from tests.support.batch_endpoint import failure
 
 
 @pytest.fixture
 def stage(endpoint):
     def make(kind, **settings):
-        made = kind(Endpoint(endpoint.url, "secret"), "m", "in", "out", **settings)
+        made = kind(EndpointConfig(endpoint.url, "secret"), "m", "in", "out", **settings)
         assert "secret" not in repr(made)
         return pickle.loads(pickle.dumps(made))
 
@@ -60,7 +60,7 @@ def test_every_block_has_the_same_schema(stage, kind):
 def test_an_outage_fails_the_stage_and_not_the_rows(stage, endpoint):
     endpoint.fault = lambda body: failure(503, "model_unavailable")
     with pytest.raises(DroverError, match="model_unavailable"):
-        stage(Completions, policy=Policy(patience_s=0.02))(pa.table({"in": ["a", "b"]}))
+        stage(Completions, limits=SendLimits(patience_s=0.02))(pa.table({"in": ["a", "b"]}))
 
 
 def test_mistakes_are_named(stage, endpoint):

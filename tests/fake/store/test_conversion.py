@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from serve_app.errors import ConfigError, EngineError, ModelError
-from serve_app.store.convert import plan
+from serve_app.store.convert import preflight
 from serve_app.store.inventory import list_store
 from tests.support import checkpoints
 from tests.support.store import contents, put, state_of
@@ -55,7 +55,7 @@ def test_a_conversion_outlives_its_sources_and_its_converter(world, hub, files, 
     assert world.get(REPO).weights == first
     assert state_of(world.home) == before
 
-    monkeypatch.setattr(plan, "CONVERTER_VERSION", plan.CONVERTER_VERSION + 1)
+    monkeypatch.setattr(preflight, "CONVERTER_VERSION", preflight.CONVERTER_VERSION + 1)
     monkeypatch.setenv("DROVER_OFFLINE", "1")
     assert world.get(REPO).weights == first
     assert world.said("earlier release's conversion")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from serve_app.errors import ModelError
-from serve_app.store.convert.plan import CONVERTER_VERSION
+from serve_app.store.convert.preflight import CONVERTER_VERSION
 from serve_app.store.convert.writer import convert
 from tests.support.checkpoints import bert, llama
 

@@ -35,7 +35,7 @@ def read(tmp_path):
 
 def items(found):
     parsed = (parse_item(entry, number, "m") for number, entry in enumerate(found, 1))
-    return [(item.custom_id, item.key, item.work) for item in parsed]
+    return [(item.custom_id, item.key, item.request) for item in parsed]
 
 
 SAVED = {

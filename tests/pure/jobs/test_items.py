@@ -4,7 +4,7 @@ import pytest
 
 from serve_app.compat.runpod.job_input import CHAT, COMPLETIONS, parse_job
 from serve_app.errors import BadRequest
-from serve_app.jobs.entries import Entry
+from serve_app.jobs.entries import InputEntry
 from serve_app.jobs.items import parse_item
 
 HI = [{"role": "user", "content": "hi"}]
@@ -12,7 +12,7 @@ HI = [{"role": "user", "content": "hi"}]
 
 def item(fields, model="m"):
     text = fields if isinstance(fields, str) else json.dumps(fields)
-    return parse_item(Entry(9, text), 4, model)
+    return parse_item(InputEntry(9, text), 4, model)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def item(fields, model="m"):
     ],
 )
 def test_each_form_of_line_becomes_its_request(fields, route, body):
-    request = item(fields | {"custom_id": "x"}).work
+    request = item(fields | {"custom_id": "x"}).request
     assert (request.method, request.route) == ("POST", route)
     assert json.loads(request.body) == {"model": "m"} | body
 
@@ -66,7 +66,7 @@ def test_each_form_of_line_becomes_its_request(fields, route, body):
 )
 def test_ids(fields, expected):
     parsed = item(fields | {"prompt": "p"}, model=None)
-    assert (parsed.custom_id, parsed.work.body) == (expected, b'{"prompt":"p"}')
+    assert (parsed.custom_id, parsed.request.body) == (expected, b'{"prompt":"p"}')
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_ids(fields, expected):
     ],
 )
 def test_a_bad_line_says_what_is_wrong(fields, message):
-    assert message in item(fields).work.message
+    assert message in item(fields).request.message
 
 
 def test_the_digest_ignores_key_order_but_the_body_keeps_it():
@@ -95,7 +95,7 @@ def test_the_digest_ignores_key_order_but_the_body_keeps_it():
         item({"s": {"a": 2, "z": 1}, "prompt": "a"}),
     )
     assert one.key == other.key
-    assert b'{"z":1,"a":2}' in one.work.body
+    assert b'{"z":1,"a":2}' in one.request.body
 
 
 def test_the_digest_is_that_of_format_version_1():
@@ -112,7 +112,7 @@ def test_runpod_jobs():
         {"messages": HI, "stream": True},
     )
     assert parse_job({"prompt": ["a", "b"]}).route == COMPLETIONS
-    for job in (
+    for runner in (
         None,
         "text",
         {},
@@ -120,4 +120,4 @@ def test_runpod_jobs():
         {"openai_route": "/slots", "openai_input": {}},
     ):
         with pytest.raises(BadRequest):
-            parse_job(job)
+            parse_job(runner)

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from serve_app.errors import ConfigError
 from serve_app.store.remote import identity
-from serve_app.store.source import HubSource, LocalSource, RemoteSource, parse_source, shown
+from serve_app.store.source import HubSource, LocalSource, RemoteSource, parse_source, redacted
 
 HUB = "https://huggingface.co/org/repo"
 
@@ -88,7 +88,7 @@ def test_credentials_are_never_shown(text):
         said = f"{source} {source!r}"
     except ConfigError as error:
         said = str(error)
-    assert "SECRET" not in said + shown(text)
+    assert "SECRET" not in said + redacted(text)
 
 
 def test_a_new_signature_is_the_same_file_and_a_new_query_is_not():

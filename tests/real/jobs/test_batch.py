@@ -8,7 +8,7 @@ import pytest
 
 import serve_app
 from serve_app.jobs.columns import Completions, Embeddings
-from serve_app.jobs.endpoint import Endpoint
+from serve_app.jobs.endpoint import EndpointConfig
 from tests.support.batches import SETTINGS, Batches, prompts, read_results
 from tests.support.examples import examples, run_shell
 from tests.support.local_api import EngineBackend, serving
@@ -112,7 +112,7 @@ def test_connect(api):
 
 
 def test_columns(api):
-    endpoint = Endpoint(api.url, KEY)
+    endpoint = EndpointConfig(api.url, KEY)
     table = pa.table({"text": [FRANCE["prompt"], "word " * 600]})
     table = Completions(endpoint, "chat", "text", "next", SHORT, chat=False)(table)
     good, bad = Embeddings(endpoint, "embed", "text", "vector")(table).to_pylist()

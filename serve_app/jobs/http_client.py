@@ -5,19 +5,19 @@ from typing import Any
 
 import aiohttp
 
-from serve_app.jobs.endpoint import BACKGROUND, Endpoint
-from serve_app.jobs.exchange import Outcome, Reply, Request, read_reply
+from serve_app.jobs.endpoint import BACKGROUND, EndpointConfig
+from serve_app.jobs.requests import BatchReply, BatchRequest, Outcome, read_reply
 
 _CONNECT_S = 10
-_LIST_MODELS = Request("GET", "/v1/models", "", b"")
+_LIST_MODELS = BatchRequest("GET", "/v1/models", "", b"")
 # A reply may rightly take an hour, so only the kernel's probes notice a machine that vanished.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 
 
-class Link:
+class HttpClient:
     """Create it inside the event loop."""
 
-    def __init__(self, endpoint: Endpoint, timeout_s: float) -> None:
+    def __init__(self, endpoint: EndpointConfig, timeout_s: float) -> None:
         self.url = endpoint.url
         self._timeout_s = timeout_s
         key = {"authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
@@ -30,7 +30,7 @@ class Link:
     async def close(self) -> None:
         await self._session.close()
 
-    async def call(self, request: Request, timeout_s: float | None = None) -> Reply:
+    async def call(self, request: BatchRequest, timeout_s: float | None = None) -> BatchReply:
         timeout_s = timeout_s or self._timeout_s
         try:
             async with self._session.request(
@@ -42,12 +42,14 @@ class Link:
             ) as response:
                 return read_reply(response.status, response.headers, await response.read())
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            return Reply(Outcome.UNREACHABLE, code="unreachable", message=str(error))
+            return BatchReply(Outcome.UNREACHABLE, code="unreachable", message=str(error))
         except TimeoutError:
-            return Reply(Outcome.BROKEN, code="timeout", message=f"No reply in {timeout_s:g} s.")
+            return BatchReply(
+                Outcome.BROKEN, code="timeout", message=f"No reply in {timeout_s:g} s."
+            )
         except (aiohttp.ClientError, OSError) as error:
             message = f"The connection broke: {error or type(error).__name__}"
-            return Reply(Outcome.BROKEN, code="connection_lost", message=message)
+            return BatchReply(Outcome.BROKEN, code="connection_lost", message=message)
 
     async def models(self) -> dict[str, dict[str, Any]] | None:
         """The entries of /v1/models by each name and alias. None if the list can't be had."""

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from serve_app.store.convert.bert import embedder_recipe, reranker_recipe
-from serve_app.store.convert.documents import Record, required
-from serve_app.store.convert.llama import llama_recipe
+from serve_app.store.convert.bert import embedder_spec, reranker_spec
+from serve_app.store.convert.errors import damaged, quoted, quoted_names, unsupported
+from serve_app.store.convert.json_files import JsonFields, required
+from serve_app.store.convert.llama import llama_spec
 from serve_app.store.convert.pooling import POOLING_FOLDER
-from serve_app.store.convert.recipe import Recipe
-from serve_app.store.convert.refusal import damaged, shown, some, unsupported
+from serve_app.store.convert.spec import GgufSpec
 
 # Raise it whenever the same checkpoint would give a different GGUF.
 CONVERTER_VERSION = 2
@@ -22,16 +22,16 @@ _METADATA = re.compile(
     r"|modules|config_sentence_transformers|adapter_config|model\.safetensors\.index)\.json"
     rf"|(chat_template|additional_chat_templates/\w+)\.jinja|{POOLING_FOLDER}/config\.json"
 )
-_RECIPES = {
-    ("llama", "LlamaForCausalLM"): llama_recipe,
-    ("bert", "BertModel"): embedder_recipe,
-    ("bert", "BertForMaskedLM"): embedder_recipe,
-    ("bert", "BertForPreTraining"): embedder_recipe,
-    ("bert", "BertForSequenceClassification"): reranker_recipe,
+_SPEC_BUILDERS = {
+    ("llama", "LlamaForCausalLM"): llama_spec,
+    ("bert", "BertModel"): embedder_spec,
+    ("bert", "BertForMaskedLM"): embedder_spec,
+    ("bert", "BertForPreTraining"): embedder_spec,
+    ("bert", "BertForSequenceClassification"): reranker_spec,
 }
 
 
-class _Identity(Record):
+class _Identity(JsonFields):
     model_type: str = ""
     architectures: list[str] | None = None
     quantization_config: dict[str, Any] | None = None
@@ -39,7 +39,7 @@ class _Identity(Record):
     auto_map: dict[str, Any] | None = None
 
 
-class _Index(Record):
+class _Index(JsonFields):
     weight_map: dict[str, str]
 
 
@@ -50,7 +50,7 @@ def metadata_files(listing: Sequence[str]) -> list[str]:
 
 def check_supported(folder: Path) -> None:
     """Raises a ModelError unless the small files describe a model that converts faithfully."""
-    recipe_for(folder)
+    spec_for(folder)
 
 
 def weight_files(folder: Path, listing: Sequence[str]) -> list[str]:
@@ -63,26 +63,27 @@ def weight_files(folder: Path, listing: Sequence[str]) -> list[str]:
     if not shards:
         raise damaged(_INDEX, "names no weights")
     if odd := [name for name in shards if not re.fullmatch(r"[\w.-]+\.safetensors", name)]:
-        raise unsupported(f"{_INDEX} names {some(odd)}, not safetensors files beside it")
+        raise unsupported(f"{_INDEX} names {quoted_names(odd)}, not safetensors files beside it")
     if missing := shards - set(listing):
-        raise damaged(some(missing), f"is named in {_INDEX} but is missing")
+        raise damaged(quoted_names(missing), f"is named in {_INDEX} but is missing")
     return sorted(shards)
 
 
-def recipe_for(folder: Path) -> Recipe:
+def spec_for(folder: Path) -> GgufSpec:
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise unsupported("it is a LoRA adapter, not a whole model")
     identity = required(_Identity, folder, "config.json")
     architecture = ", ".join(identity.architectures or [])
-    recipe = _RECIPES.get((identity.model_type, architecture))
-    if recipe is None:
+    spec = _SPEC_BUILDERS.get((identity.model_type, architecture))
+    if spec is None:
         raise unsupported(
-            f"its architecture is {shown(architecture)} (model_type {shown(identity.model_type)}), "
-            "and Drover converts only Llama chat or text models and BERT embedders or rerankers"
+            f"its architecture is {quoted(architecture)} "
+            f"(model_type {quoted(identity.model_type)}), and Drover converts only Llama chat or "
+            "text models and BERT embedders or rerankers"
         )
     if quantization := identity.quantization_config or identity.quantization:
-        method = shown(quantization.get("quant_method", quantization))
+        method = quoted(quantization.get("quant_method", quantization))
         raise unsupported(f"its weights are already quantised, with {method}")
     if any(key.startswith("AutoModel") for key in identity.auto_map or {}):
         raise unsupported("it runs on its own code (auto_map in config.json)")
-    return recipe(folder)
+    return spec(folder)

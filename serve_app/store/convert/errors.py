@@ -21,13 +21,13 @@ def damaged(file: str, cause: str) -> ModelError:
     )
 
 
-def shown(value: object) -> str:
+def quoted(value: object) -> str:
     """A value from a model's files, short and on one line."""
     text = json.dumps(value, default=str)
     return text if len(text) <= 160 else f"{text[:157]}..."
 
 
-def some(names: Iterable[str]) -> str:
+def quoted_names(names: Iterable[str]) -> str:
     ordered = sorted(names)
     more = f" and {len(ordered) - 3} more" if len(ordered) > 3 else ""
-    return ", ".join(map(shown, ordered[:3])) + more
+    return ", ".join(map(quoted, ordered[:3])) + more

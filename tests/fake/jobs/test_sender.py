@@ -37,7 +37,7 @@ def test_more_requests_are_opened_as_replicas_are_added(batch, endpoint, monkeyp
         endpoint.replicas = 9
         soon(lambda: endpoint.open == 40)
 
-    monkeypatch.setattr(sender, "_LOOK_S", 0.02)
+    monkeypatch.setattr(sender, "_POLL_S", 0.02)
     batch.write(*prompts(100))
     run_held(batch, endpoint, scale)
     assert endpoint.peak == 40

@@ -8,10 +8,10 @@ import sqlite3
 from collections.abc import Iterator
 
 from serve_app.errors import ConfigError, DroverError
-from serve_app.jobs.entries import Input
-from serve_app.jobs.exchange import Request, Target
-from serve_app.jobs.items import Item, as_duplicate, digest, parse_item
+from serve_app.jobs.entries import InputFile
+from serve_app.jobs.items import BatchItem, as_duplicate, digest, parse_item
 from serve_app.jobs.journal import Journal
+from serve_app.jobs.requests import BatchRequest, Target
 
 MANY = 100
 """A fault that this many lines share is taken for a mistake in the command, not in the lines."""
@@ -28,8 +28,8 @@ _ADD = "INSERT OR IGNORE INTO items (number, line, id, key, first_use) VALUES (?
 _COUNT = "INSERT INTO targets VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET uses = uses + 1"
 
 
-class Plan:
-    def __init__(self, source: Input, model: str | None) -> None:
+class BatchIndex:
+    def __init__(self, source: InputFile, model: str | None) -> None:
         self._source = source
         self._model = model
         self._requests = 0
@@ -39,25 +39,25 @@ class Plan:
     def close(self) -> None:
         self._db.close()
 
-    def index(self) -> None:
+    def build(self) -> None:
         """Reads the whole input once, so that a file that can't be used is refused early."""
         fault = ""
-        with _scratch():
+        with _database_errors():
             self._db.executescript(_SCHEMA)
             for entry in self._source:
                 self.total += 1
                 item = self._add(parse_item(entry, self.total, self._model), self.total)
-                if isinstance(item.work, Request):
+                if isinstance(item.request, BatchRequest):
                     self._requests += 1
-                    self._db.execute(_COUNT, item.work.target)
+                    self._db.execute(_COUNT, item.request.target)
                 elif not fault:
-                    fault = f"line {item.line}: {item.work.message}"
+                    fault = f"line {item.line}: {item.request.message}"
         if not self.total:
             raise ConfigError(f"{self._source.path} holds no requests")
         if not self._requests and self.total >= MANY:
             raise ConfigError(f"no line of {self._source.path} is a request; {fault}")
 
-    def _add(self, item: Item, number: int) -> Item:
+    def _add(self, item: BatchItem, number: int) -> BatchItem:
         name = _stored(item.custom_id)
         if self._db.execute(_ADD, (number, item.line, name, item.key, None)).rowcount:
             return item
@@ -68,8 +68,8 @@ class Plan:
 
     def resume(self, journal: Journal, *, retry_failed: bool) -> None:
         """Ticks off what the output holds. It is changed only once all of it proves to be ours."""
-        dropped, related, stranger = False, False, None
-        with _scratch():
+        dropped, related, unknown_line = False, False, None
+        with _database_errors():
             for line, result, _ in journal.read():
                 if result.failed and retry_failed:
                     dropped = True
@@ -77,7 +77,7 @@ class Plan:
                     if self._db.execute(known, (result.key, _stored(result.custom_id))).fetchone():
                         related = True
                     elif result.custom_id is not None:
-                        stranger = stranger or line
+                        unknown_line = unknown_line or line
                     continue
                 tick = "UPDATE items SET done = 1 WHERE key = ? AND NOT done"
                 if not self._db.execute(tick, (result.key,)).rowcount:
@@ -85,14 +85,14 @@ class Plan:
                     raise ConfigError(f"{journal.path}:{line}: {why}")
                 self.failed += result.failed
                 self.succeeded += not result.failed
-        if stranger and not related and not self.succeeded:
+        if unknown_line and not related and not self.succeeded:
             raise ConfigError(
-                f"{journal.path}:{stranger}: this file holds only errors, and none is for a "
+                f"{journal.path}:{unknown_line}: this file holds only errors, and none is for a "
                 f"request in {self._source.path}; choose another --out"
             )
         if dropped:
             journal.drop_failures()
-        journal.mend()
+        journal.repair_tail()
 
     def _mismatch(self, key: bytes, custom_id: str | None, failed: bool) -> str:
         if self._db.execute("SELECT 1 FROM items WHERE key = ?", (key,)).fetchone():
@@ -108,10 +108,10 @@ class Plan:
             "--out, or delete the line to have it done again"
         )
 
-    def pending(self) -> Iterator[Item | None]:
+    def pending(self) -> Iterator[BatchItem | None]:
         """Reads the input again. A None for each entry that is done lets the caller breathe."""
         entries = iter(self._source)
-        with _scratch():
+        with _database_errors():
             rows = self._db.execute("SELECT number, key, first_use, done FROM items ORDER BY 1")
             for number, key, first_use, done in rows:
                 entry = next(entries, None)
@@ -125,14 +125,14 @@ class Plan:
                     raise DroverError(f"{self._source.path} changed during the run")
                 yield item
 
-    def is_stray(self, target: Target) -> bool:
+    def is_rare(self, target: Target) -> bool:
         query = "SELECT uses FROM targets WHERE route = ? AND model = ?"
         (uses,) = self._db.execute(query, target).fetchone()
         return bool(uses < min(MANY, self._requests))
 
 
 @contextlib.contextmanager
-def _scratch() -> Iterator[None]:
+def _database_errors() -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:

@@ -8,18 +8,18 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from serve_app.config.text import read_text
 from serve_app.errors import ConfigError, ModelError
-from serve_app.store.convert.refusal import damaged, shown, unsupported
+from serve_app.store.convert.errors import damaged, quoted, unsupported
 
 LFS_POINTER = "version https://git-lfs"
 
 
-class Record(BaseModel):
+class JsonFields(BaseModel):
     """The fields that the converter reads. A file may hold any others."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=(), allow_inf_nan=False)
 
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=JsonFields)
 
 
 def lfs_pointer(file: str) -> ModelError:
@@ -50,10 +50,10 @@ def parsed(kind: type[R], content: Any, file: str) -> R:
         return kind.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
-    where = shown(".".join(map(str, problem["loc"]))) if problem["loc"] else "the content"
+    where = quoted(".".join(map(str, problem["loc"]))) if problem["loc"] else "the content"
     if problem["type"] == "missing":
         raise unsupported(f"{file} lacks {where}")
-    found, rule = shown(problem["input"]), problem["msg"].replace("Input should", "it must")
+    found, rule = quoted(problem["input"]), problem["msg"].replace("Input should", "it must")
     raise unsupported(f"{where} in {file} is {found} ({rule})")
 
 

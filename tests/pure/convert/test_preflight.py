@@ -8,7 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve_app.errors import ModelError
-from serve_app.store.convert.plan import check_supported, metadata_files, recipe_for, weight_files
+from serve_app.store.convert.preflight import (
+    check_supported,
+    metadata_files,
+    spec_for,
+    weight_files,
+)
 from tests.support import checkpoints
 from tests.support.checkpoints import BERT_IDS, added, bert, byte_level, llama, sequence, template
 
@@ -33,7 +38,7 @@ def changed(checkpoint, folder, changes):
 
 
 def metadata(checkpoint, folder, changes):
-    entries = recipe_for(changed(checkpoint, folder, changes)).metadata
+    entries = spec_for(changed(checkpoint, folder, changes)).metadata
     return {key.removeprefix("tokenizer.ggml."): value for key, value in entries.items()}
 
 
@@ -41,9 +46,9 @@ def metadata(checkpoint, folder, changes):
 def test_the_listed_small_files_are_enough(model, tmp_path):
     checkpoint = model()
     checkpoint.files["chat_template.jinja"] = "{{ messages }}"
-    whole = recipe_for(checkpoint.save(tmp_path / "whole"))
+    whole = spec_for(checkpoint.save(tmp_path / "whole"))
     checkpoint.files = {name: checkpoint.files[name] for name in metadata_files(checkpoint.files)}
-    assert recipe_for(changed(checkpoint, tmp_path / "small", {})) == whole
+    assert spec_for(changed(checkpoint, tmp_path / "small", {})) == whole
 
 
 def test_no_large_or_stray_file_counts_as_metadata():
@@ -53,7 +58,9 @@ def test_no_large_or_stray_file_counts_as_metadata():
 
 
 def test_planning_imports_nothing_heavy():
-    code = "import sys, serve_app.store.convert.plan; print({'numpy', 'gguf'} & {*sys.modules})"
+    code = (
+        "import sys, serve_app.store.convert.preflight; print({'numpy', 'gguf'} & {*sys.modules})"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
@@ -164,10 +171,10 @@ def test_a_damaged_small_file_is_named(content, cause, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_read_alike_however_they_were_saved(encoding, tmp_path):
     changed(llama(), tmp_path, {("chat_template.jinja",): "é\n{{ messages }}"})
-    clean = recipe_for(tmp_path)
+    clean = spec_for(tmp_path)
     for path in tmp_path.iterdir():
         path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
-    assert recipe_for(tmp_path) == clean
+    assert spec_for(tmp_path) == clean
 
 
 def _paths(value, path=()):
@@ -188,11 +195,11 @@ def test_no_value_anywhere_gives_a_traceback(model, tmp_path_factory):
     def check(path, value):
         checkpoint = checkpoints.Checkpoint(json.loads(files), {})
         try:
-            recipe = recipe_for(changed(checkpoint, tmp_path_factory.mktemp("junk"), {path: value}))
+            spec = spec_for(changed(checkpoint, tmp_path_factory.mktemp("junk"), {path: value}))
         except ModelError as error:
             assert "\n" not in error.message
         else:
-            assert json.dumps(recipe.metadata, ensure_ascii=False).encode()
+            assert json.dumps(spec.metadata, ensure_ascii=False).encode()
 
     check()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from serve_app.errors import BadRequest
-from serve_app.jobs.exchange import Reply
+from serve_app.jobs.requests import BatchReply
 from serve_app.jobs.results import is_failure
 
 _RECENT_S = 30
@@ -14,7 +14,7 @@ _EXAMPLES = 5
 
 
 @dataclass
-class Tally:
+class BatchProgress:
     total: int
     succeeded: int = 0
     failed: int = 0
@@ -36,19 +36,19 @@ class Tally:
     def done(self) -> int:
         return self.succeeded + self.failed
 
-    def count(self, line: int, outcome: Reply | BadRequest) -> None:
+    def count(self, line: int, outcome: BatchReply | BadRequest) -> None:
         self._ended = time.monotonic()
         if is_failure(outcome):
             self.failed += 1
             if len(self.examples) < _EXAMPLES:
                 self.examples.append(f"line {line}: {outcome.message:.300}")
-        elif isinstance(outcome, Reply):
+        elif isinstance(outcome, BatchReply):
             self.succeeded += 1
             read, made = outcome.tokens
             self.tokens_read += read
             self.tokens_made += made
 
-    def progress(self) -> str:
+    def status_line(self) -> str:
         """Its rates are recent ones, since they change as replicas come and go."""
         now = time.monotonic()
         self._samples.append((now, self.done, self.tokens_read, self.tokens_made))

@@ -9,12 +9,12 @@ Value = bool | int | float | str | list[int] | list[str]
 Metadata = dict[str, Value]
 
 # Bounded, so that a wrong config.json is refused before anything of that size is built.
-Size = Annotated[int, Field(gt=0, le=2**24)]
+Dimension = Annotated[int, Field(gt=0, le=2**24)]
 Layers = Annotated[int, Field(gt=0, le=512)]
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSpec:
     """One tensor of the GGUF, and where it comes from."""
 
     name: str
@@ -28,10 +28,10 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class GgufSpec:
     architecture: str
     metadata: Metadata
-    tensors: list[Tensor]
+    tensors: list[TensorSpec]
     # Matches the checkpoint's tensors that play no part in the result. Any other is refused.
     unused: str
     # Tensors that a checkpoint may hold only as copies, each with its original.

@@ -5,8 +5,8 @@ import pytest
 from serve_app.api.access.admission import background_limit
 from serve_app.api.backend import ModelInfo
 from serve_app.config.model import ModelConfig
-from serve_app.jobs.exchange import Outcome, read_reply
-from serve_app.jobs.window import Window, demand
+from serve_app.jobs.concurrency import ConcurrencyLimiter, target_concurrency
+from serve_app.jobs.requests import Outcome, read_reply
 
 
 @pytest.mark.parametrize("slots", [1, 4, 256])
@@ -14,28 +14,32 @@ from serve_app.jobs.window import Window, demand
 def test_demand_covers_what_the_ingress_lets_through_after_the_next_replica(slots, replicas):
     grown = ModelInfo("m", ModelConfig(source="m", slots=slots), "ready", replicas=replicas + 1)
     listed = {"m": {"id": "m", "slots": slots, "replicas": replicas}}
-    assert background_limit(grown, 1) <= demand(["m"], listed) <= 4 * slots * (replicas + 1)
+    assert (
+        background_limit(grown, 1)
+        <= target_concurrency(["m"], listed)
+        <= 4 * slots * (replicas + 1)
+    )
 
 
 def test_demand_counts_each_model_once():
     small, large = {"id": "a", "slots": 1, "replicas": 1}, {"id": "b", "slots": 4, "replicas": 2}
     listed = {"a": small, "alias": small, "b": large}
-    assert demand(["a", "alias"], listed) == 4
-    assert demand(["a", "b"], listed) == 28
-    assert demand([""], listed) == 24
+    assert target_concurrency(["a", "alias"], listed) == 4
+    assert target_concurrency(["a", "b"], listed) == 28
+    assert target_concurrency([""], listed) == 24
 
 
 async def test_a_refusal_leaves_the_window_at_what_was_accepted():
-    window = Window()
+    limiter = ConcurrencyLimiter()
     for _ in range(10):
-        await window.enter()
+        await limiter.enter()
     for _ in range(4):
-        window.leave_refused(60)
-    waiting = [asyncio.create_task(window.enter()) for _ in range(3)]
+        limiter.leave_refused(60)
+    waiting = [asyncio.create_task(limiter.enter()) for _ in range(3)]
     await asyncio.sleep(0)
-    window.leave()
+    limiter.leave()
     await asyncio.sleep(0)
-    assert ([task.done() for task in waiting], window.open) == ([True, False, False], 6)
+    assert ([task.done() for task in waiting], limiter.open) == ([True, False, False], 6)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ _LONGEST_WAIT_S = 600
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class BatchRequest:
     method: str
     route: str
     model: str
@@ -35,10 +35,10 @@ class Request:
     def target(self) -> Target:
         return self.route, self.model
 
-    def probe(self) -> "Request":
+    def probe(self) -> "BatchRequest":
         """The smallest request to the same model. If that fails too, this one is not to blame."""
         body = _PROBES.get(self.route, {}) | ({"model": self.model} if self.model else {})
-        return Request(self.method, self.route, self.model, orjson.dumps(body))
+        return BatchRequest(self.method, self.route, self.model, orjson.dumps(body))
 
 
 class Outcome(enum.Enum):
@@ -55,7 +55,7 @@ class Outcome(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class BatchReply:
     outcome: Outcome
     status: int = 0
     """Zero when no HTTP reply came."""
@@ -78,20 +78,20 @@ class Reply:
         return read if isinstance(read, int) else 0, made if isinstance(made, int) else 0
 
 
-def read_reply(status: int, headers: Mapping[str, str], data: bytes) -> Reply:
+def read_reply(status: int, headers: Mapping[str, str], data: bytes) -> BatchReply:
     try:
         body = orjson.loads(data)
     except orjson.JSONDecodeError:
         body = None
     request_id = _printable(headers.get("x-request-id", ""))
     if status == 200 and isinstance(body, dict) and not body.get("error"):
-        return Reply(Outcome.DONE, status, body, request_id=request_id)
+        return BatchReply(Outcome.DONE, status, body, request_id=request_id)
     if not isinstance(body, dict):
         body = {"error": {"message": data[:300].decode(errors="replace")}}
     error = body.get("error")
     if not isinstance(error, dict):
         error = {"message": error or str(body)[:300]}
-    return Reply(
+    return BatchReply(
         _outcome(status, error),
         status,
         body,

@@ -10,7 +10,7 @@ _ASSUMED_SLOTS = 64
 """For a list that does not say. Too many cost a 429, and too few would leave slots idle."""
 
 
-def demand(names: Iterable[str], models: Mapping[str, Mapping[str, Any]]) -> int:
+def target_concurrency(names: Iterable[str], models: Mapping[str, Mapping[str, Any]]) -> int:
     """Enough to fill these models' slots and queue behind them, which makes them scale up.
 
     It covers one more replica than each has, so a new one is busy before the list shows it.
@@ -19,18 +19,18 @@ def demand(names: Iterable[str], models: Mapping[str, Mapping[str, Any]]) -> int
     for name in names:
         # A name that is not listed may still reach the default model.
         entries = [models[name]] if name in models else list(models.values()) or [{}]
-        largest = max(entries, key=_demand)
-        wanted[largest.get("id")] = _demand(largest)
+        largest = max(entries, key=_model_concurrency)
+        wanted[largest.get("id")] = _model_concurrency(largest)
     return sum(wanted.values())
 
 
-def _demand(entry: Mapping[str, Any]) -> int:
+def _model_concurrency(entry: Mapping[str, Any]) -> int:
     slots, replicas = entry.get("slots"), entry.get("replicas")
     slots = slots if isinstance(slots, int) and slots > 0 else _ASSUMED_SLOTS
     return 2 * slots * (1 + max(1, replicas if isinstance(replicas, int) else 0))
 
 
-class Window:
+class ConcurrencyLimiter:
     """Lets requests onto the wire. After a 429, only as many as the endpoint has accepted.
 
     Halving would leave slots idle: the refusal already says how many fit. The window then grows
