@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.progress import BarColumn, Progress, TextColumn
 
 from serve_app.cli.output import console, results, say
 from serve_app.config.file import ServeFile, load
@@ -128,8 +129,6 @@ def _display(progress: "BatchProgress") -> Iterator[Callable[[], None]]:
 
         yield log
         return
-    from rich.progress import BarColumn, Progress, TextColumn
-
     columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
         row = bar.add_task("", total=progress.total)

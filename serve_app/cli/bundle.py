@@ -9,12 +9,20 @@ from typing import Annotated
 
 import typer
 
+from serve_app.cli.fetch import fetch
 from serve_app.cli.output import say, warn
+from serve_app.cli.packing import check_target, contents, pack
 from serve_app.config.bundle import MANIFEST, Bundle, BundleError, active_bundle
 from serve_app.config.file import ServeFile, load
 from serve_app.config.paths import absolute
 from serve_app.config.variables import variable
+from serve_app.engine.install.find import find_engine
+from serve_app.engine.options.template import looks_like_path
 from serve_app.errors import ConfigError, DroverError
+from serve_app.store.bundled import missing_parts
+from serve_app.store.disk import sha256_of
+from serve_app.store.parts import ModelPart, parts_of
+from serve_app.store.request import ModelFiles
 
 _GPU_BACK_END = re.compile(r"ggml-(cuda|hip|vulkan|sycl|musa|cann|opencl|metal)")
 _MOST_FAULTS = 40
@@ -29,8 +37,6 @@ def bundle(
     ] = False,
 ) -> None:
     """Export a config's engines and models. Prints the folder, for DROVER_BUNDLE."""
-    from serve_app.cli.packing import sha256_of
-
     file, folder = load(config), Path(os.path.realpath(folder))
     if not file.models:
         raise ConfigError(f"{config} has no models, so there is nothing to bundle")
@@ -53,11 +59,6 @@ def require_bundled(file: ServeFile) -> None:
 
 
 def _export(file: ServeFile, folder: Path) -> None:
-    from serve_app.cli.fetch import fetch
-    from serve_app.cli.packing import check_target, pack
-    from serve_app.engine.install.find import find_engine
-    from serve_app.store.parts import ModelPart
-    from serve_app.store.request import ModelFiles
 
     check_target(folder)
     engines, found, faults = {}, dict[ModelPart, ModelFiles](), list[DroverError]()
@@ -78,7 +79,6 @@ def _export(file: ServeFile, folder: Path) -> None:
 
 
 def _verify(file: ServeFile, bundle: Bundle) -> None:
-    from serve_app.cli.packing import contents, sha256_of
 
     files, links = bundle.manifest.files, bundle.manifest.links
     damage = list(bundle.damage(links))
@@ -98,8 +98,6 @@ def _verify(file: ServeFile, bundle: Bundle) -> None:
 
 
 def _missing_from_bundle(file: ServeFile, bundle: Bundle, *, engines: bool) -> Iterator[str]:
-    from serve_app.store.bundled import missing_parts
-    from serve_app.store.parts import parts_of
 
     for name, config in file.models.items():
         missing = missing_parts(bundle, parts_of(config).all)
@@ -122,7 +120,6 @@ def _refuse(gaps: list[str], damage: list[str]) -> None:
 
 
 def _warnings(file: ServeFile, bundle: Bundle) -> Iterator[str]:
-    from serve_app.engine.options.template import looks_like_path
 
     for name, config in file.models.items():
         for word in filter(None, (config.chat_template, *config.engine_args)):

@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
+from serve_app.api.access.keys import check_access
+from serve_app.cli.from_env import load_setup, require_access
 from serve_app.cli.output import results, warn
+from serve_app.compat.environment.printing import as_yaml
 from serve_app.config.file import load
 from serve_app.errors import ConfigError
 from serve_app.store.source import redacted
@@ -18,7 +21,6 @@ def check(
     ] = False,
 ) -> None:
     """Check a config without starting or downloading anything."""
-    from serve_app.api.access.keys import check_access
     from serve_app.cli.review import review
 
     if from_env == (config is not None):
@@ -46,15 +48,12 @@ def check(
 
 
 def _print_from_env() -> None:
-    from serve_app.cli import from_env
     from serve_app.cli.review import review
-    from serve_app.compat.environment.printing import as_yaml
 
-    setup = from_env.read_setup()
+    setup = load_setup()
     review(setup.file)
-    from_env.export_secrets(setup)
     try:
-        from_env.require_access(setup.file)
+        require_access(setup.file)
     except ConfigError as error:
         warn(f"it would not start in this environment: {error}")
     print(as_yaml(setup), end="")

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+from serve_app.api.access.keys import Keyring, check_access
 from serve_app.cli.output import warn
 from serve_app.compat.environment.machine import this_machine
 from serve_app.compat.environment.setup import OPEN, Setup, from_environment
@@ -12,17 +13,15 @@ from serve_app.errors import ConfigError
 _STORE = ("HF_", "HUGGINGFACE_", "DROVER_HOME", "DROVER_OFFLINE", "DROVER_LLAMA_SERVER")
 
 
-def read_setup() -> Setup:
+def load_setup() -> Setup:
+    """Make a config of the environment, and export its secrets under the names Drover reads."""
     setup = from_environment(os.environ, this_machine())
     for note in setup.notes:
         warn(note)
-    return setup
-
-
-def export_secrets(setup: Setup) -> None:
     for name in ("DROVER_API_KEYS", "HF_TOKEN"):
-        os.environ.pop(name, None)  # A form's empty field means none.
+        os.environ.pop(name, None)  # A hosting form's empty field must count as unset.
     os.environ.update(setup.secrets)
+    return setup
 
 
 def export_store_variables(file: ServeFile) -> None:
@@ -43,9 +42,7 @@ def with_address(file: ServeFile, host: str | None, port: int | None) -> ServeFi
 
 
 def require_access(file: ServeFile) -> None:
-    """The ingress's own refusal, in terms of variables. Call it after `export_secrets`."""
-    from serve_app.api.access.keys import Keyring, check_access
-
+    """The ingress's own refusal, in terms of variables. Call it after `load_setup`."""
     for ingress in file.ingresses.values():
         Keyring(ingress)  # A key that is unusable has a message of its own.
         try:

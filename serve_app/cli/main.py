@@ -1,6 +1,7 @@
 """The entry point: its commands, and how their errors end the process."""
 
 import sys
+from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -34,8 +35,6 @@ app.add_typer(store.app, name="store")
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
         print(f"drover {version('drover')}")
         raise typer.Exit
 

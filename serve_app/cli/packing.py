@@ -1,6 +1,5 @@
 """Writes a bundle aside, and publishes it whole by one rename."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -77,11 +76,6 @@ def contents(folder: Path) -> list[str]:
     return sorted(str(p.relative_to(folder)) for p in paths if p.is_symlink() or not p.is_dir())
 
 
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 @contextmanager
 def _draft_folder(target: Path) -> Iterator[Path]:
     lock = target.with_name(f".{target.name}.lock")
@@ -153,7 +147,7 @@ def _seal(path: Path) -> File:
     path.chmod(0o755 if executable else 0o644)
     with path.open("rb") as file:
         os.fsync(file.fileno())
-    return File(size=status.st_size, sha256=sha256_of(path), executable=executable)
+    return File(size=status.st_size, sha256=disk.sha256_of(path), executable=executable)
 
 
 def _sum_line(name: str, file: File) -> bytes:

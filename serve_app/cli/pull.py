@@ -10,6 +10,7 @@ from serve_app.cli.output import say
 from serve_app.config.file import load
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ConfigError
+from serve_app.store.gguf_file import MAGIC
 from serve_app.store.source import is_gguf, redacted
 
 _LARGEST_CONFIG = 2**20
@@ -59,7 +60,6 @@ def pull(
 
 
 def _is_config(target: str) -> bool:
-    from serve_app.store.gguf_file import MAGIC
 
     path = Path(target)
     try:

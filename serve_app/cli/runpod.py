@@ -15,6 +15,7 @@ from serve_app.cli import from_env
 from serve_app.config.text import read_text
 from serve_app.config.variables import Variables
 from serve_app.errors import ConfigError
+from serve_app.jobs.endpoint import find_key
 
 ON_RUNPOD = "RUNPOD_WEBHOOK_GET_JOB"
 """RunPod sets this for a serverless worker. Without it, the SDK runs locally."""
@@ -51,7 +52,6 @@ def run_worker(*arguments: str, url: str | None = None, logs: bool = False) -> N
     if not importlib.util.find_spec("runpod"):
         raise ConfigError("RunPod's SDK is not installed; install Drover with its `runpod` extra")
     from serve_app.compat.runpod.worker import Worker
-    from serve_app.jobs.endpoint import find_key
 
     concurrency = Variables(os.environ).number("MAX_CONCURRENCY", 8, 1)
     endpoint = contextlib.nullcontext(url) if url else _own_endpoint(logs)
@@ -74,14 +74,12 @@ def _own_endpoint(logs: bool) -> Iterator[str]:
     from serve_app.cli.session import serving
     from serve_app.cluster.launcher.local_node import free_port
 
-    setup = from_env.read_setup()
-    from_env.export_secrets(setup)
-    from_env.export_store_variables(setup.file)
+    file = from_env.load_setup().file
+    from_env.export_store_variables(file)
     os.environ.pop("DROVER_API_KEY", None)  # It would be the key to some other endpoint.
     # RunPod checks its callers, and the worker fetches their jobs, so no port is opened.
-    with serving(
-        from_env.with_address(setup.file, "127.0.0.1", free_port()), None, logs=logs
-    ) as url:
+    file = from_env.with_address(file, "127.0.0.1", free_port())
+    with serving(file, None, logs=logs) as url:
         yield url
 
 

@@ -60,9 +60,7 @@ def serve(
         run_worker(logs=verbose)
         return
     else:
-        setup = from_env.read_setup()
-        from_env.export_secrets(setup)
-        file = setup.file
+        file = from_env.load_setup().file
         from_env.require_access(from_env.with_address(file, host, port))
     file = from_env.with_address(file, host, port)
     if address is None:

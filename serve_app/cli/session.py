@@ -7,6 +7,7 @@ import socket
 from collections.abc import Iterator
 from types import FrameType
 
+from serve_app.api.access.keys import check_access
 from serve_app.cli.bundle import require_bundled
 from serve_app.cli.fetch import fetch
 from serve_app.cli.output import say, warn
@@ -70,7 +71,6 @@ def serving(file: ServeFile, address: str | None, *, logs: bool = False) -> Iter
 
 
 def _refuse_early(file: ServeFile) -> None:
-    from serve_app.api.access.keys import check_access
 
     if not file.ingresses:
         raise ConfigError(f"{file.document.name}: add an ingress, or join a cluster with --address")

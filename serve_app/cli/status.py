@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 from urllib.parse import quote, urlsplit
 
 import typer
+from rich.live import Live
+from rich.text import Text
 
 from serve_app.cli.output import results, warn
 from serve_app.config.variables import variable
@@ -73,8 +75,6 @@ def _watch_json(readings: Iterator["Status | DroverError"]) -> None:
 
 
 def _watch_table(readings: Iterator["Status | DroverError"]) -> None:
-    from rich.live import Live
-    from rich.text import Text
 
     from serve_app.cli.status_table import Rates, table
 

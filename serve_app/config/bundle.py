@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel
 
 from serve_app.config.paths import absolute
 from serve_app.config.variables import variable
@@ -86,7 +86,7 @@ class Bundle:
                 f"{error.strerror}); name a folder that `drover bundle` wrote, and mount it on "
                 "every node"
             ) from None
-        except (ValueError, ValidationError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError):
             raise BundleError(f"{path} is damaged; copy the bundle again") from None
 
     def engine(self, gpu: bool) -> Path:

@@ -31,11 +31,9 @@ class Batch:
     ) -> None:
         """Returns once every item has its line. Raises DroverError if the run has to stop."""
         self.progress.start()
+        sender = Sender(endpoint, limits, note, self._index.is_rare)
         try:
-            async with (
-                Sender[BatchItem](endpoint, limits, note, self._index.is_rare) as sender,
-                asyncio.TaskGroup() as group,
-            ):
+            async with asyncio.TaskGroup() as group:
                 syncing = group.create_task(self._keep_syncing())
                 await sender.send(self._requests(), self._record)
                 syncing.cancel()

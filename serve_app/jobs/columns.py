@@ -30,7 +30,6 @@ class _Column:
     column: str
     output: str
     params: Mapping[str, Any] = field(default_factory=dict)
-    limits: SendLimits = field(default_factory=SendLimits)
 
     def _values(self, batch: pa.Table) -> list[Any]:
         names = batch.column_names
@@ -55,8 +54,7 @@ class _Column:
 
         async def send() -> None:
             note_once = cache(logger.warning)
-            async with Sender[int](self.endpoint, self.limits, note_once) as sender:
-                await sender.send(each(), replies.__setitem__)
+            await Sender(self.endpoint, SendLimits(), note_once).send(each(), replies.__setitem__)
 
         if requests:
             asyncio.run(send())

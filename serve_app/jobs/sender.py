@@ -5,7 +5,7 @@ import resource
 from collections import Counter
 from collections.abc import AsyncIterable, Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, TypeVar
 
 from serve_app.jobs.concurrency import target_concurrency
 from serve_app.jobs.endpoint import EndpointConfig
@@ -29,14 +29,14 @@ class SendLimits:
     """How long one attempt may take."""
 
 
-class Sender(Generic[T]):
-    """Each request travels with a tag, which comes back with its reply."""
+class Sender:
+    """Create it inside the event loop, and call `send` once."""
 
     def __init__(
         self,
         endpoint: EndpointConfig,
         limits: SendLimits,
-        note: Callable[[str], None] = lambda text: None,
+        note: Callable[[str], None],
         is_rare: Callable[[Target], bool] = lambda target: False,
     ) -> None:
         self._client = HttpClient(endpoint, limits.timeout_s)
@@ -48,18 +48,12 @@ class Sender(Generic[T]):
         self._ceiling = 1
         self._changed = asyncio.Event()
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
-        await self._client.close()
-
     async def send(
         self, requests: AsyncIterable[tuple[T, BatchRequest]], done: Callable[[T, BatchReply], None]
     ) -> None:
-        """Calls `done` once for each request, as it ends. The first error stops them all."""
-        self._models = await self._client.models() or {}
+        """Calls `done` with each request's tag and reply. The first error stops them all."""
         try:
+            self._models = await self._client.models() or {}
             async with asyncio.TaskGroup() as group:
                 watcher = group.create_task(self._watch_replicas())
                 async for tag, request in requests:
@@ -68,6 +62,8 @@ class Sender(Generic[T]):
                 watcher.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        finally:
+            await self._client.close()
 
     async def _wait_for_capacity(self, request: BatchRequest) -> None:
         self._open[request.model] += 1

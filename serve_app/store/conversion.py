@@ -60,7 +60,7 @@ class Conversions:
         version = digest(*((name, s.st_size, s.st_mtime_ns) for name, s in states))
 
         def sources() -> tuple[Path, list[str]]:
-            preflight.check_supported(folder)
+            preflight.spec_for(folder)  # Refuses an unsupported model.
             return folder, preflight.weight_files(folder, names)
 
         return self.obtain(version, sources)

@@ -1,6 +1,7 @@
 """Writing to folders that other users and other machines share."""
 
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -68,6 +69,11 @@ def seal(file: Path, mask: int = 0o644) -> None:
         os.fsync(handle.fileno())
     with suppress(OSError):
         file.chmod(file.parent.stat().st_mode & mask)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -2,18 +2,13 @@
 
 from serve_app.errors import ModelError
 from serve_app.store.disk import human
-from serve_app.store.prepared import PreparedModel
+from serve_app.store.prepare import PreparedModel
 
 _ENGINE = 128 * 2**20  # the program, its vocabulary and its compute buffers, at the least
 
 
-def memory_needed(model: PreparedModel, tokens: int, prompt_cache: int) -> int:
-    """Bytes for one replica that holds `tokens` tokens over all its slots."""
-    return sum(_parts(model, tokens, prompt_cache).values())
-
-
 def require_fit(model: PreparedModel, *, tokens: int, prompt_cache: int, available: int) -> None:
-    parts = _parts(model, tokens, prompt_cache)
+    parts = memory_needed(model, tokens, prompt_cache)
     if (needed := sum(parts.values())) <= available:
         return
     figures = ", ".join(f"{name} {human(size)}" for name, size in parts.items() if size)
@@ -35,7 +30,8 @@ def require_cache_fit(*, prompt_cache: int, available: int) -> None:
         )
 
 
-def _parts(model: PreparedModel, tokens: int, prompt_cache: int) -> dict[str, int]:
+def memory_needed(model: PreparedModel, tokens: int, prompt_cache: int) -> dict[str, int]:
+    """Bytes, by use, for one replica that holds `tokens` tokens over all its slots."""
     headers = filter(None, (model.header, model.draft_header))
     return {
         "weights": model.size_bytes,

@@ -60,10 +60,9 @@ class GgufFile:
 
 
 def read_gguf(path: Path, file: BinaryIO, size: int) -> GgufFile:
+    """Parse a file that the caller has seen to start with MAGIC."""
     cursor = _Cursor(file, size)
-    magic, version, tensor_count, key_count = cursor.unpack("4sIQQ")
-    if magic != MAGIC:
-        raise Malformed("it does not start with GGUF")
+    _, version, tensor_count, key_count = cursor.unpack("4sIQQ")
     if version not in (2, 3):
         order = " (is it big-endian?)" if version > 0xFFFF else ""
         raise Malformed(f"llama.cpp does not read GGUF version {version}{order}")

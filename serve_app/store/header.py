@@ -1,6 +1,6 @@
 """What a model's header says about its task, its context and its memory."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,12 +24,9 @@ class Header:
     architecture: str
     task: Task
     trained_context: int | None
-    chat_template: str | None
     layers: int
-    vocab_size: int
-    embedding_length: int = 0
-    cache: tuple[CacheLayer, ...] = ()
-    uncased_wordpiece: bool = False
+    cache: tuple[CacheLayer, ...]
+    uncased_wordpiece: bool
     """Known only of files that Drover converted, since it refuses every other WordPiece."""
 
     def kv_bytes(self, tokens: int) -> int:
@@ -44,16 +41,11 @@ def header_of(shards: Sequence[GgufFile]) -> Header:
     own = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
     encoder = own.get("attention.causal") is False or "bert" in architecture
     tensors = {tensor.name for shard in shards for tensor in shard.tensors}
-    template = metadata.get("tokenizer.chat_template")
-    tokens = metadata.get("tokenizer.ggml.tokens")
     return Header(
         architecture=architecture,
         task=_task(_number(own, "pooling_type"), tensors, encoder),
         trained_context=_number(own, "context_length") or None,
-        chat_template=template if isinstance(template, str) and template else None,
         layers=_number(own, "block_count"),
-        vocab_size=len(tokens) if isinstance(tokens, Sized) else _number(own, "vocab_size"),
-        embedding_length=_number(own, "embedding_length"),
         cache=() if encoder else _cache(architecture, own),
         uncased_wordpiece=metadata.get("tokenizer.ggml.model") == "bert"
         and "drover.converter_version" in metadata,

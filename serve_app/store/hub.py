@@ -23,10 +23,6 @@ def pin_key(source: HubSource) -> str:
     return f"{source.repo.lower()}@{source.revision or 'main'}"
 
 
-def find_on_hub(source: HubSource, request: FetchRequest) -> ModelFiles:
-    return HubResolver(source, request).find()
-
-
 class HubResolver:
     def __init__(self, source: HubSource, request: FetchRequest) -> None:
         self.source, self.request = source, request
@@ -163,7 +159,7 @@ class HubResolver:
     def _sources(self, commit: str) -> tuple[Path, list[str]]:
         snapshot, names = self.cache.snapshot(commit), self._source_listing(commit)
         self._download(commit, preflight.metadata_files(names))
-        preflight.check_supported(snapshot)
+        preflight.spec_for(snapshot)  # Refuses an unsupported model before its weights download.
         self._download(commit, weights := preflight.weight_files(snapshot, names))
         return snapshot, weights
 

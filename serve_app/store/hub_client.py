@@ -1,7 +1,6 @@
 """Calls to the Hub through huggingface_hub, with retries and errors that name the remedy."""
 
 import errno
-import hashlib
 import os
 import re
 import time
@@ -191,10 +190,8 @@ def _is_intact(path: Path, file: _HubFile) -> bool:
 
 
 def _has_checksum(path: Path, file: _HubFile) -> bool:
-    if not re.fullmatch(r"[0-9a-f]{64}", file.etag):  # only large files carry a SHA-256
-        return True
-    with path.open("rb") as handle:
-        return hashlib.file_digest(handle, "sha256").hexdigest() == file.etag
+    # Only the ETags of large files are SHA-256 digests.
+    return not re.fullmatch(r"[0-9a-f]{64}", file.etag) or disk.sha256_of(path) == file.etag
 
 
 def _is_disk_error(error: OSError) -> bool:

@@ -79,9 +79,13 @@ class CacheEntry:
             return False
         locks.callback(os.close, descriptor)
         for _ in range(20):
-            if _try_lock(descriptor, fcntl.LOCK_SH):
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 break
-            time.sleep(0.05)  # someone is listing or removing it, which takes a moment
+            except BlockingIOError:
+                time.sleep(0.05)  # Another process is listing or removing it, which is brief.
+            except OSError:
+                break  # A mount without locks must still serve.
         return self.is_complete()
 
     def in_use(self) -> bool:
@@ -116,14 +120,6 @@ class CacheEntry:
                 yield True
 
 
-def _try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)  # a mount without locks must still serve
-    return True
-
-
 @dataclass(frozen=True)
 class ModelCache:
     root: Path
@@ -141,9 +137,8 @@ class ModelCache:
 
     def entries(self, source_key: str = "") -> list[CacheEntry]:
         """Newest first. A family is all the versions of one source."""
-        folders = [
-            f for f in disk.children(self.folder) if source_key in f.name and f.name[0] != "."
-        ]
+        visible = (f for f in disk.children(self.folder) if not f.name.startswith("."))
+        folders = [folder for folder in visible if source_key in folder.name]
         return sorted(filter(None, map(CacheEntry.read, folders)), key=lambda entry: -entry.created)
 
     def acquire(self, source_key: str, locks: ExitStack, **facts: object) -> CacheEntry | None:

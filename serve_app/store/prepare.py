@@ -1,25 +1,74 @@
 """From a model's config to verified files on this node. Everything here blocks."""
 
-from collections.abc import Callable
+import hashlib
+import os
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 
 from serve_app.config.bundle import active_bundle
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ConfigError
 from serve_app.store.bundled import find_bundled, missing_parts
-from serve_app.store.header import header_of
-from serve_app.store.hub import find_on_hub
+from serve_app.store.gguf_file import GgufFile
+from serve_app.store.header import Header, header_of
+from serve_app.store.hub import HubResolver
 from serve_app.store.local import find_local
 from serve_app.store.parts import ModelPart, parts_of
-from serve_app.store.prepared import PreparedModel
 from serve_app.store.remote import find_remote
 from serve_app.store.request import FetchRequest, ModelFiles, Pins, offline_switch
 from serve_app.store.source import HubSource, LocalSource, Source
 from serve_app.store.staging import Stager
+from serve_app.store.verify import unreadable
 
 __all__ = ["Pins", "PreparedModel", "prepare"]
+
+_SAMPLE = 2048
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    weights: Path
+    """The first shard, by its link's name."""
+    mmproj: Path | None
+    draft: Path | None
+    loras: tuple[Path, ...]
+    header: Header
+    size_bytes: int
+    draft_header: Header | None
+    staged: bool
+    """Whether every file is a copy in the staging folder."""
+    content: tuple[GgufFile, ...] = field(repr=False)
+    """The files that decide what the model computes: all but the draft."""
+    found: Mapping[ModelPart, ModelFiles] = field(repr=False)
+    """The files of each source."""
+    locks: ExitStack = field(default_factory=ExitStack, repr=False)
+
+    @cached_property
+    def content_id(self) -> str:
+        """A digest of each header and of the start, middle and end of every tensor.
+
+        It costs a seek or two for each tensor, so it is read on first use. `prepare` has already
+        done that for a model with a `kv_store`.
+        """
+        digest = hashlib.sha256()
+        for file in self.content:
+            try:
+                with file.path.open("rb") as handle:
+                    digest.update(handle.read(file.data_start))
+                    for _, offset, size in file.tensors:
+                        length, start = min(size, _SAMPLE), file.data_start + offset
+                        for at in (0, (size - length) // 2, size - length):
+                            digest.update(os.pread(handle.fileno(), length, start + at))
+            except OSError as error:
+                raise unreadable(file.path, error) from None
+        return digest.hexdigest()[:32]
+
+    def release(self) -> None:
+        """Allow the files to be evicted or pruned."""
+        self.locks.close()
 
 
 def prepare(
@@ -45,7 +94,6 @@ def prepare(
     if bundle and (missing := missing_parts(bundle, parts.all)):
         raise bundle.lacks(missing)
     stager = Stager(config.staging) if config.staging else None
-
     found: dict[ModelPart, ModelFiles] = {}
 
     with ExitStack() as locks:
@@ -80,7 +128,6 @@ def prepare(
             mmproj=projector[0].path if projector else None,
             draft=draft[0].path if draft else None,
             loras=tuple(lora[0].path for lora in loras),
-            files=tuple(sizes),
             header=header,
             size_bytes=sum(sizes.values()),
             draft_header=header_of(draft) if draft else None,
@@ -98,5 +145,5 @@ def _find(source: Source, request: FetchRequest) -> ModelFiles:
     if isinstance(source, LocalSource):
         return find_local(source, request)
     if isinstance(source, HubSource):
-        return find_on_hub(source, request)
+        return HubResolver(source, request).find()
     return find_remote(source, request)

@@ -2,19 +2,15 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from serve_app.errors import DroverError
 from serve_app.store import disk
 from serve_app.store.model_cache import CacheEntry, ModelCache, digest
+from serve_app.store.remote_client import RemoteClient
 from serve_app.store.request import FetchRequest, ModelFiles, require_network
 from serve_app.store.source import RemoteSource, is_gguf
 from serve_app.store.verify import verify_model
-
-if TYPE_CHECKING:
-    from serve_app.store.remote_client import RemoteFile
 
 # The parts of a signed URL that change each time it is issued: S3, Google, CloudFront, Azure.
 _SIGNATURE = re.compile(
@@ -56,33 +52,24 @@ def _download(
 ) -> CacheEntry:
     request.require_fetching(source)
     require_network(f"{source} is missing from {cache.folder}")
-    from serve_app.store.remote_client import RemoteClient
-
     client = RemoteClient(source)
     with cache.building(source_key, request.waiting(f"the download of {source}")) as scratch:
         if not request.refresh and (entry := cache.acquire(source_key, request.locks)):
             return entry
         files, projector = client.locate(request.role, request.with_projector)
-        facts = {"version": _version(files), "projector": projector}
+        version = digest(*((file.name, file.size, file.stamp) for file in files))
+        facts = {"version": version, "projector": projector}
         # With no stamp from the server, only a download can show whether the file has changed.
-        newest = (
-            cache.acquire(source_key, request.locks) if all(file.stamp for file in files) else None
-        )
+        stamped = all(file.stamp for file in files)
+        newest = cache.acquire(source_key, request.locks) if stamped else None
         if newest and newest.facts == facts:
             return newest
         disk.require_space(scratch, size := sum(file.size or 0 for file in files), source)
         request.report(f"downloading {source}" + (f" ({disk.human(size)})" if size else ""))
         paths = [client.download(file, scratch, request) for file in files]
-        _verify(paths[0], source, request)
+        try:
+            verify_model(paths[0], request.role)
+        except DroverError as error:
+            # The scratch folder's path would mean nothing to the user.
+            raise type(error)(f"{source}: {error.message.replace(f'{scratch}/', '')}") from None
         return cache.publish(paths, source_key, str(source), request.locks, **facts)
-
-
-def _version(files: list["RemoteFile"]) -> str:
-    return digest(*((file.name, file.size, file.stamp) for file in files))
-
-
-def _verify(path: Path, source: RemoteSource, request: FetchRequest) -> None:
-    try:
-        verify_model(path, request.role)
-    except DroverError as error:
-        raise type(error)(f"{source}: {error.message.replace(f'{path.parent}/', '')}") from None

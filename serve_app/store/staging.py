@@ -1,9 +1,9 @@
 """Copies of models on node-local disk, under a size cap."""
 
 import os
-import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -105,30 +105,22 @@ class Stager:
 
 def _find_cached(find: Find, request: FetchRequest) -> ModelFiles:
     """What the origin has ready. A stalled mount may never answer, so a thread asks it."""
-    answers: queue.Queue[ModelFiles | Exception] = queue.Queue()
-    locks, decided, adopted = ExitStack(), threading.Event(), threading.Event()
+    answer, locks = Future[ModelFiles](), ExitStack()
 
     def ask() -> None:
         try:
-            answers.put(find(replace(request, locks=locks, cached_only=True)))
+            answer.set_result(find(replace(request, locks=locks, cached_only=True)))
         except Exception as error:
-            answers.put(error)
-        decided.wait()
-        if not adopted.is_set():
-            locks.close()
+            answer.set_exception(error)
 
     threading.Thread(target=ask, name="look-at-origin", daemon=True).start()
-    try:
-        answer = answers.get(timeout=ORIGIN_TIMEOUT_S)
-        if isinstance(answer, Exception):
-            raise answer
-        request.locks.push(locks)
-        adopted.set()
-        return answer
-    except queue.Empty:
-        raise ModelError(f"its origin gave no answer in {ORIGIN_TIMEOUT_S:g} s") from None
-    finally:
-        decided.set()
+    if not wait([answer], ORIGIN_TIMEOUT_S).done:
+        answer.add_done_callback(lambda _: locks.close())
+        raise ModelError(f"its origin gave no answer in {ORIGIN_TIMEOUT_S:g} s")
+    with locks:  # They are released here only if the lookup failed.
+        found = answer.result()
+        request.locks.push(locks.pop_all())
+    return found
 
 
 def _found(entry: CacheEntry, request: FetchRequest) -> ModelFiles:

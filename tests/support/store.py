@@ -66,6 +66,11 @@ def contents(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
+def files_of(model):
+    paths = [*(file.path for file in model.content), model.draft]
+    return tuple(filter(None, paths))
+
+
 def state_of(folder):
     """Differs after any write under the folder."""
     return {p: (p.lstat().st_mtime_ns, p.lstat().st_size) for p in [folder, *folder.rglob("*")]}

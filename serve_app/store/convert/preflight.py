@@ -44,13 +44,8 @@ class _Index(JsonFields):
 
 
 def metadata_files(listing: Sequence[str]) -> list[str]:
-    """The small files of a repository that `check_supported` and `weight_files` read."""
+    """The small files of a repository that `spec_for` and `weight_files` read."""
     return sorted(name for name in listing if _METADATA.fullmatch(name))
-
-
-def check_supported(folder: Path) -> None:
-    """Raises a ModelError unless the small files describe a model that converts faithfully."""
-    spec_for(folder)
 
 
 def weight_files(folder: Path, listing: Sequence[str]) -> list[str]:
@@ -70,6 +65,7 @@ def weight_files(folder: Path, listing: Sequence[str]) -> list[str]:
 
 
 def spec_for(folder: Path) -> GgufSpec:
+    """Raises a ModelError unless the small files describe a model that converts faithfully."""
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise unsupported("it is a LoRA adapter, not a whole model")
     identity = required(_Identity, folder, "config.json")

@@ -5,9 +5,9 @@ import pytest
 
 import serve_app
 from serve_app.errors import ConfigError, DroverError
+from serve_app.jobs import retries
 from serve_app.jobs.columns import Completions, Embeddings
 from serve_app.jobs.endpoint import EndpointConfig
-from serve_app.jobs.sender import SendLimits
 from tests.support.batch_endpoint import failure
 
 
@@ -57,10 +57,11 @@ def test_every_block_has_the_same_schema(stage, kind):
     assert len({stage(kind)(block).schema for block in blocks}) == 1
 
 
-def test_an_outage_fails_the_stage_and_not_the_rows(stage, endpoint):
+def test_an_outage_fails_the_stage_and_not_the_rows(stage, endpoint, monkeypatch):
+    monkeypatch.setattr(retries, "_FIRST_CONTACT_S", 0.02)
     endpoint.fault = lambda body: failure(503, "model_unavailable")
     with pytest.raises(DroverError, match="model_unavailable"):
-        stage(Completions, limits=SendLimits(patience_s=0.02))(pa.table({"in": ["a", "b"]}))
+        stage(Completions)(pa.table({"in": ["a", "b"]}))
 
 
 def test_mistakes_are_named(stage, endpoint):

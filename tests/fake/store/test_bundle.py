@@ -19,6 +19,7 @@ from serve_app.errors import ConfigError, DroverError, EngineError, ModelError
 from tests.support.installs import isolate, pack, server_script, sha256, stub_installer
 from tests.support.store import (
     adapter_bytes,
+    files_of,
     model_bytes,
     projector_bytes,
     put,
@@ -57,7 +58,7 @@ def test_every_part_works_from_a_moved_bundle_without_its_sources(
     }
     config = site.config(vision=vision | {"gpus": 1}, plain={"source": site.plain})
     before = site.get(**vision)
-    wanted = [(file.name, file.read_bytes()) for file in before.files], before.content_id
+    wanted = [(file.name, file.read_bytes()) for file in files_of(before)], before.content_id
     mask = os.umask(0o077)
     try:
         bundle(config, site.out)
@@ -75,7 +76,10 @@ def test_every_part_works_from_a_moved_bundle_without_its_sources(
     untouched = state_of(moved)
     require_bundled(load(config))
     after = site.get(**vision)
-    assert ([(file.name, file.read_bytes()) for file in after.files], after.content_id) == wanted
+    assert (
+        [(file.name, file.read_bytes()) for file in files_of(after)],
+        after.content_id,
+    ) == wanted
     assert after.mmproj and site.get(site.plain).weights == after.draft  # stored once
     assert site.get(**vision, staging=str(tmp_path / "stage")).staged
     assert find_engine().path.is_relative_to(moved / "engines/cpu")

@@ -10,6 +10,7 @@ from serve_app.errors import ConfigError, ModelError
 from tests.support.store import (
     Pins,
     adapter_bytes,
+    files_of,
     model_bytes,
     path_from,
     projector_bytes,
@@ -42,7 +43,7 @@ def test_only_the_needed_files_are_downloaded(world, hub):
     commit = hub.publish(REPO, needed | spare)
     model = world.get(REPO)
     assert +hub.downloads == {f"{REPO}/{name}": 1 for name in needed}
-    assert [file.read_bytes() for file in model.files] == list(needed.values())
+    assert [file.read_bytes() for file in files_of(model)] == list(needed.values())
     assert model.weights.is_symlink()
     assert model.weights.match(f"{commit}/Q4_K_M/m-Q4_K_M-00001-of-00003.gguf")
     assert world.said("chose Q4_K_M/")
@@ -84,7 +85,10 @@ def test_what_happens_to_be_cached_does_not_change_the_default_quant(world, hub)
 def test_a_runpod_cache_is_found_and_a_projector_is_not_the_model(world, hub):
     folder = snapshot(world, "a", {f"sub/{FILE}": OLD, "sub/mmproj-Q8_0.gguf": projector_bytes()})
     for source in (REPO, f"{REPO}:q8_0", f"{REPO}/sub", f"{REPO}/sub/{FILE}"):
-        assert world.get(source).files == (folder / "sub" / FILE, folder / "sub/mmproj-Q8_0.gguf")
+        assert files_of(world.get(source)) == (
+            folder / "sub" / FILE,
+            folder / "sub/mmproj-Q8_0.gguf",
+        )
     assert not hub.requests
 
 
@@ -99,7 +103,7 @@ def test_the_order_of_snapshots(world, hub):
     snapshot(world, "f", shards | {first: data[:-1]}, age=1)
 
     def folders(**keys):
-        return {file.parent for file in world.get(REPO, **keys).files}
+        return {file.parent for file in files_of(world.get(REPO, **keys))}
 
     assert folders() == {oldest}
     assert folders(revision="v1") == folders(revision="c" * 40) == {tagged}

@@ -6,6 +6,7 @@ import pytest
 from serve_app.errors import ConfigError, ModelError
 from tests.support.store import (
     adapter_bytes,
+    files_of,
     model_bytes,
     projector_bytes,
     put,
@@ -23,10 +24,10 @@ def test_a_folder_under_the_home_with_spaces(world, tmp_path, monkeypatch):
     model = world.get("~/my models")
     assert model.weights == folder / "Q4_K_M/m-Q4_K_M-00001-of-00003.gguf"
     assert model.mmproj == folder / "mmproj-F16.gguf"
-    assert len(model.files) == 4
-    assert model.size_bytes == sum(file.stat().st_size for file in model.files)
+    assert len(files_of(model)) == 4
+    assert model.size_bytes == sum(file.stat().st_size for file in files_of(model))
     assert world.said("chose Q4_K_M/")
-    assert world.get("~/my models:q8_0", mmproj=False).files == (folder / "m-Q8_0.gguf",)
+    assert files_of(world.get("~/my models:q8_0", mmproj=False)) == (folder / "m-Q8_0.gguf",)
     assert world.get("~/my models/m-Q8_0.gguf").mmproj == model.mmproj
     assert state_of(tmp_path) == before
 

@@ -8,7 +8,7 @@ import pytest
 
 from serve_app.errors import ConfigError, ModelError
 from tests.support.hub import LoopbackServer
-from tests.support.store import contents, model_bytes, projector_bytes, shard_bytes
+from tests.support.store import contents, files_of, model_bytes, projector_bytes, shard_bytes
 
 OLD, NEW = model_bytes(1), model_bytes(2)
 
@@ -83,7 +83,7 @@ def test_s3(world, s3, monkeypatch):
     folder, file = "s3://bucket/my models/", "s3://bucket/my models/m-Q8_0.gguf"
 
     model = world.get(folder)
-    assert [path.read_bytes() for path in model.files] == list(needed.values())
+    assert [path.read_bytes() for path in files_of(model)] == list(needed.values())
     assert world.get(f"{folder}:q8_0").weights.read_bytes() == OLD
     first = world.get(file)
     assert first.mmproj == model.mmproj
@@ -113,7 +113,7 @@ def test_gs(world, monkeypatch):
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", gcs.url)
         gcs.files = shard_bytes("models/m")
         model = world.get("gs://bucket/models")
-        assert [path.read_bytes() for path in model.files] == list(gcs.files.values())
+        assert [path.read_bytes() for path in files_of(model)] == list(gcs.files.values())
         with pytest.raises(ModelError, match="does not exist"):
             world.get("gs://bucket/none.gguf")
 
@@ -127,9 +127,9 @@ def test_a_signed_url_is_sent_untouched_kept_secret_and_fetched_once(world, web,
         world.get(url.replace("me:", "you:"))
     web.requests.clear()
     model = world.get(url)
-    assert {file.name: file.read_bytes() for file in model.files} == web.files
+    assert {file.name: file.read_bytes() for file in files_of(model)} == web.files
     assert web.gets()[0] == path
-    assert world.get(f"{url}2").files == model.files
+    assert files_of(world.get(f"{url}2")) == files_of(model)
     assert len(web.gets()) == 3
     said = [caught.value, caught.value.__context__, world.notes, caplog.text, contents(world.home)]
     assert "SECRET" not in str(said)

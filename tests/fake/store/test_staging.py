@@ -8,7 +8,15 @@ import pytest
 from serve_app.errors import ModelError
 from serve_app.store import local, staging
 from serve_app.store.inventory import list_store
-from tests.support.store import Pins, model_bytes, path_from, projector_bytes, put, shard_bytes
+from tests.support.store import (
+    Pins,
+    files_of,
+    model_bytes,
+    path_from,
+    projector_bytes,
+    put,
+    shard_bytes,
+)
 
 SIZE = len(model_bytes())
 
@@ -34,11 +42,11 @@ def test_a_staged_model_starts_without_the_mount(world, tmp_path, disk):
         first, *others = pool.map(lambda _: world.get(mount, staging=disk["dir"]), range(4))
     assert sum(note.startswith("staging") for note in world.notes) == 1
     assert first.staged
-    assert all(other.files == first.files for other in others)
-    assert {file.name: file.read_bytes() for file in first.files} == files
+    assert all(files_of(other) == files_of(first) for other in others)
+    assert {file.name: file.read_bytes() for file in files_of(first)} == files
     assert first.content_id == world.get(mount).content_id
     shutil.rmtree(mount)
-    assert world.get(mount, staging=disk["dir"]).files == first.files
+    assert files_of(world.get(mount, staging=disk["dir"])) == files_of(first)
     with pytest.raises(ModelError, match="does not exist"):
         world.get(mount, staging=disk["dir"], refresh=True)
 

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from serve_app.errors import ModelError
 from serve_app.store.convert.preflight import (
-    check_supported,
     metadata_files,
     spec_for,
     weight_files,
@@ -140,7 +139,7 @@ REFUSALS = [
 @pytest.mark.parametrize(("model", "path", "value", "cause"), REFUSALS)
 def test_a_refusal_names_its_cause_and_the_way_out(model, path, value, cause, tmp_path):
     with pytest.raises(ModelError) as caught:
-        check_supported(changed(model(), tmp_path, {path: value}))
+        spec_for(changed(model(), tmp_path, {path: value}))
     assert caught.value.code == "unsupported_model"
     assert cause in caught.value.message
     assert "convert_hf_to_gguf.py" in caught.value.message
@@ -150,13 +149,13 @@ def test_a_dense_module_after_pooling_is_refused(tmp_path):
     checkpoint = bert()
     checkpoint.files["modules.json"].append({"type": "models.Dense", "path": "2_Dense"})
     with pytest.raises(ModelError, match="Dense"):
-        check_supported(checkpoint.save(tmp_path))
+        spec_for(checkpoint.save(tmp_path))
 
 
 def test_an_adapter_is_called_one(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(ModelError, match="LoRA adapter"):
-        check_supported(tmp_path)
+        spec_for(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +164,7 @@ def test_an_adapter_is_called_one(tmp_path):
 )
 def test_a_damaged_small_file_is_named(content, cause, tmp_path):
     with pytest.raises(ModelError, match=f"tokenizer.json .*{cause}"):
-        check_supported(changed(llama(), tmp_path, {(TOKENIZER,): content}))
+        spec_for(changed(llama(), tmp_path, {(TOKENIZER,): content}))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

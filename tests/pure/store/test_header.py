@@ -19,7 +19,6 @@ LAYER = 2 * 2 * (64 + 64)  # bytes for one token in one layer
 
 def model(tmp_path, arch="llama", own=None, tensors=None, **config):
     keys = {f"{arch}.{key}": value for key, value in {**SHAPE, **(own or {})}.items()}
-    keys |= {"tokenizer.chat_template": "{{ é }}", "tokenizer.ggml.tokens": ["a", "b", "c"]}
     path = write_gguf(tmp_path / "m.gguf", arch=arch, keys=keys, tensors=tensors)
     return prepare(ModelConfig(source=str(path), **config), quantize=None)
 
@@ -27,7 +26,6 @@ def model(tmp_path, arch="llama", own=None, tensors=None, **config):
 def test_plain_facts(tmp_path):
     header = model(tmp_path).header
     assert (header.architecture, header.trained_context, header.layers) == ("llama", 8192, 6)
-    assert (header.chat_template, header.vocab_size) == ("{{ é }}", 3)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +63,7 @@ def test_kv_bytes(tmp_path, arch, own, expected):
 
 def test_a_model_that_cannot_fit_gets_the_figures(tmp_path):
     small, sizes = model(tmp_path), {"tokens": 2**20, "prompt_cache": 2**29}
-    needed = memory_needed(small, **sizes)
+    needed = sum(memory_needed(small, **sizes).values())
     require_fit(small, **sizes, available=needed)
     figures = r"3\.6 GiB .*1,048,576 tokens 3\.0 GiB, prompt cache 512\.0 MiB.*1\.0 GiB is avail"
     with pytest.raises(ModelError, match=f"{figures}.*Lower `context`"):
@@ -82,4 +80,4 @@ def test_the_prompt_cache_must_fit_the_node_wherever_the_weights_are(tmp_path, a
 
 def test_a_draft_model_has_a_cache_of_its_own(tmp_path):
     drafted = model(tmp_path, draft=str(tmp_path / "m.gguf"))
-    assert memory_needed(drafted, 1000, 0) - memory_needed(drafted, 0, 0) == 12_000 * LAYER
+    assert memory_needed(drafted, 1000, 0)["KV cache for 1,000 tokens"] == 12_000 * LAYER

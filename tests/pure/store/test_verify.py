@@ -1,8 +1,8 @@
+import cProfile
 import os
 import random
 import struct
 import sys
-import time
 from contextlib import suppress
 
 import gguf
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from serve_app.errors import ConfigError, DroverError, ModelError
-from serve_app.store.gguf_file import BLOCKS
+from serve_app.store.gguf_file import BLOCKS, read_gguf
 from serve_app.store.header import header_of
 from serve_app.store.verify import verify_file, verify_model
 from tests.support.store import adapter_bytes, model_bytes, projector_bytes, write_gguf
@@ -62,7 +62,7 @@ def test_a_garbled_header_never_escapes_as_another_exception(tmp_path):
             assert header_of(verify_model(path, "model")).kv_bytes(16) >= 0
 
 
-def test_a_40_gb_file_with_a_large_vocabulary_takes_well_under_a_second(tmp_path):
+def test_a_40_gb_file_with_a_large_vocabulary_is_checked_without_decoding_it(tmp_path):
     writer = gguf.GGUFWriter(path := tmp_path / "big.gguf", "llama")
     writer.add_token_list([f"token{n}" for n in range(150_000)])
     for n in range(800):
@@ -73,9 +73,14 @@ def test_a_40_gb_file_with_a_large_vocabulary_takes_well_under_a_second(tmp_path
     writer.close()
     size = -(-path.stat().st_size // 32) * 32 + 40 * 10**9
     os.truncate(path, size)
-    started = time.process_time()
-    assert header_of(verify_model(path, "model")).vocab_size == 150_000
-    assert time.process_time() - started < 0.5
+    with cProfile.Profile() as profile:
+        (file,) = verify_model(path, "model")
+    assert file.metadata["tokenizer.ggml.tokens"] == range(150_000)
+    calls = [entry for entry in profile.getstats() if not isinstance(entry.code, str)]
+    assert sum(entry.callcount for entry in calls) < 50_000, "a Python call for each token"
+    with path.open("rb") as handle:
+        read_gguf(path, handle, size)
+        assert handle.tell() <= file.data_start + 2**20, "the weights were read"
     os.truncate(path, size - 1)
     with pytest.raises(ModelError, match=f"need {size:,}"):
         verify_model(path, "model")

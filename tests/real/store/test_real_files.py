@@ -54,9 +54,11 @@ def serving(engine, weights):
 def test_headers_of_the_real_models(chat_gguf, embed_gguf, rerank_gguf, world):
     chat, embed, rerank = (world.get(path).header for path in (chat_gguf, embed_gguf, rerank_gguf))
     assert (chat.task, embed.task, rerank.task) == ("generate", "embed", "rerank")
-    assert (chat.layers, chat.trained_context, chat.vocab_size) == (30, 8192, 49152)
-    assert "<|im_start|>" in chat.chat_template
-    assert (embed.trained_context, embed.chat_template, embed.kv_bytes(512)) == (512, None, 0)
+    assert (chat.layers, chat.trained_context) == (30, 8192)
+    metadata = verify_file(chat_gguf).metadata
+    assert len(metadata["tokenizer.ggml.tokens"]) == 49152
+    assert "<|im_start|>" in metadata["tokenizer.chat_template"]
+    assert (embed.trained_context, embed.kv_bytes(512)) == (512, 0)
 
 
 @pytest.mark.parametrize("kind", ["Q4_K_M", "BF16"])
@@ -90,9 +92,9 @@ def test_a_split_model_from_the_hub_loads_and_its_memory_is_foreseen(
         kv_mib = float(re.search(r"KV buffer size = +([\d.]+) MiB", log.read_text())[1])
         used = psutil.Process(process.pid).memory_info().rss
     assert model.header.kv_bytes(4096) == kv_mib * 2**20
-    assert 0.7 < memory_needed(model, 4096, 0) / used < 1.4
+    assert 0.7 < sum(memory_needed(model, 4096, 0).values()) / used < 1.4
 
-    os.truncate(model.files[2], model.files[2].stat().st_size - 100)
+    os.truncate(model.content[2].path, model.content[2].size - 100)
     monkeypatch.setenv("DROVER_OFFLINE", "1")
     with pytest.raises(ModelError, match=f"{shards[2].name} is cut off"):
         world.get("org/repo:q8_0")
