@@ -4,7 +4,6 @@ import asyncio
 import json
 import socket
 import threading
-import time
 
 from aiohttp import web
 
@@ -22,7 +21,7 @@ class BatchEndpoint:
         """Returns a response to give instead, or "drop" to cut the connection."""
         self.allowance = float("inf")
         """Requests are held once this many have been answered."""
-        self.seen, self.times, self.answered, self.headers = [], [], [], None
+        self.seen, self.answered, self.headers = [], [], None
         self.open = self.peak = 0
         self.port = 0
         self._loop = asyncio.new_event_loop()
@@ -61,7 +60,6 @@ class BatchEndpoint:
             return web.json_response({"object": "list", "data": [model]})
         body = json.loads(await request.content.read())
         self.seen.append(body)
-        self.times.append(time.monotonic())
         self.headers = request.headers
         if (fault := self.fault(body)) == "drop":
             request.transport.abort()

@@ -88,7 +88,7 @@ def test_a_request_that_alone_fails_becomes_an_error(
 def test_a_passing_failure_is_retried(batch, endpoint):
     batch.write(*prompts(20))
     endpoint.fault = lambda b: failure(502) if endpoint.prompts().count(b["prompt"]) < 3 else None
-    batch.run("--patience", "0.2")
+    batch.run()
     batch.assert_complete(20)
 
 

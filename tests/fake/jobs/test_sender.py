@@ -1,14 +1,18 @@
 """How hard a batch pushes, and what it shows meanwhile."""
 
+import asyncio
 import contextlib
 import os
 import pty
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from serve_app.cli import batch as command
-from serve_app.jobs import sender
+from serve_app.jobs import retries, sender
+from serve_app.jobs.concurrency import ConcurrencyLimiter
+from serve_app.jobs.http_client import HttpClient
 from tests.support.batch_endpoint import failure
 from tests.support.batches import prompts
 from tests.support.waiting import soon
@@ -29,6 +33,42 @@ def run_held(batch, endpoint, watch, *options):
         printed = batch.run(*options)
         watching.result()
     return printed
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """In order, each request sent, refusal, finished pause and reopening of the limiter."""
+    log = []
+    call, refuse = HttpClient.call, ConcurrencyLimiter.leave_refused
+    reopen = ConcurrencyLimiter._reopen
+
+    def record(kind, seconds=None):
+        log.append(SimpleNamespace(kind=kind, seconds=seconds, task=asyncio.current_task()))
+
+    async def recorded_call(self, request, *timeout):
+        if request.method == "POST":
+            record("sent")
+        return await call(self, request, *timeout)
+
+    async def recorded_sleep(seconds):
+        await asyncio.sleep(seconds)
+        record("paused", seconds)
+
+    def recorded_refusal(self, wait_s):
+        record("refused", wait_s)
+        refuse(self, wait_s)
+
+    def recorded_reopening(self):
+        record("reopened")
+        reopen(self)
+
+    monkeypatch.setattr(HttpClient, "call", recorded_call)
+    monkeypatch.setattr(
+        retries, "asyncio", SimpleNamespace(Lock=asyncio.Lock, sleep=recorded_sleep)
+    )
+    monkeypatch.setattr(ConcurrencyLimiter, "leave_refused", recorded_refusal)
+    monkeypatch.setattr(ConcurrencyLimiter, "_reopen", recorded_reopening)
+    return log
 
 
 def test_more_requests_are_opened_as_replicas_are_added(batch, endpoint, monkeypatch):
@@ -53,7 +93,7 @@ def test_open_requests_are_bounded_in_number_and_size(batch, endpoint, monkeypat
     assert endpoint.peak == 3
 
 
-def test_429s_shrink_the_load_to_what_fits_and_are_waited_out(batch, endpoint):
+def test_429s_shrink_the_load_to_what_fits_and_are_waited_out(batch, endpoint, events):
     refused = []
 
     def admit(body):
@@ -66,21 +106,30 @@ def test_429s_shrink_the_load_to_what_fits_and_are_waited_out(batch, endpoint):
     batch.write(*prompts(100))
     run_held(batch, endpoint, lambda: soon(lambda: len(refused) >= 5), "--patience", "0.01")
     batch.assert_complete(100)
-    sent = endpoint.prompts()
-    for first in refused:
-        assert endpoint.times[sent.index(sent[first], first + 1)] - endpoint.times[first] >= 0.3
+    refusals = [n for n, event in enumerate(events) if event.kind == "refused"]
+    assert len(refusals) == len(refused)
+    for n in refusals:
+        pause, retry, *_ = (later for later in events[n + 1 :] if later.task is events[n].task)
+        assert (pause.kind, retry.kind) == ("paused", "sent") and pause.seconds >= 0.3
     assert len(refused) < 10
 
 
 @pytest.mark.parametrize(("status", "code"), [(429, "rate_limit_exceeded"), (503, "queue_timeout")])
-def test_a_busy_endpoint_is_waited_for_with_one_request_at_a_time(batch, endpoint, status, code):
+def test_a_busy_endpoint_is_waited_for_with_one_request_at_a_time(
+    batch, endpoint, events, status, code
+):
     endpoint.fault = lambda b: (
         failure(status, code, retry_after="0.05") if len(endpoint.seen) < 14 else None
     )
     batch.write(*prompts(20))
     assert f"waiting: it said {code}" in batch.run("--patience", "0.01").err
     batch.assert_complete(20)
-    assert endpoint.times[13] - endpoint.times[8] >= 5 * 0.05
+    assert {event.seconds for event in events if event.kind == "refused"} == {0.05}
+    # The first eight go together. Each of the next six needs a reopening of its own.
+    kinds = [event.kind for event in events]
+    sent = [n for n, kind in enumerate(kinds) if kind == "sent"]
+    for count, n in enumerate(sent[8:14], 1):
+        assert kinds[:n].count("reopened") >= count
 
 
 def test_a_log_gets_plain_lines_of_progress(batch, endpoint, monkeypatch):

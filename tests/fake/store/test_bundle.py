@@ -16,16 +16,9 @@ from serve_app.config.file import from_apps, load
 from serve_app.engine.install.find import find_engine
 from serve_app.engine.install.folder import engines_folder, install_once
 from serve_app.errors import ConfigError, DroverError, EngineError, ModelError
+from tests.support.gguf_files import adapter_bytes, model_bytes, projector_bytes, shard_bytes
 from tests.support.installs import isolate, pack, server_script, sha256, stub_installer
-from tests.support.store import (
-    adapter_bytes,
-    files_of,
-    model_bytes,
-    projector_bytes,
-    put,
-    shard_bytes,
-    state_of,
-)
+from tests.support.store import files_of, put, state_of
 
 
 @pytest.fixture

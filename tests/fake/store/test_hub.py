@@ -7,17 +7,8 @@ import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
 
 from serve_app.errors import ConfigError, ModelError
-from tests.support.store import (
-    Pins,
-    adapter_bytes,
-    files_of,
-    model_bytes,
-    path_from,
-    projector_bytes,
-    put,
-    shard_bytes,
-    state_of,
-)
+from tests.support.gguf_files import adapter_bytes, model_bytes, projector_bytes, shard_bytes
+from tests.support.store import Pins, files_of, path_from, put, state_of
 
 REPO, FILE = "Org/Repo", "m-Q8_0.gguf"
 OLD, NEW = model_bytes(1), model_bytes(2)

@@ -4,7 +4,8 @@ import os
 from serve_app.store.inventory import list_store, prune_store, remove_item
 from serve_app.store.model_cache import MANIFEST
 from tests.support import checkpoints
-from tests.support.store import contents, model_bytes, put
+from tests.support.gguf_files import model_bytes
+from tests.support.store import contents, put
 
 
 def download(world, hub):

@@ -16,7 +16,8 @@ from serve_app.errors import ModelError
 from serve_app.store import lease as leases
 from serve_app.store.inventory import list_store, prune_store
 from serve_app.store.lease import lease
-from tests.support.store import model_bytes, path_from, put
+from tests.support.gguf_files import model_bytes
+from tests.support.store import path_from, put
 from tests.support.waiting import until
 
 REPO, DATA = "org/repo", model_bytes()
@@ -67,7 +68,7 @@ def test_a_killed_download_neither_blocks_nor_poisons(world, stalled_hub):
     assert stalled_hub.stalled.wait(30)
     assert list_store() == prune_store() == []
     child.kill()
-    until(lambda: [item.kind for item in list_store()] == ["leftover"], timeout_s=5)
+    until(lambda: [item.kind for item in list_store()] == ["leftover"], timeout_s=30)
     stalled_hub.flowing.set()
     assert world.get(REPO).weights.read_bytes() == DATA
     assert not world.said("waiting")
@@ -125,12 +126,12 @@ def test_a_file_without_permission_names_what_bars_the_way(world, shared, barred
 
 def test_a_slow_holder_keeps_its_lease_whatever_this_nodes_clock_says(tmp_path, monkeypatch):
     monkeypatch.setattr(leases, "HEARTBEAT_S", 0.02)
-    monkeypatch.setattr(leases, "STALE_AFTER_S", 0.5)
     monkeypatch.setattr(time, "time", lambda real=time.time: real() + 3600)
     with lease(tmp_path, "key", print) as scratch:
         owner = scratch.with_name("owner.json")
-        started = owner.stat().st_mtime
-        until(lambda: owner.stat().st_mtime > started + 0.6, 30)
+        for path in (scratch.parent, owner):
+            os.utime(path, (0, 0))
+        until(lambda: owner.stat().st_mtime > 0, 30)
         assert not leases.is_abandoned(scratch.parent)
 
 

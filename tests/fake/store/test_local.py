@@ -4,15 +4,8 @@ import socket
 import pytest
 
 from serve_app.errors import ConfigError, ModelError
-from tests.support.store import (
-    adapter_bytes,
-    files_of,
-    model_bytes,
-    projector_bytes,
-    put,
-    shard_bytes,
-    state_of,
-)
+from tests.support.gguf_files import adapter_bytes, model_bytes, projector_bytes, shard_bytes
+from tests.support.store import files_of, put, state_of
 
 
 def test_a_folder_under_the_home_with_spaces(world, tmp_path, monkeypatch):

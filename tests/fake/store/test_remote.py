@@ -7,8 +7,9 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import pytest
 
 from serve_app.errors import ConfigError, ModelError
+from tests.support.gguf_files import model_bytes, projector_bytes, shard_bytes
 from tests.support.hub import LoopbackServer
-from tests.support.store import contents, files_of, model_bytes, projector_bytes, shard_bytes
+from tests.support.store import contents, files_of, server_fixture
 
 OLD, NEW = model_bytes(1), model_bytes(2)
 
@@ -48,10 +49,7 @@ class Gcs(Web):
         return {"kind": "storage#object", "name": name, "size": size, "generation": "1"}
 
 
-@pytest.fixture
-def web():
-    with Web() as server:
-        yield server
+web = server_fixture(Web)
 
 
 @pytest.fixture

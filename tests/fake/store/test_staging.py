@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import threading
@@ -8,15 +9,9 @@ import pytest
 from serve_app.errors import ModelError
 from serve_app.store import local, staging
 from serve_app.store.inventory import list_store
-from tests.support.store import (
-    Pins,
-    files_of,
-    model_bytes,
-    path_from,
-    projector_bytes,
-    put,
-    shard_bytes,
-)
+from serve_app.store.model_cache import MANIFEST
+from tests.support.gguf_files import model_bytes, projector_bytes, shard_bytes
+from tests.support.store import Pins, files_of, path_from, put
 
 SIZE = len(model_bytes())
 
@@ -75,7 +70,13 @@ def test_a_changed_origin_is_staged_again(world, mount, disk):
 
 
 def test_the_least_recently_used_goes_first(world, mount, disk):
-    for name in "abac":
+    for used_at, name in enumerate("ab", 1):
+        (model := world.get(mount / f"{name}.gguf", staging=disk)).release()
+        manifest = model.weights.with_name(MANIFEST)
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"created": used_at}))
+        for path in (manifest, model.weights):
+            os.utime(path, (used_at, used_at))
+    for name in "ac":
         world.get(mount / f"{name}.gguf", staging=disk).release()
     assert staged(disk) == ["a", "c"]
 

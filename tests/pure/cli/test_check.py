@@ -46,8 +46,8 @@ def added(line):
     "saved",
     [
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
+        *map(CLEAN.encode, ("utf-16", "utf-16-le", "utf-16-be")),
+        *map(CLEAN.encode, ("utf-32", "utf-32-le", "utf-32-be")),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         f"---\n{CLEAN}\n\n".encode(),
@@ -58,7 +58,7 @@ def added(line):
         changed("4096", "4k").encode(),
         changed("[gpt-4o-mini]", "gpt-4o-mini").encode(),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_every_way_of_saving_reads_the_same(saved, tmp_path):
     (tmp_path / "c.yaml").write_bytes(saved)

@@ -5,7 +5,7 @@ from serve_app.config.model import ModelConfig
 from serve_app.errors import ModelError
 from serve_app.store.fit import memory_needed, require_fit
 from serve_app.store.prepare import prepare
-from tests.support.store import write_gguf
+from tests.support.gguf_files import write_gguf
 
 SHAPE = {
     "block_count": 6,

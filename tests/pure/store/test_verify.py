@@ -13,7 +13,7 @@ from serve_app.errors import ConfigError, DroverError, ModelError
 from serve_app.store.gguf_file import BLOCKS, read_gguf
 from serve_app.store.header import header_of
 from serve_app.store.verify import verify_file, verify_model
-from tests.support.store import adapter_bytes, model_bytes, projector_bytes, write_gguf
+from tests.support.gguf_files import adapter_bytes, model_bytes, projector_bytes, write_gguf
 
 KEYS = {"llama.block_count": 2, "llama.attention.head_count": [4, 4], "tokens": ["a", "bc"]}
 
