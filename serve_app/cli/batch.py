@@ -138,7 +138,7 @@ def _display(progress: "BatchProgress") -> Iterator[Callable[[], None]]:
 
 
 class _ThrottledLog:
-    """Why nothing is moving: said once, and again each minute that it lasts."""
+    """Logs why the batch is waiting: at most once a second, or once a minute for a repeat."""
 
     def __init__(self) -> None:
         self._last, self._at = "", -60.0
@@ -163,7 +163,7 @@ def _summarise(progress: "BatchProgress", out: Path) -> None:
 @contextlib.contextmanager
 def _on_signals(handler: Callable[[int, Any], Any]) -> Iterator[None]:
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it on purpose.
         numbers.append(signal.SIGHUP)
     before = {number: signal.signal(number, handler) for number in numbers}
     try:

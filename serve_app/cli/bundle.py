@@ -91,7 +91,7 @@ def _verify(file: ServeFile, bundle: Bundle) -> None:
                 damage.append(f"{path} does not match its SHA-256")
         except OSError as error:
             damage.append(f"{path} cannot be read: {error.strerror}")
-    # An engine loads whatever back ends lie beside it.
+    # Extra files matter, since llama.cpp loads any back-end library that it finds beside it.
     strays = (name for name in contents(bundle.folder) if name not in files and name not in links)
     damage += [f"{bundle.folder / name} is not part of the bundle" for name in strays]
     _refuse(list(_missing_from_bundle(file, bundle, engines=True)), damage)

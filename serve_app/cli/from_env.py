@@ -1,4 +1,4 @@
-"""What the launcher does before it serves. The cluster that it starts inherits its environment."""
+"""Prepares the launcher's config and its environment, which a cluster that it starts inherits."""
 
 import os
 from dataclasses import replace
@@ -25,7 +25,7 @@ def load_setup() -> Setup:
 
 
 def export_store_variables(file: ServeFile) -> None:
-    """The launcher fetches models too, and must put them where their replicas will look."""
+    """Export the cache variables that all models share, so the launcher fetches to their cache."""
     envs = [_env_vars(app) for app in file.apps if app["name"] in file.models]
     for name, value in envs[0].items() if envs else ():
         if name.startswith(_STORE) and all(env.get(name) == value for env in envs):
@@ -42,7 +42,7 @@ def with_address(file: ServeFile, host: str | None, port: int | None) -> ServeFi
 
 
 def require_access(file: ServeFile) -> None:
-    """The ingress's own refusal, in terms of variables. Call it after `load_setup`."""
+    """Refuse an open port with no key, naming the variables to set. Call it after `load_setup`."""
     for ingress in file.ingresses.values():
         Keyring(ingress)  # A key that is unusable has a message of its own.
         try:

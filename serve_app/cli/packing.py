@@ -1,4 +1,4 @@
-"""Writes a bundle aside, and publishes it whole by one rename."""
+"""Writes a bundle in a temporary folder, and publishes it by one rename."""
 
 import os
 import re
@@ -84,7 +84,7 @@ def _draft_folder(target: Path) -> Iterator[Path]:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(lock, timeout=0):
             try:
-                for path in disk.children(target.parent):  # What killed exports left.
+                for path in disk.children(target.parent):  # Remove killed exports' drafts.
                     if re.fullmatch(rf"\.{re.escape(target.name)}\.\w{{8}}\.partial", path.name):
                         shutil.rmtree(path, ignore_errors=True)
                 work.mkdir()
@@ -141,7 +141,7 @@ def _copy_models(
 
 
 def _seal(path: Path) -> File:
-    """Puts the file on the disk, readable by whichever user the nodes run as."""
+    """Flushes the file, makes it readable by every user, and returns its manifest entry."""
     status = path.stat()
     executable = bool(status.st_mode & 0o100)
     path.chmod(0o755 if executable else 0o644)

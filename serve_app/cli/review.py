@@ -1,4 +1,4 @@
-"""Everything that can be said of a config without starting it."""
+"""Finds a config's errors and warnings without starting it."""
 
 import difflib
 import re

@@ -1,4 +1,4 @@
-"""A config served for as long as a command needs it."""
+"""Serves a config for the duration of a command, starting Ray if no cluster is named."""
 
 import contextlib
 import os
@@ -60,7 +60,7 @@ def serving(file: ServeFile, address: str | None, *, logs: bool = False) -> Iter
             address = node.address
         deploy.connect(address, logs=logs)
         stack.callback(deploy.disconnect)
-        signals.install()  # Ray has put in its own.
+        signals.install()  # Ray has replaced the handlers with its own.
         url = stack.enter_context(launched(file, say, hurry=lambda: signals.count > 1))
         try:
             yield url
@@ -92,7 +92,7 @@ def _refuse_early(file: ServeFile) -> None:
 
 
 def _fetch_all(file: ServeFile) -> None:
-    """Replicas would do this too, but without progress bars and only after Ray has started."""
+    """Fetch every model now. Replicas would, but later and without progress bars."""
     from serve_app.cluster.deployments.engine_plan import check_fit
 
     require_bundled(file)

@@ -56,7 +56,7 @@ def status(
 
 
 def _following(first: "Status", read: Reader) -> Iterator["Status | DroverError"]:
-    """An outage is what one watches for, so it does not end the watch."""
+    """Yields a reading each second. An error is yielded too, so an outage does not end it."""
     yield first
     while True:
         time.sleep(_EVERY_S)
@@ -146,7 +146,7 @@ def _over_http(url: str, key: str | None) -> "Status":
 
 
 def _get(url: str, key: str | None) -> tuple[int, bytes]:
-    """It follows no redirect, which would take the key elsewhere."""
+    """A GET that follows no redirect, since one would send the key elsewhere."""
     parts = urlsplit(url)
     kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
     headers = {"authorization": f"Bearer {key}".encode()} if key else {}

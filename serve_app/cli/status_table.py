@@ -113,7 +113,7 @@ def _cluster(status: Status) -> Text:
 
 
 def _aligned(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> Text:
-    """Rich's own table would cut names short to fit, in a pipe too."""
+    """Pads cells into columns. Rich's Table would truncate long names, even in a pipe."""
     if not rows:
         return Text()
     cells = [[_plain(cell) for cell in row] for row in (heads, *rows)]

@@ -23,7 +23,7 @@ VARIABLE = "DROVER_BUNDLE"
 
 
 class BundleError(DroverError):
-    """Not a ConfigError: a mount may yet appear, so replicas keep trying."""
+    """A bundle is missing or damaged. Replicas retry, since its mount may yet appear."""
 
     status = 503
     code = "model_unavailable"
@@ -46,7 +46,7 @@ class File(BaseModel):
 
 class BundledModel(BaseModel):
     source: str
-    """For people: where it came from, without credentials."""
+    """Where it came from, for display. It holds no credentials."""
     commit: str | None = None
     shards: list[Name]
     projector: list[Name] = []

@@ -69,7 +69,7 @@ def read_document(path: Path) -> Document:
 
 
 def _serve_config_in(manifests: list[yaml.Node], path: Path) -> str | None:
-    """A RayService's config, moved down so that its lines have the file's numbers."""
+    """The config inside a RayService, padded with blank lines to keep the file's line numbers."""
     found = None
     for manifest in manifests:
         fields = _children(manifest)
@@ -79,7 +79,7 @@ def _serve_config_in(manifests: list[yaml.Node], path: Path) -> str | None:
         where = f"{path}:{manifest.start_mark.line + 1}"
         if found is not None:
             raise ConfigError(f"{where}: this is a second RayService; give each its own file")
-        # YAML joins the lines under `>`.
+        # The folded style, `>`, would join the config's lines.
         if not (isinstance(config, yaml.ScalarNode) and config.value and config.style != ">"):
             raise ConfigError(
                 f"{where}: this RayService needs its Serve config as text, under `spec` and "

@@ -147,7 +147,7 @@ def _read_args(
     except ValidationError as error:
         for path, text in problems(model, error):
             yield ("args", *path), text
-    # Serve parses the file for itself, so these can only be refused, not put right.
+    # Serve parses the file for itself, so a misread number can be refused but not corrected.
     for path, typed in integers:
         if re.match(r"[-+]?0.|.*:", typed):
             advice = "put text in quotes, and write a number with no leading zero or colon"

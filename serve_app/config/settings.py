@@ -57,7 +57,7 @@ def problems(model: type[BaseModel], error: ValidationError) -> list[tuple[KeyPa
 
 
 def _keys_in(model: type[BaseModel], location: KeyPath) -> KeyPath:
-    """After a key that takes one of several types, pydantic names the type that it tried."""
+    """An error's location without the type names that pydantic inserts after a union field."""
     keys: KeyPath = ()
     parts = iter(location)
     for part in parts:

@@ -1,4 +1,4 @@
-"""YAML's errors, in terms of what was typed."""
+"""Turns YAML syntax errors into advice about the line at fault."""
 
 import re
 

@@ -54,7 +54,7 @@ def _listed(value: object) -> object:
 
 
 def name_fault(name: str) -> str | None:
-    """What a paste left in this name, so that no client would send the same."""
+    """Advice if the name has a pasted character that no client would type, or else None."""
     stray = next((c for c in name if not c.isprintable() or c in "“”"), None)
     return stray and f"remove the invisible character or curly quote U+{ord(stray):04X}"
 

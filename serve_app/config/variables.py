@@ -12,7 +12,7 @@ _QUOTED = re.compile(r'"([^"]*)"' r"|'([^']*)'")
 
 
 class Variables:
-    """One that is empty counts as unset."""
+    """Typed access to environment variables. An empty one counts as unset."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ

@@ -1,4 +1,4 @@
-"""One input run into one output, from wherever an earlier run stopped."""
+"""Runs an input file's requests into an output file, resuming where an earlier run stopped."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,7 @@ class Batch:
     async def _requests(self) -> AsyncIterator[tuple[BatchItem, BatchRequest]]:
         for count, item in enumerate(self._index.pending()):
             if count % 256 == 255:
-                await asyncio.sleep(0)  # Replies and signals must not wait for a long skip.
+                await asyncio.sleep(0)  # Handle replies and signals while skipping done items.
             if item is None:
                 continue
             if isinstance(item.request, BatchRequest):
@@ -66,7 +66,7 @@ class Batch:
 def open_batch(
     source: Path, out: Path, model: str | None = None, *, retry_failed: bool = False
 ) -> Iterator[Batch]:
-    """Checks the input against the output, and holds the output. Needs no endpoint yet."""
+    """Locks the output and checks the input against it. No endpoint is needed yet."""
     with open_input(source) as entries:
         if os.path.exists(out) and source.samefile(out):  # noqa: PTH110 - never raises
             raise ConfigError(f"{out} is the input; choose another --out")

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _GROUP = 16
 """Texts in one embedding request. Embedding one is quicker than relaying a request."""
 Cell = tuple[Any, str | None]
-"""A row's value, and why it has none."""
+"""A row's value and its error message, one of which is None."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 _ASSUMED_SLOTS = 64
-"""For a list that does not say. Too many cost a 429, and too few would leave slots idle."""
+"""Used when /v1/models gives no slot count. Too many cost a 429, and too few waste slots."""
 
 
 def target_concurrency(names: Iterable[str], models: Mapping[str, Mapping[str, Any]]) -> int:
@@ -31,9 +31,9 @@ def _model_concurrency(entry: Mapping[str, Any]) -> int:
 
 
 class ConcurrencyLimiter:
-    """Lets requests onto the wire. After a 429, only as many as the endpoint has accepted.
+    """Limits open requests. After a 429, the limit is the number that the endpoint accepted.
 
-    Halving would leave slots idle: the refusal already says how many fit. The window then grows
+    Halving would leave slots idle: the refusal already says how many fit. The limit then grows
     by one with each reply, once the time that the endpoint asked for has passed.
     """
 

@@ -1,4 +1,4 @@
-"""Where the service is, and the key to it."""
+"""Finds the URL and the API key of a running deployment."""
 
 import os
 import sys
@@ -20,7 +20,7 @@ class EndpointConfig:
 
 
 def locate(url: str | None = None, address: str | None = None) -> str:
-    """What was asked for, else what the environment says, else this machine's default."""
+    """The base URL, from the arguments, DROVER_URL, the Ray cluster or else DEFAULT_URL."""
     if url and address:
         raise ConfigError("give the endpoint's URL or a Ray address, not both")
     if not address and (url := url or variable("DROVER_URL")):

@@ -1,4 +1,4 @@
-"""A batch's input cut into entries, one at a time, however the file was saved."""
+"""Streams the entries of a batch's input: JSON Lines, a JSON array or indented objects."""
 
 import codecs
 import contextlib
@@ -38,7 +38,7 @@ codecs.register_error("drover-mark", lambda error: (UNDECODED, getattr(error, "e
 
 class InputEntry(NamedTuple):
     line: int
-    """Where it begins."""
+    """The number of the line on which it begins."""
     text: str | None
     """None when it is longer than MAX_ENTRY."""
 
@@ -109,7 +109,7 @@ def _lines(file: IO[str]) -> Iterator[InputEntry]:
 
 
 class _Scanner:
-    """The brackets and commas outside strings. It keeps only the text not yet cut off."""
+    """Yields the brackets and commas outside strings, and buffers text until `cut` takes it."""
 
     def __init__(self, file: IO[str], path: Path) -> None:
         self._file, self._path = file, path
@@ -144,7 +144,7 @@ class _Scanner:
         return bool(more)
 
     def cut(self, drop: int = 0, keep: int = 0) -> Iterator[InputEntry]:
-        """The text so far, without its last mark if that is dropped or kept for the next cut."""
+        """Yield the text so far. Its last bracket or comma may be dropped, or kept for later."""
         end = self._at - keep
         line = self._first_line()
         text = self._text[self._start : end - drop].strip(_PADDING)

@@ -15,7 +15,7 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 
 
 class HttpClient:
-    """Create it inside the event loop."""
+    """An aiohttp session for one endpoint. Create it inside the event loop."""
 
     def __init__(self, endpoint: EndpointConfig, timeout_s: float) -> None:
         self.url = endpoint.url

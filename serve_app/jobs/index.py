@@ -67,7 +67,7 @@ class BatchIndex:
         return item
 
     def resume(self, journal: Journal, *, retry_failed: bool) -> None:
-        """Ticks off what the output holds. It is changed only once all of it proves to be ours."""
+        """Marks the items that have a result. An output of some other input is left unchanged."""
         dropped, related, unknown_line = False, False, None
         with _database_errors():
             for line, result, _ in journal.read():
@@ -109,7 +109,7 @@ class BatchIndex:
         )
 
     def pending(self) -> Iterator[BatchItem | None]:
-        """Reads the input again. A None for each entry that is done lets the caller breathe."""
+        """Rereads the input. A done entry gives None, so the caller can yield to the event loop."""
         entries = iter(self._source)
         with _database_errors():
             rows = self._db.execute("SELECT number, key, first_use, done FROM items ORDER BY 1")
@@ -126,6 +126,7 @@ class BatchIndex:
                 yield item
 
     def is_rare(self, target: Target) -> bool:
+        """Whether so few requests use this route and model that it is likely a typo in them."""
         query = "SELECT uses FROM targets WHERE route = ? AND model = ?"
         (uses,) = self._db.execute(query, target).fetchone()
         return bool(uses < min(MANY, self._requests))

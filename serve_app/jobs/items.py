@@ -1,4 +1,4 @@
-"""What an entry of the input asks for, or what is wrong with it."""
+"""Parses an entry of the input into a request, or into the error that it will be reported as."""
 
 import hashlib
 from dataclasses import dataclass

@@ -84,7 +84,7 @@ class Journal:
         )
 
     def repair_tail(self) -> None:
-        """After `read`: leaves whole lines only."""
+        """Drop or finish a last line that a killed run left incomplete. Call `read` first."""
         with self._failing("write"):
             if os.fstat(self._fd).st_size > self._end:
                 os.ftruncate(self._fd, self._end)
@@ -123,7 +123,7 @@ class Journal:
         self._end += len(line)
 
     def sync(self) -> None:
-        """Makes the lines outlive the machine, and checks that they are where the user expects."""
+        """Flushes the lines to the disk, and checks that the file is still at its path."""
         with self._failing("write"):
             os.fsync(self._fd)
             if not _is_at(self._fd, self._real):

@@ -1,4 +1,4 @@
-"""How far a batch has come, in numbers and in words."""
+"""Counts a batch's results and tokens, and formats its progress and summary."""
 
 import time
 from collections import deque
@@ -18,7 +18,7 @@ class BatchProgress:
     total: int
     succeeded: int = 0
     failed: int = 0
-    """Both count what earlier runs wrote too."""
+    """`succeeded` and `failed` include the results of earlier runs."""
     tokens_read: int = 0
     tokens_made: int = 0
     examples: list[str] = field(default_factory=list)
@@ -49,7 +49,7 @@ class BatchProgress:
             self.tokens_made += made
 
     def status_line(self) -> str:
-        """Its rates are recent ones, since they change as replicas come and go."""
+        """One line of progress. It uses recent rates, which change as replicas come and go."""
         now = time.monotonic()
         self._samples.append((now, self.done, self.tokens_read, self.tokens_made))
         while len(self._samples) > 2 and self._samples[1][0] < now - _RECENT_S:

@@ -1,4 +1,4 @@
-"""A request, its reply, and whose fault a failure is."""
+"""A batch's requests and replies, and the classification of failures."""
 
 import enum
 import math
@@ -44,7 +44,7 @@ class BatchRequest:
 class Outcome(enum.Enum):
     DONE = enum.auto()
     INVALID = enum.auto()
-    """The request itself was judged and found wrong."""
+    """The server rejected this request's content, so a retry cannot help."""
     BUSY = enum.auto()
     REFUSED = enum.auto()
     """Its model or route is unknown or not allowed, whatever else the request says."""
@@ -69,7 +69,7 @@ class BatchReply:
 
     @property
     def tokens(self) -> tuple[int, int]:
-        """Read and generated."""
+        """The counts of prompt tokens and of generated tokens."""
         usage = self.body.get("usage")
         if not isinstance(usage, dict):
             return 0, 0

@@ -11,8 +11,8 @@ from serve_app.jobs.items import BatchItem
 from serve_app.jobs.requests import BatchReply, Outcome
 
 VERSION = 1
-# Each line's `id` holds the format's version and its request's digest, so the output is the
-# only state there is: nothing beside it can fall out of step or be left behind in a move.
+# Each line's `id` holds the format's version and its request's digest, so resuming needs
+# no state file beside the output.
 _ID = re.compile(r"batch_req_drover(\d{1,9})_(.*)")
 _KEY = re.compile(r"[0-9a-f]{32}")
 _START = b'{"id":"batch_req_drover%d_' % VERSION
@@ -69,7 +69,7 @@ def read_result(line: bytes) -> ResultLine | None:
 
 
 def is_torn(tail: bytes, *, first: bool) -> bool:
-    """Whether the end of a file could be one of these lines, cut short, and nothing more."""
+    """Whether the end of a file is a result line that a crash cut short."""
     # After a power cut, blocks that were never written read as zeros.
     written, _, rest = tail.partition(b"\0")
     if tail.endswith((b"\n", b"\r")) or tail.count(_START) > 1 or (first and not written):

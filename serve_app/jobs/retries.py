@@ -13,7 +13,7 @@ from serve_app.jobs.requests import BatchReply, BatchRequest, Outcome, Target
 
 ATTEMPTS = 4
 MOST_IN_A_ROW = 20
-"""So many requests given up on, with no success between them, are not a coincidence."""
+"""The run stops once more requests than this fail for good with no success between them."""
 _FIRST_CONTACT_S = 5
 _FINAL = (Outcome.DONE, Outcome.INVALID)
 
@@ -26,7 +26,6 @@ class Retries:
         note: Callable[[str], None],
         is_rare: Callable[[Target], bool],
     ) -> None:
-        """`is_stray` says that so few requests have a target that it is likely their own typo."""
         self.limiter = ConcurrencyLimiter()
         self._client = client
         self._patience_s = patience_s
@@ -40,7 +39,7 @@ class Retries:
         self._in_a_row = 0
 
     async def send(self, request: BatchRequest) -> BatchReply:
-        """A reply to record. Raises DroverError when the run must stop."""
+        """Retries until there is a reply to record. Raises DroverError when the run must stop."""
         attempts, reply = 1, await self._attempt(request)
         while reply.outcome not in _FINAL:
             if not await self._target_works(request, reply):
@@ -56,7 +55,7 @@ class Retries:
         return reply
 
     async def _attempt(self, request: BatchRequest) -> BatchReply:
-        """Waits for as long as the endpoint is busy: yielding to others is a batch's place."""
+        """Sends the request, and again for as long as the endpoint says that it is busy."""
         while True:
             await self.limiter.enter()
             reply = await self._client.call(request)
@@ -76,7 +75,7 @@ class Retries:
         return reply
 
     async def _starved(self, request: BatchRequest, reply: BatchReply) -> bool:
-        """Whether it waited in vain at a model that does have replicas."""
+        """Whether it timed out in the queue of a model that has replicas, and so is only busy."""
         if reply.code != "queue_timeout":
             return False
         models = await self._client.models() or {}
@@ -84,7 +83,7 @@ class Retries:
         return any(entry.get("replicas") for entry in entries)
 
     async def _target_works(self, request: BatchRequest, failure: BatchReply) -> bool:
-        """Waits until a trivial request to the same model is answered. False for a stray one."""
+        """Waits until a probe of the same model succeeds. False if the name is likely a typo."""
         target, failed_at, pause_s = request.target, time.monotonic(), 0.05
         async with self._probing:
             since = time.monotonic()
@@ -106,7 +105,7 @@ class Retries:
         return failure.outcome is Outcome.REFUSED and target not in self._answered
 
     def _deadline(self, target: Target, failure: BatchReply, since: float) -> float:
-        """What worked earlier may come back. What never did is likely a mistake, so say so soon."""
+        """When to stop probing: soon if nothing ever answered, since that suggests a mistake."""
         brief_s = min(self._patience_s, _FIRST_CONTACT_S)
         if self._is_unknown(target, failure):
             # Not at once: the ingress hears of a new model a moment after it is deployed.

@@ -15,7 +15,7 @@ from serve_app.jobs.retries import Retries
 
 T = TypeVar("T")
 MAX_BYTES = 64 * 2**20
-"""Of open requests' bodies. The ingress holds them too, in room that it shares with live calls."""
+"""The cap on open requests' bodies. The ingress buffers them alongside interactive requests."""
 _POLL_S = 1
 
 
@@ -30,7 +30,7 @@ class SendLimits:
 
 
 class Sender:
-    """Create it inside the event loop, and call `send` once."""
+    """Sends one stream of requests. Create it inside the event loop."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Sender:
     async def _watch_replicas(self) -> None:
         while True:
             await asyncio.sleep(_POLL_S)
-            # More replicas are no news while something else sets the pace.
+            # Look for new replicas only if the replica count is what limits concurrency.
             if self._ceiling < self._most and self._retries.limiter.limit >= self._ceiling:
                 self._models = await self._client.models() or self._models
                 self._resize()

@@ -1,4 +1,4 @@
-"""Models in a bundle, found by the words of the config that it was exported from."""
+"""Finds models in a bundle, by the sources written in the config that it was exported from."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ from serve_app.store.source import HubSource, RemoteSource
 
 
 def bundle_key(part: ModelPart) -> str:
-    """Part of the bundle's format. It depends on no machine, and holds no credentials."""
+    """A stored key of the manifest. It is the same on every machine, and holds no credentials."""
     source = part.source
     if isinstance(source, HubSource):
         where = f"{source.repo.lower()}/{source.path}:{(source.tag or '').upper()}"
@@ -24,7 +24,7 @@ def bundle_key(part: ModelPart) -> str:
 
 
 def missing_parts(bundle: Bundle, parts: Iterable[ModelPart]) -> list[str]:
-    """In words, the parts that the bundle was not exported with."""
+    """A description of each part that the bundle does not contain."""
     return [_described(part) for part in parts if bundle_key(part) not in bundle.manifest.models]
 
 

@@ -77,7 +77,8 @@ def choose(names: Iterable[str], tag: str | None, role: Role, where: object) -> 
 def projector_for(weights: str, names: Sequence[str], *, one_model: bool) -> str | None:
     """The projector beside the weights, or in the nearest folder above them.
 
-    A repository holds one model. A folder may hold many, and there the names must agree.
+    `one_model` is true for a repository. A folder may hold many models, so there the projector's
+    name must match the weights'.
     """
     others = set(names) - set(shards(weights))
     found = [n for n in candidates(others, "projector") if weights.startswith(_folder(n))]

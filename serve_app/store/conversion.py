@@ -1,4 +1,4 @@
-"""Safetensors models converted once, and kept apart from their sources."""
+"""Converts a safetensors model to GGUF once, and caches the result in DROVER_HOME."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -68,7 +68,7 @@ class Conversions:
     def obtain(
         self, version: str, sources: Callable[[], tuple[Path, list[str]]], **facts: object
     ) -> ModelFiles:
-        """The conversion of this version. `sources` readies a folder and names its weights."""
+        """Find or make a conversion. `sources` fetches the checkpoint and lists its weights."""
         if found := self.current(version):
             return found
         self._request.require_fetching(self._origin)
@@ -91,7 +91,7 @@ class Conversions:
         request, name = self._request, Path(self._origin).name
         target = scratch / f"{name}-{self._kind}.gguf"
         plain = target if self._kind in UNQUANTISED else scratch / "unquantised.gguf"
-        # Half is the least that it can take: 32-bit weights written as 16.
+        # A lower bound: writing 32-bit weights as 16-bit halves their size.
         size = sum((folder / weights).stat().st_size for weights in names) // 2
         disk.require_space(scratch, size, f"converting {self._origin}")
         request.report(f"converting {self._origin} to {self._kind}")

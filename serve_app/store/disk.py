@@ -35,7 +35,7 @@ def children(folder: Path) -> list[Path]:
 
 
 def files_under(folder: Path, depth: int = 6) -> list[str]:
-    """Relative names, broken links included, hidden folders not."""
+    """The relative path of each file, including broken links but skipping hidden folders."""
     names = []
     with os.scandir(folder) as found:
         for item in found:
@@ -48,7 +48,7 @@ def files_under(folder: Path, depth: int = 6) -> list[str]:
 
 
 def make_folder(root: Path, folder: Path) -> Path:
-    """Each new folder under the root is as open as its parent, whatever this user's umask."""
+    """Create a folder under the root. Each new level gets its parent's mode, despite the umask."""
     root.mkdir(parents=True, exist_ok=True)
     for part in folder.relative_to(root).parts:
         root /= part
@@ -64,7 +64,7 @@ def new_folder(folder: Path) -> None:
 
 
 def seal(file: Path, mask: int = 0o644) -> None:
-    """Ready a file for publishing: on the disk, and as open as its folder."""
+    """Flush a file to the disk, and give it its folder's permissions."""
     with file.open("rb") as handle:
         os.fsync(handle.fileno())
     with suppress(OSError):
@@ -97,7 +97,7 @@ def read_record(path: Path) -> dict[str, Any] | None:
 
 
 def discard(folder: Path) -> None:
-    """Remove a folder so that nobody sees it half gone."""
+    """Rename a folder and then delete it, so that no reader sees it half deleted."""
     shutil.rmtree(set_aside(folder), ignore_errors=True)
 
 
@@ -113,7 +113,7 @@ def require_space(folder: Path, size: int, what: object) -> None:
 
 @contextmanager
 def writing(root: Path, setting: str) -> Iterator[None]:
-    """Explain a failure to write under a root that this setting can move."""
+    """Turn an OSError into a ModelError that names the setting that chooses `root`."""
     try:
         yield
     except OSError as error:

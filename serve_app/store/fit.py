@@ -22,7 +22,7 @@ def require_fit(model: PreparedModel, *, tokens: int, prompt_cache: int, availab
 
 
 def require_cache_fit(*, prompt_cache: int, available: int) -> None:
-    """For a model whose weights are on GPUs or other nodes. Its prompt cache is always here."""
+    """Check only the prompt cache, for a model whose weights are on GPUs or other nodes."""
     if prompt_cache + _ENGINE > available:
         raise ModelError(
             f"the prompt cache and the engine need about {human(prompt_cache + _ENGINE)}, and "

@@ -102,7 +102,7 @@ class _Cursor:
         if not name or rank > 4:
             raise Malformed("its tensor table is garbled")
         *shape, kind, offset = self.unpack(f"{rank}QIQ")
-        # A type newer than this table is the engine's to judge: ask only that its data begins.
+        # The size of a type missing from BLOCKS is unknown, so require only its first byte.
         elements, size = BLOCKS.get(kind, (math.prod(shape) or 1, 1))
         return TensorInfo(name, offset, math.prod(shape) // elements * size)
 

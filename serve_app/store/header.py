@@ -27,7 +27,7 @@ class Header:
     layers: int
     cache: tuple[CacheLayer, ...]
     uncased_wordpiece: bool
-    """Known only of files that Drover converted, since it refuses every other WordPiece."""
+    """True only for BERT files that Drover converted, whose tokenizers are always uncased."""
 
     def kv_bytes(self, tokens: int) -> int:
         """The size of an f16 KV cache. For a sliding window or recurrent state, a lower bound."""

@@ -1,4 +1,4 @@
-"""A Hub repository: which commit, and from the cache whenever it can be."""
+"""Resolves a Hub source to a commit and its files, from the cache whenever possible."""
 
 import re
 from contextlib import suppress
@@ -31,7 +31,7 @@ class HubResolver:
         self.may_convert = request.role == "model" and not source.path
         self.conversions = Conversions(source.repo, source.tag, request)
         self.listings: dict[str, list[str]] = {}
-        self.cache_problem: str | None = None  # why the likeliest snapshot would not do
+        self.cache_problem: str | None = None  # why the best cached snapshot was unusable
 
     def find(self) -> ModelFiles:
         try:
@@ -69,7 +69,10 @@ class HubResolver:
         return commit, None
 
     def _still_serves(self, commit: str) -> bool:
-        """Only `pull` moves a branch. But main's old commit may be gone, or predate the file."""
+        """Whether to stay at a branch's cached commit, which normally only `drover pull` moves.
+
+        False if main's cached commit has left the Hub or lacks the file.
+        """
         try:
             remembered = self.cache.listing(commit) if offline_switch() else None
             self._check(remembered or self._ask(commit)[1])
@@ -167,8 +170,8 @@ class HubResolver:
         present = self.cache.snapshots(commit).get(self.cache.snapshot(commit), [])
         if self._known_listing(commit) or not any(n.endswith(".safetensors") for n in present):
             return self._listing(commit)
-        # Libraries fetch only what they need, and the rest may say how to pool or to chat.
-        # Only a download of the whole repository brings these files too.
+        # Another library's partial download may lack the pooling or chat template files.
+        # A README or .gitattributes shows that the whole repository was downloaded.
         if {".gitattributes", "README.md"}.isdisjoint(present):
             with suppress(ModelError):
                 return self._listing(commit)
@@ -220,7 +223,7 @@ class HubResolver:
         return found
 
     def _record(self, commit: str) -> None:
-        """Keep what the Hub said, so that the next start need not ask."""
+        """Cache the file list and the revision's commit, so that the next start need not ask."""
         if names := self.listings.get(commit):
             self.cache.remember(commit, self.revision, names)
         if (known := self.cache.ref(self.revision)) == commit or is_commit(self.revision):
@@ -233,7 +236,7 @@ class HubResolver:
                 self.cache.set_ref(self.revision, commit)
 
     def _download(self, commit: str, names: list[str], *, check: bool = False) -> None:
-        """With `check`, files that are here are compared with the Hub's and mended."""
+        """With `check`, cached files that differ from the Hub's are downloaded again too."""
         snapshot = self.cache.snapshot(commit)
         missing = [name for name in names if not (snapshot / name).exists()]
         if wanted := names if check or self.request.refresh else missing:

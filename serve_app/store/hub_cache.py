@@ -15,7 +15,7 @@ OWN_FOLDER = "drover"
 
 
 def cache_root() -> Path:
-    """By huggingface_hub's rules, but at call time."""
+    """The folder that huggingface_hub would use. It reads the environment only on import."""
     get = os.environ.get
     home = get("HF_HOME") or f"{get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     root = get("HF_HUB_CACHE") or get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
@@ -69,10 +69,11 @@ class RepoCache:
         return self._listed(commit, "files")
 
     def fetched_as(self, commit: str) -> list[str] | None:
+        """The revisions that Drover has resolved to this commit."""
         return self._listed(commit, "revisions")
 
     def remember(self, commit: str, revision: str, names: list[str]) -> None:
-        """Best effort, like `set_ref`: a cache that cannot be written can still be served from."""
+        """Store a commit's file list. Errors are ignored, since a read-only cache still serves."""
         revisions = sorted({revision, *(self.fetched_as(commit) or ())})
         if (self.fetched_as(commit), self.listing(commit)) != (revisions, names):
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""What Drover stores, and its removal. Files in the Hugging Face cache are never Drover's."""
+"""Lists and prunes what Drover stores. Models in the Hugging Face cache are left alone."""
 
 import os
 import time
@@ -52,7 +52,7 @@ def prune_store(
     unused_for_s: float = 0,
     dry_run: bool = False,
 ) -> list[StoredItem]:
-    """Remove leftovers, and models not in use and unused for so long. Returns what went."""
+    """Remove leftovers, and models idle for `unused_for_s`. Returns the removed items."""
     cutoff = time.time() - unused_for_s
     items = [
         item

@@ -43,7 +43,7 @@ def lease(work: Path, key: str, waiting: Callable[[str], None]) -> Iterator[Path
     finally:
         done.set()
         with suppress(OSError):
-            # After a long pause the name may be a successor's.
+            # If this process was paused for long, another worker may own the folder now.
             if (disk.read_record(folder / _OWNER) or {}).get("id") in (None, scratch.name):
                 disk.discard(folder)
 
@@ -103,7 +103,7 @@ def _now(folder: Path) -> float:
 
 
 def _pid_namespace() -> str:
-    """Names the space in which a process id has meaning: this boot and this container."""
+    """Identifies this boot and container. Process ids are comparable only within one."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"

@@ -1,4 +1,4 @@
-"""A folder of whole models: each appears by one rename, and stays while a process uses it."""
+"""A cache of models. Each is published by one rename, and is locked while a process uses it."""
 
 import fcntl
 import hashlib
@@ -28,12 +28,12 @@ def digest(*parts: object) -> str:
 class CacheEntry:
     folder: Path
     source: str
-    """For people: where it came from, without credentials."""
+    """Where it came from, for display. It holds no credentials."""
     created: float
     sizes: dict[str, int]
     """By file name, the model's first shard first."""
     facts: dict[str, Any]
-    """What its maker needs to know it again."""
+    """What lookups match on, such as the source's version."""
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -60,7 +60,7 @@ class CacheEntry:
             return False
 
     def last_used(self) -> float:
-        """As far as the file system knows: a hit on shared storage writes nothing."""
+        """An estimate from file times, since a cache hit on shared storage writes nothing."""
         times = [self.created]
         with suppress(OSError):
             times.append((self.folder / MANIFEST).stat().st_mtime)
@@ -68,7 +68,7 @@ class CacheEntry:
         return max(times)
 
     def lock(self, locks: ExitStack) -> bool:
-        """Mark it as in use until `holds` closes or the process dies. False if it has gone.
+        """Mark it as in use until `locks` closes or the process dies. False if it has gone.
 
         The mark is a shared flock on a read-only descriptor: it writes nothing and keeps no other
         reader waiting.
@@ -114,7 +114,7 @@ class CacheEntry:
         with manifest.open("r+b" if os.access(manifest, os.W_OK) else "rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError:  # held, or a mount without locks, where nobody can tell
+            except OSError:  # It is in use, or the mount has no locks to tell by.
                 yield False
             else:
                 yield True
@@ -125,7 +125,7 @@ class ModelCache:
     root: Path
     folder: Path
     setting: str
-    """The variable or key that moves it."""
+    """The variable or config key that sets `root`, for error messages."""
 
     @classmethod
     def in_drover_home(cls, name: str) -> Self:
@@ -136,13 +136,13 @@ class ModelCache:
         return self.folder / ".work"
 
     def entries(self, source_key: str = "") -> list[CacheEntry]:
-        """Newest first. A family is all the versions of one source."""
+        """Newest first. All the versions of one source share a `source_key`."""
         visible = (f for f in disk.children(self.folder) if not f.name.startswith("."))
         folders = [folder for folder in visible if source_key in folder.name]
         return sorted(filter(None, map(CacheEntry.read, folders)), key=lambda entry: -entry.created)
 
     def acquire(self, source_key: str, locks: ExitStack, **facts: object) -> CacheEntry | None:
-        """Hold the newest whole entry that has these facts."""
+        """Lock and return the newest complete entry that has these facts."""
         for entry in self.entries(source_key):
             fits = all(entry.facts.get(key) == value for key, value in facts.items())
             if fits and entry.is_complete() and entry.lock(locks):
@@ -161,7 +161,7 @@ class ModelCache:
     def publish(
         self, files: Sequence[Path], source_key: str, source: str, locks: ExitStack, **facts: object
     ) -> CacheEntry:
-        """Move the scratch folder that holds these files onto the shelf, already in use."""
+        """Move the scratch folder that holds these files into the cache, already locked."""
         scratch, sizes = files[0].parent, {file.name: file.stat().st_size for file in files}
         for file in files:
             disk.seal(file)

@@ -1,4 +1,4 @@
-"""The sources that a model's config names, and the part that each plays."""
+"""The sources in a model's config: its weights, projector, draft model and adapters."""
 
 from dataclasses import dataclass, replace
 

@@ -31,7 +31,7 @@ _SAMPLE = 2048
 @dataclass(frozen=True)
 class PreparedModel:
     weights: Path
-    """The first shard, by its link's name."""
+    """The first shard. Symlinks are not resolved: llama.cpp finds the other shards by name."""
     mmproj: Path | None
     draft: Path | None
     loras: tuple[Path, ...]

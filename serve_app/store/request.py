@@ -1,4 +1,4 @@
-"""What every kind of source is asked, and what it answers."""
+"""The input and the result of a fetch, shared by local, Hub, remote and bundled sources."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from serve_app.store.choice import Role
 from serve_app.store.verify import Shards, verify_model
 
 UpdateProgress = Callable[[int, int | None], None]
-"""Takes how much is done, and of how much."""
+"""Called with the amount done and the total."""
 
 
 class Pins(Protocol):
@@ -49,7 +49,7 @@ class FetchRequest:
     progress: bool
     report: Callable[[str], None]
     locks: ExitStack
-    """Keeps stored files from being removed."""
+    """File locks that keep cached models from being removed until the stack closes."""
     cached_only: bool = False
     """Find what is ready, but download and convert nothing."""
 
@@ -82,7 +82,7 @@ class FetchRequest:
 
 
 def bar_class(visible: bool) -> Any:
-    """huggingface_hub's own kind of bar, so that all look alike, but shown on our say-so."""
+    """huggingface_hub's tqdm class, so that all bars look alike. Only `visible` hides it."""
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):

@@ -73,7 +73,7 @@ class Stager:
         if entry := cache.acquire(source_key, request.locks, version=version):
             return entry
         size = sum(file.size for file in origin.shards + origin.projector)
-        # One copy at a time on a node, so that two of them cannot both count on the same room.
+        # One copy at a time on a node, so that two of them cannot both count on the same space.
         with cache.building("staging", request.waiting("another model's staging")) as scratch:
             if entry := cache.acquire(source_key, request.locks, version=version):
                 return entry
@@ -125,7 +125,7 @@ def _find_cached(find: Find, request: FetchRequest) -> ModelFiles:
 
 def _found(entry: CacheEntry, request: FetchRequest) -> ModelFiles:
     with suppress(OSError):
-        os.utime(entry.folder / MANIFEST)  # the order of eviction
+        os.utime(entry.folder / MANIFEST)  # Eviction goes by this time.
     projector = entry.facts.get("projector")
     return request.verified(entry.files[0], entry.folder / projector if projector else None)
 
@@ -133,6 +133,7 @@ def _found(entry: CacheEntry, request: FetchRequest) -> ModelFiles:
 def _name(source: Source) -> object:
     if isinstance(source, RemoteSource):
         return identity(source)
+    # The repr ends up in folder names, so renaming HubSource or its fields orphans staged copies.
     return (absolute(source.path), source.tag) if isinstance(source, LocalSource) else repr(source)
 
 

@@ -1,4 +1,4 @@
-"""Proof that a model's files are whole, or the exact reason why the engine could not open them."""
+"""Checks that a model's files are complete, and explains why the engine could not open them."""
 
 import os
 import socket
@@ -79,7 +79,7 @@ def unreadable(path: Path, error: OSError) -> ModelError:
 
 
 def _owner(path: Path) -> str:
-    """Who owns the innermost part of the path that can be seen, which is what bars the way."""
+    """The owner and mode of the deepest visible part of the path, which is what denies access."""
     for part in (path, *path.parents):
         try:
             status = part.stat()

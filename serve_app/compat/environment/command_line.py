@@ -1,4 +1,4 @@
-"""A llama-server command line, from which the options that Drover has keys for are taken."""
+"""Parses a llama-server command line, so that its options can become Drover's config keys."""
 
 import re
 import shlex
@@ -59,7 +59,7 @@ _QUOTED_OR_JSON = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?<![^\s=])(\{.*?\})(
 
 
 class CommandLine:
-    """No error here repeats a value that could be a secret."""
+    """Reading an option removes it, and `rest` gives the others. Errors never quote a secret."""
 
     def __init__(self, variables: Variables, defaults: Sequence[Option] = ()) -> None:
         try:
@@ -114,7 +114,7 @@ class CommandLine:
 
 
 def _words(text: str) -> list[str]:
-    # The workers split on spaces alone, so JSON values keep their quotes without being in any.
+    # Single-container workers split on spaces alone, so users write JSON values unquoted.
     text = _QUOTED_OR_JSON.sub(lambda m: shlex.quote(m[1]) if m[1] else m[0], text)
     try:
         return shlex.split(re.sub(r"\\\r?\n", " ", text))

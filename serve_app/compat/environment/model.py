@@ -37,7 +37,7 @@ def files(variables: Variables, line: CommandLine) -> dict[str, Any]:
         raise ConfigError(f"{line.origin('--hf-file')} needs -hf, the repository that holds it")
     if url := line.value("--model-url"):
         found[line.origin("--model-url")] = url
-    if path and not (hub or url):  # Beside those, it only says where a download goes.
+    if path and not (hub or url):  # With -hf or a URL, -m is only the download's path.
         found[line.origin("--model")] = _path(path)
     if not found:
         raise ConfigError(f"{NAME} names no model; add -hf or -m, or set LLAMA_CACHED_MODEL")
@@ -69,7 +69,7 @@ def sizes(line: CommandLine, machine: Machine, concurrency: int) -> dict[str, An
     """The settings that decide memory use, with llama-server's defaults."""
     slots = line.number("--parallel", -1, 256) or -1
     if slots < 0:
-        # Left to itself, llama-server has its slots share one cache, whatever else is said.
+        # With no slot count given, llama-server always uses a unified KV cache.
         slots = min(_AUTO_SLOTS, concurrency)
         line.switch("--no-kv-unified")
         line.switch("--kv-unified")

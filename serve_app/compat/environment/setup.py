@@ -26,7 +26,7 @@ _IGNORED = {
 class Setup:
     file: ServeFile
     secrets: dict[str, str] = field(repr=False)
-    """Variables for Drover's processes."""
+    """Environment variables to export to Drover's processes."""
     origins: dict[str, list[str]]
     """For each secret, where it was read."""
     notes: list[str]

@@ -37,7 +37,7 @@ def options(variables: Variables, machine: Machine) -> list[Option]:
 
 
 def environment(variables: Variables, machine: Machine) -> dict[str, str]:
-    """For the model's replica."""
+    """The environment variables of the model's replica."""
     env = {name: variables.text(name, default) for name, default in _OPENMP.items()}
     if machine.has_data:
         if "HF_HUB_CACHE" not in variables and "HF_HOME" not in variables:

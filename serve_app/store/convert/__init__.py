@@ -1,1 +1,1 @@
-"""Llama and BERT safetensors checkpoints to GGUF. `plan` decides, `writer` converts."""
+"""Llama and BERT safetensors checkpoints to GGUF. `preflight` checks, and `writer` converts."""

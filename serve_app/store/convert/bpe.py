@@ -22,7 +22,7 @@ def _words(digits: str) -> tuple[object, ...]:
 _GPT2_WORDS = ("ByteLevel", False, True)
 _BYTES = ("ByteLevel", False, False)
 
-# llama.cpp's name; the steps; whether a word that is a token skips the merges.
+# Each row: llama.cpp's name, the pre-tokenizer's steps, and the value of `ignore_merges`.
 _PRE_TOKENIZERS = (
     ("gpt-2", [_GPT2_WORDS], False),
     ("smollm", [("Digits", True), _GPT2_WORDS], False),
@@ -158,7 +158,7 @@ def _frame(file: TokenizerFile) -> tuple[int | None, int | None]:
 
 
 def _further_stops(vocabulary: Vocabulary, eos: int, stops: list[int]) -> dict[str, int]:
-    """A GGUF has two more places, end of turn and end of message, for tokens that end a reply."""
+    """Assign the stop tokens other than `eos` to GGUF's end-of-turn and end-of-message keys."""
     known = {vocabulary.ids.get(token) for token in _KNOWN_ENDS}
     others = sorted(set(stops) - {eos}, key=lambda number: (number in known, number))
     if len(set(others) - known) > 2:

@@ -1,4 +1,4 @@
-"""Safetensors files: their tables checked at once, their numbers read a few rows at a time."""
+"""Reads safetensors files: the headers are checked first, and tensors are read in blocks."""
 
 import json
 import math
@@ -21,7 +21,7 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype("<u2"),
 }
-_HEADER_LIMIT = 100_000_000  # The format's own.
+_HEADER_LIMIT = 100_000_000  # Set by the safetensors format.
 _BLOCK_VALUES = 1 << 18
 
 
@@ -33,7 +33,7 @@ class _HeaderEntry(JsonFields):
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where one tensor lies."""
+    """A tensor's place in a safetensors file."""
 
     path: Path
     offset: int
@@ -41,7 +41,7 @@ class StoredTensor:
     shape: tuple[int, ...]
 
     def blocks(self, multiple: int = 1) -> Iterator[Floats]:
-        """Its rows, in groups of a `multiple`. They are read: mapped pages would stay resident."""
+        """Blocks whose row count is a multiple of `multiple`. An mmap would keep them resident."""
         rows, *rest = self.shape
         width, kind = math.prod(rest), FLOAT_TYPES[self.dtype]
         step = max(1, _BLOCK_VALUES // (width * multiple)) * multiple
@@ -64,7 +64,7 @@ class StoredTensor:
 
 
 def read_table(path: Path) -> dict[str, StoredTensor]:
-    """Every tensor in the file, once it is known that all of them are there."""
+    """Every tensor in the file by name. Raises if the file is cut off or inconsistent."""
     try:
         header, start, size = _header(path)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A checkpoint's small files, read into typed records."""
+"""Reads a checkpoint's JSON and text files, with errors that name the file and the field."""
 
 import json
 from pathlib import Path
@@ -62,5 +62,5 @@ def required(kind: type[R], folder: Path, file: str) -> R:
 
 
 def optional(kind: type[R], folder: Path, file: str) -> R:
-    """The file's record, or the defaults where there is no such file."""
+    """The file's fields, or the defaults where there is no such file."""
     return required(kind, folder, file) if (folder / file).exists() else kind()

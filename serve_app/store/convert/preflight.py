@@ -1,4 +1,4 @@
-"""Whether a checkpoint converts, and which of its files that takes. Imports nothing heavy."""
+"""Decides whether a checkpoint converts and which files that needs, without importing numpy."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What a GGUF will hold, decided from a checkpoint's small files alone."""
+"""What a GGUF will hold, decided from a checkpoint's config and tokenizer files alone."""
 
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -38,5 +38,5 @@ class GgufSpec:
     tied: dict[str, str] = field(default_factory=dict)
     # What some checkpoints put before their tensors' names.
     prefix: str = ""
-    # Where layer 0 is the one in segments.py: the token after which the second text begins.
+    # Set if segments.py computes layer 0: the id of the token between query and document.
     separator: int | None = None

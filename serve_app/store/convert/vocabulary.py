@@ -50,7 +50,7 @@ class PostProcessor(JsonFields):
     sep: tuple[str, NonNegativeInt] | None = None
 
     def frame(self) -> list[int | None]:
-        """The ids put around a text, for which None stands."""
+        """The ids of the special tokens around a text. None marks the place of the text."""
         if self.type == "ByteLevel":
             return [None]
         if self.type == "BertProcessing" and self.cls and self.sep:

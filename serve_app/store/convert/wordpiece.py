@@ -40,7 +40,7 @@ def wordpiece_metadata(folder: Path, size: int) -> Metadata:
     model = parsed(_WordPieceModel, file.model, "tokenizer.json")
     normalizer = parsed(_Normalizer, file.normalizer or {}, "the normalizer of tokenizer.json")
     vocabulary = Vocabulary(folder, file, model.vocab, size)
-    # Some engine builds can be told to keep these, and the others would ignore that in silence.
+    # Only some llama.cpp builds can keep case and accents. The others silently drop them.
     if False in (normalizer.lowercase, vocabulary.config.do_lower_case):
         raise unsupported("its tokenizer keeps capitals, which llama.cpp may turn to lower case")
     if False in (normalizer.strip_accents, vocabulary.config.strip_accents):

@@ -66,7 +66,7 @@ def convert(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        # The library's own way takes whole tensors, and hides a full disk's error number.
+        # gguf's own tensor writer needs whole tensors in memory, and hides a full disk's errno.
         (file,) = writer.fout or []
         writer.write_padding(file, file.tell())
         for done, (tensor, kind) in enumerate(zip(spec.tensors, kinds, strict=True), 1):
@@ -83,7 +83,7 @@ def convert(
 
 
 def _matched(spec: GgufSpec, table: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """The checkpoint's tensors by the recipe's names, if they are just what it expects."""
+    """The checkpoint's tensors by the spec's names. Raises unless they match it exactly."""
     stored = {_usual_name(name, spec.prefix): found for name, found in table.items()}
     wanted = {tensor.source: tensor for tensor in spec.tensors if tensor.source}
     others = stored.keys() - wanted.keys() - spec.tied.keys()
