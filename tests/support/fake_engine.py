@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """A stand-in for llama-server, for faults and relay benchmarks. It needs only the standard library.
 
-`launcher(folder)` writes an executable for DROVER_LLAMA_SERVER. The model is `fake_model`.
+`launcher(folder)` writes an executable for DROVER_LLAMA_SERVER. It counts (`fake_model`) until
+`script` tells it what to say (`fake_script`).
 Faults are chosen by the --fake-* flags in FAKE_FLAGS, or by a word in the prompt:
 
     FAKE:crash    exit after three tokens
@@ -43,6 +44,7 @@ FAKE_FLAGS = {
     "--fake-log TEXT": "a line to log first",
     "--fake-trained N": "the most context that a slot gets",
     "--fake-ignore-term": "ignore SIGTERM",
+    "--fake-functions": "say that the chat template supports tools",
     "--fake-forget": "restore slots with success, yet reuse nothing",
 }
 ENTRIES = dict.fromkeys(FLAGS.split("; "), "as in llama-server") | FAKE_FLAGS
@@ -65,13 +67,23 @@ def launcher(folder, *, gpu_mib=24576, gpu_free_mib=None):
 
 def inspect(pid):
     """What a running fake says of itself: argv, env, cores, and the prompts it has begun."""
+    return _control(pid, "GET", "")
+
+
+def script(pid, **attributes):
+    """Set attributes of a running fake's `Script`, such as `tokens` and `plan`."""
+    _control(pid, "POST", json.dumps(attributes, default=vars))
+
+
+def _control(pid, method, body):
     import psutil
 
     argv = psutil.Process(pid).cmdline()
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(10)
         connection.connect(argv[argv.index("--host") + 1])
-        connection.sendall(b"GET /fake HTTP/1.1\r\nConnection: close\r\n\r\n")
+        head = f"{method} /fake HTTP/1.1\r\nConnection: close\r\nContent-Length: {len(body)}"
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
         with connection.makefile("rb") as reply:
             return json.loads(reply.read().partition(b"\r\n\r\n")[2])
 

@@ -5,14 +5,15 @@ no token limit it stops after t15. As with the real engine, a whole reply repeat
 and a stream does not.
 """
 
-import json
+import asyncio
 import math
 import os
 import re
-import signal
 import sys
 import time
 import zlib
+
+from tests.support.fake_wire import Wire, event, timings
 
 NATURAL_END = 16
 VOCAB = 32000
@@ -39,14 +40,18 @@ def text_of(content):
     return content or ""
 
 
-class Job:
+def token_limit(request):
+    limits = (request.get(key) for key in ("n_predict", "max_completion_tokens", "max_tokens"))
+    return next((n for n in limits if n is not None and n >= 0), None)
+
+
+class CountingReply:
     """One generation. `step` does the work that is due."""
 
     def __init__(self, model, connection, path, request):
         self.model, self.connection, self.request = model, connection, request
-        self.chat = path.endswith("/chat/completions")
-        self.prefill = ""
-        if self.chat:
+        self.wire, self.prefill = Wire(path, request, model.name, model.pad), ""
+        if self.wire.chat:
             *earlier, last = request["messages"]
             if last["role"] == "assistant":
                 self.prefill = text_of(last.get("content"))
@@ -58,15 +63,12 @@ class Job:
         self.words = self.prompt.split()
         ending = re.search(r"t(\d+) $", self.prompt[-20:])
         self.first = int(ending[1]) + 1 if ending else 0
-        limits = (request.get(key) for key in ("n_predict", "max_completion_tokens", "max_tokens"))
-        limit = next((n for n in limits if n is not None and n >= 0), None)
+        limit = token_limit(request)
         wanted = max(0, NATURAL_END - self.first) if limit is None else limit
         self.count = min(wanted, model.context - len(self.words))
         self.finish = "stop" if limit is None and self.count == wanted else "length"
-        self.stream = bool(request.get("stream"))
         self.fault = dict(re.findall(r"FAKE:(\w+)(?:=([\d.]+))?", self.prompt))
         self.slot, self.done, self.cached, self.batches = None, 0, 0, 0
-        self.id = f"chatcmpl-{os.urandom(8).hex()}"
 
     def begin(self, slot):
         self.slot, self.began = slot, time.monotonic()
@@ -74,7 +76,7 @@ class Job:
         self.cached = max(0, min(shared, len(self.words) - 1))
         self.prompt_s = (len(self.words) - self.cached) / self.model.prompt_tps
         slot.words = self.words
-        self.event = self._event(self._choice("@@")).replace(b"%", b"%%").replace(b"@@", b"t%d ")
+        self.event = self.wire.token("content", "@@").replace(b"%", b"%%").replace(b"@@", b"t%d ")
         if "stall" in self.fault:
             self.model.stalled = True
         if "flood" in self.fault:
@@ -102,24 +104,21 @@ class Job:
         if due == self.done < self.count:
             return
         model.decodes += due - self.done
-        if self.stream:
+        if self.wire.stream:
             numbers = range(self.first + self.done, self.first + due)
-            events = b"".join([self.event % n for n in numbers])
-            self.connection.send_events(events if self.done else self._opening() + events)
+            opening = [] if self.done else self.wire.opening()
+            self.connection.send_events(b"".join(opening + [self.event % n for n in numbers]))
         self.done = due
         if breaks and due == min(3, self.count):
             self._break()
         elif due == self.count:
             self._end()
 
+    def cancel(self):
+        self.model.drop(self)
+
     def text(self):
         return "".join(f"t{n} " for n in range(self.first, self.first + self.done))
-
-    def _opening(self):
-        if not self.chat:
-            return b""
-        role = {"index": 0, "finish_reason": None, "delta": {"role": "assistant", "content": None}}
-        return self._event(role)
 
     def _break(self):
         if "crash" in self.fault:
@@ -127,73 +126,31 @@ class Job:
             os._exit(134)
         error = {"error": {"code": 500, "message": "Compute error.", "type": "server_error"}}
         self.model.drop(self)
-        if self.stream:
-            self.connection.send_events(b"data: %s\n\n" % json.dumps(error).encode(), last=True)
+        if self.wire.stream:
+            self.connection.send_events(event(error), last=True)
         else:
             self.connection.send_json(500, error)
 
     def _end(self):
-        total, computed = len(self.words), len(self.words) - self.cached
-        usage = {
-            "prompt_tokens": total,
-            "completion_tokens": self.done,
-            "total_tokens": total + self.done,
-            "prompt_tokens_details": {"cached_tokens": self.cached},
-        }
-        timings = {
-            "cache_n": self.cached,
-            "prompt_n": computed,
-            "prompt_ms": 1000 * self.prompt_s,
-            "prompt_per_second": min(self.model.prompt_tps, 1e4),
-            "predicted_n": self.done,
-            "predicted_ms": 1000 * (time.monotonic() - self.began - self.prompt_s),
-        }
-        last = self._choice("", self.finish)
+        writing_s = time.monotonic() - self.began - self.prompt_s
+        counts = len(self.words), self.cached, self.done
+        end = self.finish, timings(*counts, self.prompt_s, self.model.prompt_tps, writing_s)
         self.model.drop(self)
-        if not self.stream:
-            message = {"role": "assistant", "content": self.prefill + self.text()}
-            last.pop("delta", None)
-            last |= {"message": message} if self.chat else {"text": self.text()}
-            return self.connection.send_json(200, self._body(last, usage=usage, timings=timings))
-        if not self.chat:
-            events = self._event(last, usage=usage, timings=timings)
-        elif (self.request.get("stream_options") or {}).get("include_usage"):
-            events = self._event(last) + self._event(None, usage=usage, timings=timings)
+        if self.wire.stream:
+            self.connection.send_events(b"".join(self.wire.ending(*end)), last=True)
         else:
-            events = self._event(last, timings=timings)
-        return self.connection.send_events(events + b"data: [DONE]\n\n", last=True)
-
-    def _choice(self, text, finish=None):
-        content = {"delta": {"content": text} if text else {}}
-        plain = {"text": text, "logprobs": None}
-        return {"index": 0, "finish_reason": finish} | (content if self.chat else plain)
-
-    def _body(self, choice, **more):
-        kind = "chat.completion" + (".chunk" if self.stream else "")
-        return {
-            "choices": [choice] if choice else [],
-            "created": int(time.time()),
-            "id": self.id,
-            "model": self.model.name,
-            "system_fingerprint": "fake" + "-" * self.model.pad,
-            "object": kind if self.chat else "text_completion",
-            **more,
-        }
-
-    def _event(self, choice, **more):
-        body = json.dumps(self._body(choice, **more), separators=(",", ":"))
-        return b"data: %s\n\n" % body.encode()
+            message = {"content": self.prefill + self.text()}
+            self.connection.send_json(200, self.wire.whole(message, *end))
 
 
 class Slot:
     def __init__(self, number):
-        self.id, self.words, self.job, self.used = number, [], None, 0.0
+        self.id, self.words, self.reply, self.used = number, [], None, 0.0
 
 
-class Model:
-    def __init__(self, options, loop):
-        self.loop = loop
-        self.name = options.get("alias", "fake")
+class CountingModel:
+    def __init__(self, options):
+        self.name, self.vocab = options.get("alias", "fake"), VOCAB
         self.slots = [Slot(n) for n in range(int(options.get("parallel", 4)))]
         share = int(options.get("ctx-size", 4096 * len(self.slots))) // len(self.slots)
         self.context = min(share, int(options.get("fake-trained", share)))
@@ -203,42 +160,41 @@ class Model:
         self.pad = int(options.get("fake-pad", 0))
         self.waiting, self.running, self.prompts = [], {}, []
         self.decodes, self.stalled, self.ticking, self.holding = 0, False, False, True
-        signal.signal(signal.SIGUSR1, lambda *_: setattr(self, "holding", False))
 
-    def submit(self, job):
-        self.waiting.append(job)
+    def submit(self, reply):
+        self.waiting.append(reply)
         self._launch()
 
-    def drop(self, job):
-        if job in self.waiting:
-            self.waiting.remove(job)
-        elif self.running.pop(job, None):
-            job.slot.words = job.words + job.text().split()
-            job.slot.job, job.slot.used = None, time.monotonic()
-            self.loop.call_soon(self._launch)
+    def drop(self, reply):
+        if reply in self.waiting:
+            self.waiting.remove(reply)
+        elif self.running.pop(reply, None):
+            reply.slot.words = reply.words + reply.text().split()
+            reply.slot.reply, reply.slot.used = None, time.monotonic()
+            asyncio.get_running_loop().call_soon(self._launch)
 
     def _launch(self):
-        for job in list(self.waiting):
+        for reply in list(self.waiting):
             if len(self.running) == len(self.slots):
                 break
-            if slot := self._slot_for(job):
-                self.waiting.remove(job)
-                self.prompts = [*self.prompts[-199:], job.prompt[:200]]
-                slot.job, self.running[job] = job, True
-                job.begin(slot)
+            if slot := self._slot_for(reply):
+                self.waiting.remove(reply)
+                self.prompts = [*self.prompts[-199:], reply.prompt[:200]]
+                slot.reply, self.running[reply] = reply, True
+                reply.begin(slot)
                 if not self.stalled:
-                    job.step(time.monotonic())
+                    reply.step(time.monotonic())
         self._keep_ticking()
 
-    def _slot_for(self, job):
-        wanted = job.request.get("id_slot", -1)
-        free = [slot for slot in self.slots if not slot.job and wanted in (-1, slot.id)]
+    def _slot_for(self, reply):
+        wanted = reply.request.get("id_slot", -1)
+        free = [slot for slot in self.slots if not slot.reply and wanted in (-1, slot.id)]
 
         def rank(slot):
-            if slot.words[:2] != job.words[:2]:
+            if slot.words[:2] != reply.words[:2]:
                 return 0, slot.used
-            shared = shared_start(slot.words, job.words)
-            return (-shared if shared > len(job.words) / 10 else 0), slot.used
+            shared = shared_start(slot.words, reply.words)
+            return (-shared if shared > len(reply.words) / 10 else 0), slot.used
 
         return min(free, key=rank, default=None)
 
@@ -247,10 +203,10 @@ class Model:
         if self.running and not self.ticking and not self.stalled:
             self.ticking = True
             pause = min(0.01, 1 / self.tps) if self.tps else 0.001
-            self.loop.call_later(max(0.001, pause - spent), self._tick)
+            asyncio.get_running_loop().call_later(max(0.001, pause - spent), self._tick)
 
     def _tick(self):
         self.ticking, now = False, time.monotonic()
-        for job in [] if self.stalled else list(self.running):
-            job.step(now)
+        for reply in [] if self.stalled else list(self.running):
+            reply.step(now)
         self._keep_ticking(time.monotonic() - now)

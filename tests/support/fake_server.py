@@ -4,10 +4,12 @@ import asyncio
 import json
 import os
 import re
+import signal
 import time
 from pathlib import Path
 
-from tests.support.fake_model import VOCAB, Job, Model, embedding, text_of, token_id
+from tests.support.fake_model import CountingModel, CountingReply, embedding, text_of, token_id
+from tests.support.fake_script import Script
 
 
 class Refusal(Exception):
@@ -17,9 +19,10 @@ class Refusal(Exception):
 
 
 class Routes:
-    def __init__(self, options, argv, ready_at, loop):
+    def __init__(self, options, argv=(), ready_at=0):
         self.options, self.argv, self.ready_at = options, argv, ready_at
-        self.model = Model(options, loop)
+        self.model = CountingModel(options)
+        self.script = Script(self.model.name)
 
     def get(self, path):
         model = self.model
@@ -31,13 +34,13 @@ class Routes:
                     "default_generation_settings": {"n_ctx": model.context},
                     "total_slots": len(model.slots),
                     "modalities": {"vision": "mmproj" in self.options},
-                    "chat_template_caps": {"supports_tools": False},
+                    "chat_template_caps": {"supports_tools": "fake-functions" in self.options},
                 }
             case "/v1/models":
-                meta = {"n_vocab": VOCAB, "n_ctx_train": model.context}
+                meta = {"n_vocab": model.vocab, "n_ctx_train": model.context}
                 return {"object": "list", "data": [{"id": model.name, "meta": meta}]}
             case "/slots":
-                return [{"id": slot.id, "is_processing": bool(slot.job)} for slot in model.slots]
+                return [{"id": s.id, "is_processing": bool(s.reply)} for s in model.slots]
             case "/metrics":
                 return (
                     f"llamacpp:n_decode_total {model.decodes}\n"
@@ -51,11 +54,15 @@ class Routes:
         raise Refusal(404, "File Not Found", "not_found_error")
 
     def post(self, connection, path, request):
+        if self.script.answers(path):
+            return self.script.answer(connection, path, request)
         match path:
+            case "/fake":
+                return vars(self.script).update(request)
             case "/v1/chat/completions" | "/v1/completions":
-                job = Job(self.model, connection, path, request)
-                self.check_length(len(job.words))
-                return job
+                reply = CountingReply(self.model, connection, path, request)
+                self.check_length(len(reply.words))
+                return reply
             case "/tokenize":
                 return {"tokens": [token_id(word) for word in request["content"].split()]}
             case "/v1/embeddings" if "embeddings" in self.options:
@@ -102,14 +109,14 @@ class Routes:
 class Connection(asyncio.Protocol):
     def __init__(self, routes):
         self.routes, self.received = routes, bytearray()
-        self.job, self.paused, self.streaming, self.keep = None, False, False, True
+        self.reply, self.paused, self.streaming, self.keep = None, False, False, True
 
     def connection_made(self, transport):
         self.transport = transport
 
     def connection_lost(self, exc):
-        if self.job:
-            self.routes.model.drop(self.job)
+        if self.reply:
+            self.reply.cancel()
 
     def pause_writing(self):
         self.paused = True
@@ -132,8 +139,10 @@ class Connection(asyncio.Protocol):
         except Refusal as refusal:
             self.send_json(refusal.status, refusal.body)
             return
-        if isinstance(reply, Job):
-            self.job = reply
+        if isinstance(reply, asyncio.Task):
+            self.reply = reply
+        elif isinstance(reply, CountingReply):
+            self.reply = reply
             self.routes.model.submit(reply)
         else:
             self.send_json(200, reply)
@@ -154,25 +163,26 @@ class Connection(asyncio.Protocol):
         self.transport.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
         self.finish()
 
-    def send_events(self, events, last=False):
+    def send_events(self, events, last=False, status=200):
         data = b"%x\r\n%s\r\n" % (len(events), events) if events else b""
         if not self.streaming:
             self.streaming = True
-            head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
+            head = b"HTTP/1.1 %d OK\r\nContent-Type: text/event-stream\r\n" % status
             data = head + b"Transfer-Encoding: chunked\r\n\r\n" + data
         self.transport.write(data + b"0\r\n\r\n" if last else data)
         if last:
             self.finish()
 
     def finish(self):
-        self.job, self.streaming = None, False
+        self.reply, self.streaming = None, False
         if not self.keep:
             self.transport.close()
 
 
 def serve(options, argv, ready_at):
     loop = asyncio.new_event_loop()
-    routes = Routes(options, argv, ready_at, loop)
+    routes = Routes(options, argv, ready_at)
+    signal.signal(signal.SIGUSR1, lambda *_: setattr(routes.model, "holding", False))
     host = options.get("host", "127.0.0.1")
     if host.endswith(".sock"):
         listening = loop.create_unix_server(lambda: Connection(routes), host, backlog=1024)

@@ -1,12 +1,14 @@
 """The API under uvicorn on loopback, over engines in this process and no Ray."""
 
 import asyncio
+import json
 import os
 import signal
 import socket
 import threading
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from functools import cache
+from tempfile import TemporaryDirectory
 
 import uvicorn
 
@@ -14,11 +16,18 @@ from serve_app.api.app import ROUTES, create_app
 from serve_app.api.backend import ModelInfo, Reply
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
+from serve_app.engine.calls import Facts, Head
 from serve_app.engine.options.plan import Plan
+from serve_app.engine.process.client import Client, Exchange
 from serve_app.engine.supervisor import Supervisor
 from serve_app.errors import EngineLost
 from tests.support.api_clients import Clients
+from tests.support.fake_server import Connection, Routes
 from tests.support.waiting import soon
+
+PROMPT_TOKENS, CACHED_TOKENS = 11, 4
+TOKENS = [" ", "ha", " ha", " ha", "\n\n", "", "", "😀", ' "x\\', "", " the end", " "]
+SCRIPT = "".join(TOKENS)
 
 
 @cache
@@ -34,10 +43,21 @@ def run(coroutine):
 
 
 class LocalApi(Clients):
-    def __init__(self, url, app, backend, records, key, model):
-        super().__init__(url, key, model)
+    def __init__(self, port, app, backend, records, key, model):
+        super().__init__(f"http://127.0.0.1:{port}", key, model)
         self.app, self.service = app, app.state.service
-        self.backend, self.records = backend, records
+        self.backend, self.records, self.arrived, self.ended = backend, records, 0, 0
+
+    async def counted(self, scope, receive, send):
+        self.arrived += 1
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            self.ended += 1
+
+    def open_requests(self):
+        run(asyncio.sleep(0))  # The loop may be between sending a reply and ending its request.
+        return self.arrived - self.ended
 
     def record(self, response):
         wanted = response.headers["x-request-id"]
@@ -45,19 +65,18 @@ class LocalApi(Clients):
         return found
 
     def wait_until_idle(self):
-        soon(lambda: not any(self.service.open_requests().values()))
-        soon(lambda: self.service.buffered == 0)
-        run(asyncio.sleep(0))
+        soon(lambda: self.open_requests() == self.service.buffered == 0)
 
 
 @contextmanager
 def serving(backend, *, key=None, model=None, routes=ROUTES, **settings):
-    records = []
-    config = IngressConfig.parse(settings)
+    records, config = [], IngressConfig.parse(settings)
     app = create_app(config, backend, host="127.0.0.1", observe=records.append, routes=routes)
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, access_log=False))
     listener = socket.socket(proto=socket.IPPROTO_TCP)
     listener.bind(("127.0.0.1", 0))
+    api = LocalApi(listener.getsockname()[1], app, backend, records, key, model)
+    quiet = {"lifespan": "off", "log_config": None, "access_log": False}
+    server = uvicorn.Server(uvicorn.Config(api.counted, interface="asgi3", **quiet))
 
     async def start():
         # Server.serve would add a fifth of a second to every test's end.
@@ -73,13 +92,65 @@ def serving(backend, *, key=None, model=None, routes=ROUTES, **settings):
         await asyncio.gather(*server.server_state.tasks, return_exceptions=True)
 
     run(start())
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    api = LocalApi(url, app, backend, records, key, model)
     try:
         yield api
     finally:
         api.http.close()
         run(stop())
+
+
+def model(name="m", *, state="ready", replicas=1, facts=None, task="generate", **settings):
+    config = ModelConfig.parse({"source": "/secret/m.gguf"} | settings)
+    known = Facts(task, 4096, config.slots, 1000, "b1", **(facts or {}))
+    return ModelInfo(name, config, state, replicas=replicas, facts=known)
+
+
+class FakeBackend:
+    """Each call reaches the fake engine in this process, as if on a replica of its own."""
+
+    def __init__(self, *models):
+        self.listed, self.ingresses = list(models or [model()]), 1
+        self.calls, self.avoided, self.woken = [], [], []
+        self.errors = []  # What each next call raises. None lets one through.
+        self.running, self.takes_at_once, self.queued_s = 0, False, 0.0
+        self._routes = Routes({"alias": "/secret/m.gguf"})
+        self.script = self._routes.script
+        self.script.tokens = [("content", token) for token in TOKENS]
+        self.script.prompt_tokens, self.script.cached_tokens = PROMPT_TOKENS, CACHED_TOKENS
+
+    def bodies(self):
+        return [json.loads(call.body) for call in self.calls]
+
+    def models(self):
+        return self.listed
+
+    def peers(self):
+        return self.ingresses
+
+    async def facts(self, name, timeout_s):
+        self.woken.append((name, timeout_s))
+        if self.errors and self.errors[0]:
+            raise self.errors.pop(0)
+        return model().facts
+
+    @asynccontextmanager
+    async def call(self, name, call, avoid, taken):
+        replica, listen = f"r{len(self.calls)}", asyncio.get_running_loop().create_unix_server
+        self.calls.append(call)
+        self.avoided.append(avoid)
+        if self.takes_at_once:
+            taken(replica)
+        if self.errors and (error := self.errors.pop(0)):
+            raise error
+        self.running += 1
+        try:
+            with TemporaryDirectory() as folder, closing(Exchange()) as exchange:
+                with closing(await listen(lambda: Connection(self._routes), f"{folder}/s")):
+                    await Client(f"{folder}/s").send(exchange, call.path, call.body)
+                    head = Head(await exchange.head(), self.queued_s)
+                yield Reply(head, replica, exchange)
+        finally:
+            self.running -= 1
 
 
 class EngineBackend:
@@ -91,12 +162,9 @@ class EngineBackend:
 
     def add(self, name, weights, task="generate", context=512, **settings):
         given = settings.get("engine_args", [])
+        given = given.split() if isinstance(given, str) else given
         # So that a request with no seed of its own samples alike in every run.
-        settings["engine_args"] = [
-            "--seed",
-            "1",
-            *(given.split() if isinstance(given, str) else given),
-        ]
+        settings["engine_args"] = ["--seed", "1", *given]
         config = ModelConfig.parse({"source": str(weights), "context": context} | settings)
 
         async def start():

@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -22,11 +21,10 @@ def found(pages):
 @contextmanager
 def search_service():
     """`plan` holds the next answers: (status, body, headers) or SILENCE. Then it finds PAGES."""
-    service, closing = SimpleNamespace(plan=[], asked=[], times=[]), threading.Event()
+    service, closing = SimpleNamespace(plan=[], asked=[]), threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            service.times.append(time.monotonic())
             service.asked.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
             answer = service.plan.pop(0) if service.plan else found(PAGES)
             if self.headers["authorization"] != f"Bearer {KEY}":

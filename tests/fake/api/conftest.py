@@ -2,8 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.local_api import serving
-from tests.support.scripted_backend import ScriptedBackend, model
+from tests.support.local_api import FakeBackend, model, serving
 
 
 @pytest.fixture
@@ -11,7 +10,7 @@ def serve(monkeypatch):
     monkeypatch.delenv("DROVER_API_KEYS", raising=False)
     with ExitStack() as stack:
         yield lambda *models, **settings: stack.enter_context(
-            serving(ScriptedBackend(*models), **{"model": "m"} | settings)
+            serving(FakeBackend(*models), **{"model": "m"} | settings)
         )
 
 

@@ -9,7 +9,7 @@ from serve_app.api.app import create_app
 from serve_app.config.ingress import IngressConfig
 from serve_app.errors import ConfigError
 from tests.support.api_clients import CHAT, error_of, user
-from tests.support.scripted_backend import ScriptedBackend, model
+from tests.support.local_api import FakeBackend, model
 from tests.support.waiting import soon
 
 KEYS = """\
@@ -111,7 +111,7 @@ def test_a_stalled_key_file_blocks_nothing_and_then_fails_closed(serve, key_file
 
 def test_an_open_host_needs_a_key_or_a_decision(monkeypatch):
     def build(host, **settings):
-        return create_app(IngressConfig.parse(settings), ScriptedBackend(), host=host)
+        return create_app(IngressConfig.parse(settings), FakeBackend(), host=host)
 
     monkeypatch.delenv("DROVER_API_KEYS", raising=False)
     for host in ("127.0.0.1", "127.8.8.8", "::1", "localhost"):

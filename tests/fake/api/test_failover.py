@@ -7,15 +7,8 @@ import pytest
 
 from serve_app.errors import EngineLost, Unavailable
 from tests.support.api_clients import CHAT, TEXT, error_of, user
-from tests.support.scripted_backend import (
-    CACHED_TOKENS,
-    PROMPT_TOKENS,
-    TOKENS,
-    Cut,
-    Raw,
-    model,
-)
-from tests.support.scripted_backend import TEXT as SCRIPT
+from tests.support.fake_script import Cut, Raw
+from tests.support.local_api import CACHED_TOKENS, PROMPT_TOKENS, SCRIPT, TOKENS, model
 
 ASK = {CHAT: {"messages": user("go")}, TEXT: {"prompt": "go"}}
 EVERY_EVENT = range(len(TOKENS) + 5)
@@ -29,13 +22,14 @@ def restarting():
 
 def arm(api, *steps):
     api.backend.calls.clear()
-    api.backend.plan = list(steps)
+    api.backend.errors = [step if isinstance(step, Exception) else None for step in steps]
+    api.backend.script.plan = [step for step in steps if not isinstance(step, Exception)]
 
 
 @pytest.mark.parametrize("limit", [None, 8])
 @pytest.mark.parametrize("path", [CHAT, TEXT])
 def test_a_stream_cut_anywhere_reads_like_an_unbroken_one(api, path, limit):
-    size = len(b"".join(api.backend.recite(path, ASK[path] | {"stream": True})))
+    size = len(b"".join(api.backend.script.recite(path)))
     cuts = [Cut(n, events=True, quietly=q) for n in EVERY_EVENT for q in (False, True)]
     for cut in cuts + [Cut(n) for n in range(0, size, 97)]:
         arm(api, cut)
@@ -65,7 +59,7 @@ def test_several_cuts_in_one_stream(api, path):
 
 def test_reasoning_is_continued_as_reasoning(api):
     thoughts = [("reasoning_content", text) for text in ("Let", " me ", "see\n")]
-    api.backend.script = [*thoughts, ("content", "It"), ("content", " is")]
+    api.backend.script.tokens = [*thoughts, ("content", "It"), ("content", " is")]
     for after in range(9):
         arm(api, Cut(after, events=True))
         stream = api.stream(CHAT, **ASK[CHAT])
@@ -156,7 +150,7 @@ def test_a_choice_that_ended_empty_is_not_sent_again(api):
 
 def test_with_tools_text_is_continued_and_a_call_is_not(api):
     call = [{"index": 0, "id": "c", "type": "function", "function": {"name": "weather"}}]
-    api.backend.script = [("content", "Sure"), ("tool_calls", call)]
+    api.backend.script.tokens = [("content", "Sure"), ("tool_calls", call)]
     arm(api, Cut(3, events=True))
     assert api.stream(CHAT, tools=WEATHER, **ASK[CHAT]).choices()[2]["delta"]["tool_calls"] == call
     arm(api, Cut(4, events=True))
@@ -195,14 +189,14 @@ def unparsed(output):
 
 def stray_after(api, path, count):
     """The stream of an older engine whose model writes a stray byte after that many events."""
-    pieces = api.backend.recite(path, ASK.get(path, ASK[TEXT]) | {"stream": True})
+    pieces = api.backend.script.recite(path)
     return Raw(200, [*pieces[:count], f"data: {unparsed(MARK)}\n\n".encode()])
 
 
 @pytest.mark.parametrize("path", [CHAT, TEXT, "/completion"])
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_reply_goes_on_after_a_stray_byte(api, path, stream):
-    api.backend.script = [("content", text) for text in ("a", "b", MARK, "c")]
+    api.backend.script.tokens = [("content", text) for text in ("a", "b", MARK, "c")]
     refused = [] if stream else [Raw(500, [unparsed(f"ab{MARK}c").encode()])]
     arm(api, *refused, stray_after(api, path, 4 if path == CHAT else 3))
     response = api.post(path, stream=stream, **ASK.get(path, ASK[TEXT]))
@@ -231,7 +225,8 @@ def test_what_the_model_wrote_is_not_the_clients_mistake(api, reply):
     assert error_of(api.post(CHAT, **ASK[CHAT]), 500)["code"] == "engine_error"
 
 
-def test_one_death_seen_twice_counts_once(api):
+def test_one_death_seen_twice_counts_once(api, monkeypatch):
+    monkeypatch.setattr("serve_app.api.job.DYING_S", 600)
     again = EngineLost("connection reset")
     again.replica = "r0"
     arm(api, Cut(0), again)
@@ -246,12 +241,14 @@ def test_progress_does_not_buy_unlimited_attempts(api):
 
 
 def test_restarts_are_waited_out_uncounted_until_the_queue_times_out(serve):
-    api = serve(model(queue_timeout_s=5))
+    api = serve(model(queue_timeout_s=500))
     arm(api, *[restarting() for _ in range(4)])
-    assert api.record(api.post(CHAT, **ASK[CHAT])).failovers == 0
+    record = api.record(api.post(CHAT, **ASK[CHAT]))
+    assert record.failovers == 0
     timeouts = [call.timeout_s for call in api.backend.calls]
     assert timeouts == sorted(timeouts, reverse=True)
-    assert (len(timeouts), round(timeouts[0])) == (5, 5)
+    assert len(timeouts) == 5
+    assert 500 - record.duration_s <= timeouts[0] <= 500
 
     api = serve(model(queue_timeout_s=0.1))
     arm(api, *[restarting() for _ in range(99)])
@@ -277,7 +274,7 @@ def test_no_replica_for_the_continuation_is_one_error(api):
 
 
 def test_an_engine_error_in_mid_stream_is_one_error_event_in_each_dialect(api):
-    pieces = api.backend.recite(CHAT, ASK[CHAT] | {"stream": True})
+    pieces = api.backend.script.recite(CHAT)
     failure = b'data: {"error":{"code":500,"message":"Compute error.","type":"server_error"}}\n\n'
     broken = Raw(200, [b"".join([*pieces[:4], failure, *pieces[4:]])])
     arm(api, *[broken] * 4)

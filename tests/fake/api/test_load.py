@@ -10,8 +10,8 @@ import pytest
 
 from serve_app.errors import Unavailable
 from tests.support.api_clients import CHAT, Streamed, error_of, events_in, user
-from tests.support.scripted_backend import TEXT as SCRIPT
-from tests.support.scripted_backend import Raw, model
+from tests.support.fake_script import Cut, Raw
+from tests.support.local_api import SCRIPT, model, run
 from tests.support.waiting import soon
 
 BATCH = {"x-drover-priority": "batch"}
@@ -28,14 +28,15 @@ def begin():
     connections = []
 
     def send(api, headers=None, text="go", **settings):
-        before = sum(api.service.open_requests().values())
+        before = api.arrived
         body = json.dumps({"model": "m", "messages": user(text)} | settings)
         lines = "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
         connection = socket.create_connection(("127.0.0.1", api.http.base_url.port), 10)
         connections.append(connection)
         head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\n{lines}content-length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
-        soon(lambda: sum(api.service.open_requests().values()) > before or answered(connection))
+        soon(lambda: api.arrived > before)
+        run(asyncio.sleep(0))  # By then the request has gone as far as it can.
         return connection
 
     yield send
@@ -53,7 +54,7 @@ def status(connection):
 
 def holding(serve, *models, **settings):
     api = serve(*models, **settings)
-    api.backend.hold = True
+    api.backend.script.hold = True
     return api
 
 
@@ -70,7 +71,7 @@ def test_a_full_queue_is_a_429(serve, begin, replicas, ingresses, max_queued, ro
     assert error_of(refused, 429)["code"] == "queue_full"
     assert refused.headers["retry-after"] == "1"
     waiting.append(begin(api, model="other"))
-    api.backend.hold = False
+    api.backend.script.hold = False
     assert [status(each) for each in waiting] == [200] * (room + 1)
     api.wait_until_idle()
 
@@ -106,14 +107,14 @@ def test_batch_work_is_held_in_order_apart_from_interactive_work(serve, begin):
     assert (batch_order(), status(batch[8])) == ("012", 429)
     live = [begin(api) for _ in range(7)]
     assert not any(map(answered, live))
-    backend.released.add(1)
+    backend.script.released.append(1)
     assert status(batch[1]) == 200
     soon(lambda: batch_order() == "0123")
     batch[4].close()
     soon(lambda: any(record.status == 499 for record in api.records))
-    backend.resize(2)
+    backend.listed = [replace(backend.listed[0], replicas=2)]
     soon(lambda: batch_order() == "0123567")
-    backend.hold = False
+    backend.script.hold = False
     api.wait_until_idle()
     assert sum(record.background for record in api.records) == 9
 
@@ -123,25 +124,24 @@ def test_held_batch_work_times_out(serve, begin):
     api.backend.ingresses = 9
     begin(api, BATCH)
     assert error_of(api.post(CHAT, BATCH, messages=user("go")), 503)["code"] == "queue_timeout"
-    assert api.service.open_requests() == {"m": 1}
+    assert api.open_requests() == api.backend.running == 1
 
 
 def test_a_model_that_cannot_start_is_a_503_that_says_why(serve):
     api = serve(replace(model(queue_timeout_s=7), facts=None, state="failed"))
-    api.backend.plan = [Unavailable("the file is cut off")]
-    error = error_of(api.post(CHAT, messages=user("go"), stream=True), 503)
-    assert error["message"] == "the file is cut off"
-    assert api.backend.woken == [("m", pytest.approx(7, abs=1))]
+    api.backend.errors = [Unavailable("the file is cut off")]
+    response = api.post(CHAT, messages=user("go"), stream=True)
+    assert error_of(response, 503)["message"] == "the file is cut off"
+    ((name, timeout_s),) = api.backend.woken
+    assert name == "m"
+    assert 7 - api.record(response).duration_s <= timeout_s <= 7
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("queued", [False, True])
 def test_a_client_that_leaves_cancels_its_call(api, begin, stream, queued):
-    async def stalling():
-        yield b"".join(api.backend.recite(CHAT, {"messages": user("go"), "stream": True})[:4])
-        await asyncio.Event().wait()
-
-    api.backend.hold, api.backend.plan = queued, [Raw(200, stalling())]
+    script = api.backend.script
+    script.hold, script.plan = queued, [Raw(200, [b"".join(script.recite(CHAT)[:4]), None])]
     connection = begin(api, stream=stream)
     soon(lambda: api.backend.running == 1)
     flowing = stream and not queued
@@ -152,7 +152,7 @@ def test_a_client_that_leaves_cancels_its_call(api, begin, stream, queued):
     assert (record.status, record.code, record.model) == (499, "client_left", "m")
     assert record.generated_tokens == (2 if flowing else 0)
     assert (api.backend.running, api.service.buffered) == (0, 0)
-    assert api.service.open_requests() == {"m": 0}
+    assert api.open_requests() == 0
 
 
 def test_a_reader_that_stalls_holds_the_engine_back_and_is_dropped(serve, begin):
@@ -164,7 +164,7 @@ def test_a_reader_that_stalls_holds_the_engine_back_and_is_dropped(serve, begin)
             produced.append(1)
             yield f"data: {json.dumps(event)}\n\n".encode()
 
-    api.backend.plan = [Raw(200, flood())]
+    api.backend.script.plan = [Raw(200, flood())]
     begin(api, stream=True)
     assert soon(lambda: api.records)[0].status == 499
     assert len(produced) < 300
@@ -178,7 +178,7 @@ def test_silence_is_filled_with_comments(serve, replica):
     with api.open(CHAT, messages=user("go")) as response:
         lines = filter(None, response.iter_lines())
         assert [next(lines), next(lines)] == [": keep-alive"] * 2
-        api.backend.hold = False
+        api.backend.script.hold = False
         assert Streamed.of(list(events_in(lines))).text() == SCRIPT
     assert response.headers["x-accel-buffering"] == "no"
     assert response.headers.get("x-drover-replica") == replica
@@ -186,35 +186,45 @@ def test_silence_is_filled_with_comments(serve, replica):
 
 def test_a_failure_after_comments_is_an_error_event(serve):
     api = holding(serve, keepalive_s=0.02)
-    api.backend.plan = [Unavailable("no room")]
+    api.backend.script.plan, api.backend.errors = [Cut(0)], [None, Unavailable("no room")]
     with api.open(CHAT, messages=user("go")) as response:
-        api.backend.hold = False
+        api.backend.script.hold = False
         (event,) = events_in(response.iter_lines())
     assert (event["error"]["message"], api.record(response).status) == ("no room", 503)
 
 
-def test_comments_can_be_turned_off(serve):
-    async def late():
-        await asyncio.sleep(0.15)
-        for piece in api.backend.recite(CHAT, {"messages": user("go"), "stream": True}):
-            yield piece
-
-    api = serve(keepalive_s=0, limits={"client_timeout_s": 0.05})
-    api.backend.plan = [Raw(200, late())]
-    text = api.post(CHAT, messages=user("go"), stream=True).text
-    assert text.startswith("data: ")
-    assert text.endswith("[DONE]\n\n")
-
-
-async def test_each_chunk_from_the_engine_is_one_send(api):
-    pieces = api.backend.recite(CHAT, {"messages": user("go"), "stream": True})
-    api.backend.plan = [Raw(200, [b"".join(pieces[:3]), b"".join(pieces[3:])])]
-    inbox, sent = asyncio.Queue(), []
-    body = json.dumps({"messages": user("go"), "stream": True}).encode()
+async def stream_directly(api, on_send):
+    """With no socket between them, the client is never slow and each send is seen apart."""
+    inbox, body = asyncio.Queue(), json.dumps({"messages": user("go"), "stream": True}).encode()
     inbox.put_nowait({"type": "http.request", "body": body})
 
     async def send(message):
-        sent.append(message.get("body", b"").count(b"data: "))
+        on_send(message.get("body", b""))
 
     await api.app({"type": "http", "method": "POST", "path": CHAT, "headers": []}, inbox.get, send)
+
+
+async def test_comments_can_be_turned_off(serve):
+    api, sent = holding(serve, keepalive_s=0, limits={"client_timeout_s": 0.05}), []
+    request = asyncio.create_task(stream_directly(api, sent.append))
+    while not (api.backend.running or request.done()):
+        await asyncio.sleep(0)
+    # Timers on one loop fire in order, so the stream's own comes due during this silence.
+    await asyncio.sleep(0.15)
+    api.backend.script.hold = False
+    await request
+    assert b"".join(sent).startswith(b"data: ")
+    assert b"".join(sent).endswith(b"[DONE]\n\n")
+
+
+async def test_each_chunk_from_the_engine_is_one_send(api):
+    script, sent = api.backend.script, []
+    pieces = script.recite(CHAT)
+    script.plan = [Raw(200, [b"".join(pieces[:3]), None, b"".join(pieces[3:])])]
+
+    def on_send(data):
+        sent.append(data.count(b"data: "))
+        script.released = [0]
+
+    await stream_directly(api, on_send)
     assert sent == [0, 2, 9, 1, 0]

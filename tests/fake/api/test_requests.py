@@ -15,7 +15,8 @@ from serve_app.api.protocols.openai import chat
 from serve_app.api.route import Route
 from tests.support.api_clients import CHAT, TEXT, error_of, user
 from tests.support.api_samples import SAMPLES, places
-from tests.support.scripted_backend import PROMPT_TOKENS, TOKENS, Raw, model
+from tests.support.fake_script import Raw
+from tests.support.local_api import PROMPT_TOKENS, TOKENS, model
 from tests.support.waiting import soon
 
 HI = {"messages": user("go")}
@@ -65,6 +66,7 @@ def test_a_name_that_every_chunk_would_repeat_is_bounded(serve):
 
 def test_each_request_is_recorded_once_without_its_text(api, caplog):
     caplog.set_level(logging.DEBUG, "serve_app")
+    api.backend.queued_s = 1000
     response = api.post(CHAT, {"x-request-id": "mine-1"}, messages=user("private"), stream=True)
     assert (response.headers["x-request-id"], response.headers["x-drover-replica"]) == (
         "mine-1",
@@ -73,7 +75,7 @@ def test_each_request_is_recorded_once_without_its_text(api, caplog):
     record = api.record(response)
     assert (record.route, record.status, api.backend.calls[0].request_id) == (CHAT, 200, "mine-1")
     assert (record.prompt_tokens, record.generated_tokens) == (PROMPT_TOKENS, len(TOKENS))
-    assert record.queued_s == pytest.approx(0.25, abs=0.1)
+    assert 1000 <= record.queued_s <= 1000 + record.duration_s
     assert 0 < record.first_token_s <= record.duration_s
     assert "private" not in f"{asdict(record)}{caplog.text}"
     for odd in ("a b", "x" * 200, '"<'):
@@ -93,7 +95,7 @@ def test_an_added_route_can_run_a_body_on_another(serve):
 
 
 def test_a_bug_is_a_500_that_gives_everything_back(api, caplog):
-    api.backend.plan = [KeyError("oops")]
+    api.backend.errors = [KeyError("oops")]
     response = api.post(CHAT, **HI)
     assert "oops" not in error_of(response, 500)["message"]
     assert "oops" in caplog.text
@@ -265,15 +267,27 @@ def test_the_stated_limits(serve):
     api.wait_until_idle()
 
 
-def test_unfinished_bodies_are_bounded_in_bytes_and_time(serve):
-    api = serve(limits={"max_body": 1000, "max_buffered": 1000, "client_timeout_s": 0.5})
-    with socket.create_connection(("127.0.0.1", api.http.base_url.port), 10) as connection:
-        head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: 1000\r\n\r\n"
-        connection.sendall(head.encode() + b" " * 990)
+def sending(api, body, length):
+    connection = socket.create_connection(("127.0.0.1", api.http.base_url.port), 60)
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {length}\r\n\r\n"
+    connection.sendall((head + body).encode())
+    return connection
+
+
+def test_unfinished_bodies_are_bounded_in_bytes(serve):
+    api = serve(limits={"max_body": 1000, "max_buffered": 1000, "client_timeout_s": 600})
+    with sending(api, " " * 990, 1000):
         soon(lambda: api.service.buffered == 990)
         assert error_of(api.post(CHAT, **HI), 429)["code"] == "server_busy"
+
+
+def test_unfinished_bodies_are_bounded_in_time_and_give_their_bytes_back(serve):
+    api = serve(limits={"max_body": 1000, "max_buffered": 1000, "client_timeout_s": 0.1})
+    with sending(api, " " * 990, 1000) as connection:
         assert connection.recv(12) == b"HTTP/1.1 408"
-    assert api.post(CHAT, **HI).status_code == 200
+    # Sent in one write, so that this body cannot be late too.
+    with sending(api, body := json.dumps(HI), len(body)) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 200"
 
 
 @pytest.mark.parametrize(
@@ -288,7 +302,7 @@ def test_unfinished_bodies_are_bounded_in_bytes_and_time(serve):
 )
 def test_an_engines_500_is_a_400_when_the_request_is_at_fault(api, message, status):
     reply = json.dumps({"error": {"code": 500, "message": message}}).encode()
-    api.backend.plan = [Raw(500, [reply])]
+    api.backend.script.plan = [Raw(500, [reply])]
     assert error_of(api.post(CHAT, **HI), status)
 
 
@@ -309,7 +323,7 @@ def test_no_damage_to_a_request_is_a_5xx(serve, path):
     reached = Raw(400, [b'{"error":{"code":400,"message":"reached the engine"}}'])
 
     def send(body):
-        api.backend.plan = [reached]
+        api.backend.script.plan = [reached]
         response = api.post(path, **body)
         assert response.status_code in (400, 404), (body, response.text)
         return response.text

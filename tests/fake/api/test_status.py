@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.api_clients import error_of
 from tests.support.cluster_states import showing, varied
-from tests.support.scripted_backend import ScriptedBackend
+from tests.support.local_api import FakeBackend
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def locked(tmp_path):
         {"name": "few", "key": "k2", "models": ["gpt", "yielded"]},
     ]
     (tmp_path / "keys.yaml").write_text(json.dumps({"keys": keys}))
-    with showing(ScriptedBackend(), varied(), api_keys_file=str(tmp_path / "keys.yaml")) as api:
+    with showing(FakeBackend(), varied(), api_keys_file=str(tmp_path / "keys.yaml")) as api:
         yield api
 
 

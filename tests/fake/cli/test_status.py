@@ -15,7 +15,7 @@ from serve_app.cluster.state import discovery
 from serve_app.cluster.state.views import ClusterState
 from serve_app.errors import ConfigError, DroverError
 from tests.support.cluster_states import cluster_of, showing, traffic, varied, view
-from tests.support.scripted_backend import ScriptedBackend
+from tests.support.local_api import FakeBackend
 
 
 def status(*words):
@@ -44,7 +44,7 @@ def ray(monkeypatch):
 @pytest.fixture
 def api(monkeypatch):
     monkeypatch.setenv("DROVER_API_KEYS", "first,second")
-    with showing(ScriptedBackend(), varied()) as api:
+    with showing(FakeBackend(), varied()) as api:
         yield api
 
 

@@ -6,7 +6,8 @@ from serve_app.cluster.launcher.local_node import free_port
 from serve_app.compat.runpod.worker import Worker
 from tests.support.api_clients import CHAT, Streamed, events_in, user
 from tests.support.compat import environment, serving_extras
-from tests.support.scripted_backend import TEXT, Cut, Raw, ScriptedBackend
+from tests.support.fake_script import Cut, Raw
+from tests.support.local_api import SCRIPT, FakeBackend
 
 
 @pytest.fixture
@@ -14,7 +15,7 @@ def api():
     settings = {"default_model": "m", "any_model_name": True}
     with (
         environment(DROVER_API_KEYS="k"),
-        serving_extras(ScriptedBackend(), key="k", **settings) as api,
+        serving_extras(FakeBackend(), key="k", **settings) as api,
     ):
         yield api
 
@@ -36,21 +37,21 @@ def job(request, api):
 
 async def test_each_form_of_input(job):
     (text,) = await job({"prompt": "go"})
-    assert text["choices"][0]["text"] == TEXT
+    assert text["choices"][0]["text"] == SCRIPT
     (chat,) = await job({"messages": user("Hi"), "max_tokens": 2})
     assert chat["choices"][0]["message"]["content"] == " ha"
     body = {"model": "anything", "messages": user("Hi")}
     (routed,) = await job({"openai_route": CHAT, "openai_input": body})
-    assert (routed["model"], routed["choices"][0]["message"]["content"]) == ("anything", TEXT)
+    assert (routed["model"], routed["choices"][0]["message"]["content"]) == ("anything", SCRIPT)
     (listed,) = await job({"openai_route": "/v1/models"})
     assert [model["id"] for model in listed["data"]] == ["m"]
 
 
 async def test_a_stream_is_whole_events_even_across_a_lost_engine(job, api):
-    api.backend.plan = [Cut(4, events=True)]
+    api.backend.script.plan = [Cut(4, events=True)]
     outputs = await job({"messages": user("Hi"), "stream": True})
     assert all(text.startswith("data: ") and text.count("\n") == 2 for text in outputs)
-    assert Streamed.of(events_in("".join(outputs).split("\n"))).text() == TEXT
+    assert Streamed.of(events_in("".join(outputs).split("\n"))).text() == SCRIPT
     assert len(api.backend.calls) == 2
 
 
@@ -68,8 +69,8 @@ async def test_a_bad_job_fails_with_the_reason(job, given, message):
 
 
 async def test_an_error_inside_a_stream_fails_the_job(job, api):
-    begun = api.backend.recite(CHAT, {"messages": user("Hi"), "stream": True})[:4]
-    api.backend.plan = [Raw(200, [*begun, b'data: {"error": {"message": "on fire"}}\n\n'])]
+    begun = api.backend.script.recite(CHAT)[:4]
+    api.backend.script.plan = [Raw(200, [*begun, b'data: {"error": {"message": "on fire"}}\n\n'])]
     assert "on fire" in (await job({"messages": user("Hi"), "stream": True}))["error"]
 
 

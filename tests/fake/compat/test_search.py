@@ -1,8 +1,10 @@
 """Web search against a stand-in: the command, and chat replies with citations."""
 
+import asyncio
 import json
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,8 +12,9 @@ from serve_app.compat.search import client, rate_limit
 from serve_app.errors import ConfigError, DroverError, TooManyRequests
 from tests.support.api_clients import CHAT, error_of, user
 from tests.support.compat import drover, environment, serving_extras
-from tests.support.scripted_backend import ScriptedBackend
+from tests.support.local_api import FakeBackend
 from tests.support.search_service import KEY, PAGES, SILENCE, found, search_service
+from tests.support.waiting import soon
 
 ASK = {"messages": user("Why are there\ntides?"), "web_search_options": {}}
 
@@ -24,8 +27,13 @@ def service():
 
 @pytest.fixture
 def api(service):
-    with serving_extras(ScriptedBackend(), model="m") as api:
+    with serving_extras(FakeBackend(), model="m") as api:
         yield api
+
+
+@pytest.fixture
+def stopped_clock(monkeypatch):
+    monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=lambda: 0.0))
 
 
 def prompt(api):
@@ -62,7 +70,7 @@ def test_the_command_says_what_is_wrong(service, env, words, message):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_results_are_context_and_marks_become_citations(api, service, stream):
-    api.backend.script = [("content", piece) for piece in ("Wind 😀 [", "2], not [7].")]
+    api.backend.script.tokens = [("content", piece) for piece in ("Wind 😀 [", "2], not [7].")]
     if stream:
         reply = api.stream(CHAT, **ASK)
         text, notes = reply.text(), reply.choices()[-1]["delta"]["annotations"]
@@ -117,6 +125,7 @@ def test_a_failed_search_fails_the_request(api, service, monkeypatch, answer, st
     api.wait_until_idle()
 
 
+@pytest.mark.usefixtures("stopped_clock")
 def test_a_429_is_tried_once_more_and_a_long_pause_is_kept(api, service, monkeypatch):
     monkeypatch.setattr(rate_limit, "GAP_S", 0.01)
     service.plan = [(200, {"code": 429}, {"retry-after": "0"}), found(PAGES)]
@@ -125,15 +134,28 @@ def test_a_429_is_tried_once_more_and_a_long_pause_is_kept(api, service, monkeyp
     for _ in range(2):
         response = api.post(CHAT, **ASK)
         assert error_of(response, 429)["code"] == "search_rate_limited"
-        assert 50 <= int(response.headers["retry-after"]) <= 60
+        assert response.headers["retry-after"] == "60"
     assert len(service.asked) == 3
 
 
-def test_requests_that_come_together_search_in_turn(api, service):
-    began = time.monotonic()
+@pytest.mark.usefixtures("stopped_clock")
+def test_requests_that_come_together_search_in_turn(api, service, monkeypatch):
+    waits, over = [], threading.Event()
+
+    async def sleep(seconds):
+        waits.append(seconds)
+        if seconds:
+            await asyncio.to_thread(over.wait, 60)
+
+    monkeypatch.setattr(client, "asyncio", SimpleNamespace(sleep=sleep, timeout=asyncio.timeout))
     with ThreadPoolExecutor(2) as pool:
-        assert all(pool.map(lambda _: api.whole(CHAT, **ASK), range(2)))
-    assert service.times[1] - began >= 1
+        replies = [pool.submit(api.whole, CHAT, **ASK) for _ in range(2)]
+        soon(lambda: len(waits) == 2 and any(reply.done() for reply in replies))
+        asked_early = len(service.asked)
+        over.set()
+        assert all(reply.result() for reply in replies)
+    assert (asked_early, len(service.asked)) == (1, 2)
+    assert waits[0] == 0 and waits[1] >= 1
 
 
 def test_the_free_tiers_limits_are_shared_between_ingresses():
@@ -169,7 +191,7 @@ def test_a_bad_request_spends_no_search(api, service, change):
     "change", [{"ENABLE_TOOLS": "False"}, {"ENABLE_TOOLS": ""}, {"LANGSEARCH_API_KEY": '""'}]
 )
 def test_search_is_off_unless_both_variables_are_set(service, change):
-    with environment(**service.env | change), serving_extras(ScriptedBackend()) as api:
+    with environment(**service.env | change), serving_extras(FakeBackend()) as api:
         assert "web search is not enabled" in error_of(api.post(CHAT, **ASK), 400)["message"]
     assert not service.asked
 

@@ -1,6 +1,11 @@
+import re
+
 import pytest
 
+from serve_app.engine.process.client import Client
 from tests.support.api_clients import CHAT, TEXT, Streamed, events_in, user
+from tests.support.engines import option
+from tests.support.local_api import run
 from tests.support.waiting import soon
 
 COUNTED = "".join(f", {n}" for n in range(6, 40))
@@ -43,11 +48,19 @@ def test_bytes_that_are_not_utf8_are_marked(api):
     assert (native["content"], native["tokens_predicted"]) == (marks, 3)
 
 
+def decodes(api):
+    _, metrics = run(Client(option(api.backend.snapshot("chat").pid, "--host")).fetch("/metrics"))
+    return float(re.search(rb"(?m)^llamacpp:n_decode_total (\S+)", metrics)[1])
+
+
 def test_a_long_request_holds_up_no_other_and_stops_when_its_client_leaves(api):
+    api.whole(TEXT, **ASK[TEXT], max_tokens=1)  # An earlier test may have killed the engine.
+    before = decodes(api)
     with api.open(TEXT, **ASK[TEXT], max_tokens=480, ignore_eos=True) as background:
         assert api.whole(TEXT, **ASK[TEXT], max_tokens=1).choices
-        assert api.service.open_requests()["chat"] == 1
-    soon(lambda: api.backend.snapshot("chat").busy == 0, timeout_s=3)
+        assert api.open_requests() == 1
+    soon(lambda: api.backend.snapshot("chat").busy == 0)
+    assert decodes(api) - before < 480
     record = api.record(background)
     assert record.status == 499
     assert 0 < record.generated_tokens < 480

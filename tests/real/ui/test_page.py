@@ -1,6 +1,5 @@
 """The status page in Chromium."""
 
-import asyncio
 from dataclasses import replace
 
 import pytest
@@ -12,8 +11,8 @@ from serve_app.errors import Unavailable
 from tests.support.api_clients import user
 from tests.support.browser import chromium
 from tests.support.cluster_states import cluster_of, replica, showing, traffic, varied, view
-from tests.support.local_api import EngineBackend
-from tests.support.scripted_backend import TEXT, Raw, ScriptedBackend, model
+from tests.support.fake_script import Raw
+from tests.support.local_api import SCRIPT, EngineBackend, FakeBackend, model
 from tests.support.waiting import soon
 
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b> &amp; </p>'
@@ -39,7 +38,7 @@ def page(browser):
 
 @pytest.fixture
 def api():
-    with showing(ScriptedBackend(model("chat")), varied()) as api:
+    with showing(FakeBackend(model("chat")), varied()) as api:
         yield api
 
 
@@ -100,7 +99,7 @@ def test_it_shows_the_fleet_live_and_wakes_nothing(page, api):
 
 def test_under_a_prefix_it_asks_for_the_key_and_can_forget_it(page, monkeypatch):
     monkeypatch.setenv("DROVER_API_KEYS", "right")
-    with showing(ScriptedBackend(model("chat")), varied()) as api:
+    with showing(FakeBackend(model("chat")), varied()) as api:
         routes = api.app.router.routes
         routes[:] = [Mount("/team/llm", Router(list(routes), redirect_slashes=False))]
         page.goto(f"{api.url}/team/llm/ui/")
@@ -112,7 +111,7 @@ def test_under_a_prefix_it_asks_for_the_key_and_can_forget_it(page, monkeypatch)
         page.keyboard.press("Enter")
         expect(page.locator(".model")).to_have_count(6)
         page.reload()
-        expect(say(page, "Hello").locator(".text")).to_have_text(TEXT)
+        expect(say(page, "Hello").locator(".text")).to_have_text(SCRIPT)
         assert page.url == f"{api.url}/team/llm/ui"
         page.get_by_role("button", name="Forget key").click()
         expect(page.locator(".model, .turn")).to_have_count(0)
@@ -122,8 +121,8 @@ def test_under_a_prefix_it_asks_for_the_key_and_can_forget_it(page, monkeypatch)
 def test_names_reasons_and_replies_stay_text(page):
     member = EngineProcess(node=MARKUP, build=MARKUP, gpus=(MARKUP,))
     shown = cluster_of(view(MARKUP, replica(MARKUP, member, state="failed", reason=MARKUP)))
-    with showing(ScriptedBackend(model(MARKUP)), shown) as api:
-        api.backend.script = [("reasoning_content", MARKUP), ("content", MARKUP)]
+    with showing(FakeBackend(model(MARKUP)), shown) as api:
+        api.backend.script.tokens = [("reasoning_content", MARKUP), ("content", MARKUP)]
         page.goto(f"{api.url}/ui")
         say(page, MARKUP)
         for part in (".model h2", ".reason", "code", "option", ".user", ".thought", ".text"):
@@ -132,12 +131,9 @@ def test_names_reasons_and_replies_stay_text(page):
 
 
 def test_a_reply_streams_and_stop_ends_its_generation(page, api):
-    async def unfinished():
-        for piece in api.backend.recite("/v1/chat/completions", {"stream": True})[:5]:
-            yield piece
-        await asyncio.Event().wait()
-
-    api.backend.plan = [Raw(200, unfinished()), Unavailable("there is no room")]
+    script = api.backend.script
+    script.plan = [Raw(200, [*script.recite("/v1/chat/completions")[:5], None])]
+    api.backend.errors = [None, Unavailable("there is no room")]
     page.goto(f"{api.url}/ui")
     expect(say(page, "One").locator(".text")).to_have_text("ha ha")
     page.get_by_role("button", name="Stop").click()
