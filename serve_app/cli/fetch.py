@@ -4,8 +4,8 @@ from functools import partial
 
 from serve_app.cli.output import say, warn
 from serve_app.config.model import ModelConfig
-from serve_app.engine.build.binary import quantize
 from serve_app.engine.install.find import find_engine
+from serve_app.engine.install.quantize import quantize
 from serve_app.errors import EngineError
 from serve_app.store.prepare import PreparedModel, prepare
 

@@ -6,18 +6,18 @@ from dataclasses import replace
 from unittest import mock
 
 from ray import serve
-
-from serve_app.api.app import ROUTES
 from serve_app.api.extras import with_extras
 from serve_app.api.keyfile import KeyFile
-from serve_app.api.status import Status, status_routes
-from serve_app.cli.main import app as typer_app
 from serve_app.cluster.bringup import plan_engine
 from serve_app.cluster.ingress import Ingress
+from serve_app.engine.tensor_cache import TensorCache
+
+from serve_app.api.app import ROUTES
+from serve_app.api.status import Status, status_routes
+from serve_app.cli.main import app as typer_app
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
 from serve_app.engine.supervisor import Supervisor
-from serve_app.engine.tensor_cache import TensorCache
 from tests.support.local_api import EngineBackend, run, serving
 
 SETTINGS = {"model": ModelConfig, "ingress": IngressConfig, "key_file": KeyFile}

@@ -20,7 +20,7 @@ def binary(build="default"):
 
 @cache
 def gguf(source):
-    from serve_app.engine.build.binary import quantize
+    from serve_app.engine.install.quantize import quantize
     from serve_app.store.prepare import prepare
 
     return prepare(ModelConfig(source=source), quantize=partial(quantize, binary())).weights

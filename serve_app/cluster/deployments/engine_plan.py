@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from functools import partial
 
 from serve_app.config.model import ModelConfig
-from serve_app.engine.build.binary import quantize, vector_warning
+from serve_app.engine.build.binary import vector_warning
 from serve_app.engine.hardware import resources
 from serve_app.engine.hardware.pinning import claim_cpus, default_claims_folder
 from serve_app.engine.install.find import find_engine
+from serve_app.engine.install.quantize import quantize
 from serve_app.engine.multinode.group import check_group
 from serve_app.engine.options.plan import Plan
 from serve_app.store.fit import require_cache_fit, require_fit

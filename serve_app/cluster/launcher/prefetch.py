@@ -10,8 +10,8 @@ from serve_app.cluster.state import discovery
 from serve_app.cluster.state.serve_details import cause
 from serve_app.cluster.state.views import Requirements, unplaceable
 from serve_app.config.model import ModelConfig
-from serve_app.engine.build.binary import quantize
 from serve_app.engine.install.find import find_engine
+from serve_app.engine.install.quantize import quantize
 from serve_app.errors import DroverError, ModelError
 from serve_app.store.prepare import prepare
 

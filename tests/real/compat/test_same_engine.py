@@ -11,7 +11,7 @@ import pytest
 
 from serve_app.compat.environment.machine import Machine
 from serve_app.compat.environment.setup import from_environment
-from serve_app.engine.build.binary import quantize
+from serve_app.engine.install.quantize import quantize
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.process.client import Client
 from serve_app.engine.process.scratch import Scratch

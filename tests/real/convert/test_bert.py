@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from serve_app.engine.build.binary import quantize
+from serve_app.engine.install.quantize import quantize
 from serve_app.store.convert.writer import convert
 from tests.support import assets, checkpoints
 from tests.support.checkpoints import BERT_IDS, MARKED_TEXT, MIXED_TEXT

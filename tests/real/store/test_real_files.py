@@ -15,7 +15,7 @@ import gguf
 import psutil
 import pytest
 
-from serve_app.engine.build.binary import quantize
+from serve_app.engine.install.quantize import quantize
 from serve_app.errors import ModelError
 from serve_app.store.fit import memory_needed
 from serve_app.store.verify import verify_file
