@@ -84,6 +84,16 @@ class NotFound(DroverError):
     code = "not_found"
 
 
+class WrongMethod(DroverError):
+    status = 405
+    code = "method_not_allowed"
+
+
+class BodyTimeout(DroverError):
+    status = 408
+    code = "request_timeout"
+
+
 class TooLarge(DroverError):
     status = 413
     code = "request_too_large"

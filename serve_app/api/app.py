@@ -1,6 +1,7 @@
-"""The ASGI app and its route table. No other path reaches an engine."""
+"""The ASGI app: every protocol's routes, and the probes. No other path reaches an engine."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from starlette import routing
 from starlette.applications import Starlette
@@ -10,33 +11,17 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from serve_app.api import faults
-from serve_app.api.access import catalog
-from serve_app.api.access.keys import Key, check_access
+from serve_app.api.access.keys import check_access
 from serve_app.api.backend import Backend
-from serve_app.api.http.endpoint import Endpoint, secrets_in
-from serve_app.api.protocols.anthropic import messages
-from serve_app.api.protocols.llamacpp import completion
-from serve_app.api.protocols.openai import chat, completions, responses, vectors
-from serve_app.api.protocols.openai.responses_input import STATELESS
-from serve_app.api.route import Route
-from serve_app.api.service import Observer, Service
+from serve_app.api.error_replies import error_body, error_headers
+from serve_app.api.http.endpoint import Endpoint, caller
+from serve_app.api.protocol import ApiProtocol, InfoRoute, Route
+from serve_app.api.protocols import anthropic, llamacpp, openai
+from serve_app.api.request.service import Observer, Service
 from serve_app.config.ingress import IngressConfig
-from serve_app.errors import BadRequest, DroverError, NotFound
+from serve_app.errors import DroverError, NotFound, WrongMethod
 
-ROUTES = (
-    Route("/v1/chat/completions", chat.handle),
-    Route("/v1/completions", completions.handle),
-    Route("/v1/embeddings", vectors.embed),
-    Route("/v1/rerank", vectors.rerank),
-    Route("/v1/responses", responses.handle),
-    Route("/v1/messages", messages.handle, faults.anthropic_error),
-    Route("/v1/messages/count_tokens", messages.count_tokens, faults.anthropic_error),
-    Route("/completion", completion.completion),
-    Route("/infill", completion.infill),
-    Route("/tokenize", completion.tokenize),
-    Route("/detokenize", completion.detokenize),
-)
+PROTOCOLS = (openai.PROTOCOL, anthropic.PROTOCOL, llamacpp.PROTOCOL)
 _CAN_SERVE = ("ready", "asleep", "idle")
 
 
@@ -46,21 +31,25 @@ def create_app(
     *,
     host: str,
     observe: Observer | None = None,
-    routes: Sequence[Route] = ROUTES,
+    protocols: Sequence[ApiProtocol] = PROTOCOLS,
 ) -> Starlette:
     """Raises ConfigError if serving on `host` would not be safe. See `check_access`."""
     service = Service(config, backend, check_access(config, host), observe)
+
+    async def health(request: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def ready(request: Request) -> Response:
+        if any(model.state in _CAN_SERVE for model in backend.models()):
+            return JSONResponse({"status": "ok"})
+        return JSONResponse({"status": "unavailable"}, 503)
+
+    routes = [_mounted(service, each, route) for each in protocols for route in each.routes]
+    refuse = partial(_refuse, protocols)
     app = Starlette(
-        routes=[
-            *(routing.Route(r.path, Endpoint(service, r), methods=["POST"]) for r in routes),
-            routing.Route("/v1/responses/{rest:path}", _stored, methods=["GET", "POST", "DELETE"]),
-            routing.Route("/v1/models", _models),
-            routing.Route("/v1/models/{name:path}", _model),
-            routing.Route("/health", _health),
-            routing.Route("/ready", _ready),
-        ],
+        routes=[*routes, routing.Route("/health", health), routing.Route("/ready", ready)],
         middleware=[_cors(config)] if config.cors_origins else [],
-        exception_handlers={DroverError: _refuse, HTTPException: _refuse},
+        exception_handlers={DroverError: refuse, HTTPException: refuse},
     )
     # A redirect would be built from the Host header, and loses the key in most clients.
     app.router.redirect_slashes = False
@@ -68,14 +57,19 @@ def create_app(
     return app
 
 
-def caller(request: Request) -> Key:
-    """The request's key. Without a valid one it raises, and the app answers 401."""
-    return _service(request).keys.identify(secrets_in(dict(request.scope["headers"])))
+def _mounted(service: Service, protocol: ApiProtocol, route: Route | InfoRoute) -> routing.Route:
+    if isinstance(route, Route):
+        endpoint = Endpoint(service, route, protocol.render_error)
+        return routing.Route(route.path, endpoint, methods=["POST"])
 
+    async def answer(request: Request) -> Response:
+        try:
+            catalog = service.catalog(caller(request))
+            return JSONResponse(route.answer(catalog, **request.path_params))
+        except DroverError as error:
+            return JSONResponse(protocol.render_error(error), error.status, error_headers(error))
 
-def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
+    return routing.Route(route.path, answer, methods=route.methods)
 
 
 def _cors(config: IngressConfig) -> Middleware:
@@ -88,46 +82,16 @@ def _cors(config: IngressConfig) -> Middleware:
     )
 
 
-async def _models(request: Request) -> Response:
-    key = caller(request)
-    models = sorted(_service(request).backend.models(), key=lambda model: model.name)
-    data = [catalog.describe(model) for model in models if catalog.allowed(model, key)]
-    return JSONResponse({"object": "list", "data": data})
-
-
-async def _model(request: Request) -> Response:
-    if not (name := request.path_params["name"]):
-        return await _models(request)
-    key, service = caller(request), _service(request)
-    model = catalog.choose(service.backend.models(), name, key, service.config)
-    catalog.check_allowed(model, key)
-    return JSONResponse(catalog.describe(model, name))
-
-
-async def _stored(request: Request) -> Response:
-    caller(request)
-    raise BadRequest(f"Only POST /v1/responses is served: {STATELESS}.", code="not_stored")
-
-
-async def _health(request: Request) -> Response:
-    return JSONResponse({"status": "ok"})
-
-
-async def _ready(request: Request) -> Response:
-    if any(model.state in _CAN_SERVE for model in _service(request).backend.models()):
-        return JSONResponse({"status": "ok"})
-    return JSONResponse({"status": "unavailable"}, 503)
-
-
-async def _refuse(request: Request, cause: Exception) -> Response:
+async def _refuse(protocols: Sequence[ApiProtocol], request: Request, cause: Exception) -> Response:
     path = request.scope["path"][:200]
     headers = dict(cause.headers or {}) if isinstance(cause, HTTPException) else {}
     if isinstance(cause, DroverError):
         error = cause
     elif "Allow" in headers:
-        error = faults.WrongMethod(f"{path} takes {headers['Allow']}, not {request.method}.")
+        error = WrongMethod(f"{path} takes {headers['Allow']}, not {request.method}.")
     else:
         known = sorted(r.path for r in request.app.routes if "{" not in r.path)
         error = NotFound(f"There is no route {path}. The routes are: {', '.join(known)}.")
-    shape = faults.anthropic_error if path.startswith("/v1/messages") else faults.openai_error
-    return JSONResponse(shape(error), error.status, headers | faults.error_headers(error))
+    owners = (each for each in protocols if each.prefix and path.startswith(each.prefix))
+    render = next((each.render_error for each in owners), error_body)
+    return JSONResponse(render(error), error.status, headers | error_headers(error))

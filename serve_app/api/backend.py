@@ -5,11 +5,11 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from serve_app.config.model import ModelConfig
+from serve_app.config.model import ModelConfig, Task
 from serve_app.engine.calls import Call, Facts, Head
 
 State = Literal["ready", "asleep", "idle", "starting", "waiting", "failed"]
-"""`idle` has no replica until asked; `waiting` wants one and has no room."""
+"""`idle` has no replica until a request comes. `waiting` wants one, but no node can take it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +22,14 @@ class ModelInfo:
     facts: Facts | None = None
     """Known once any replica of this config has started."""
     created: int = 0
+
+    @property
+    def task(self) -> Task | None:
+        return self.facts.task if self.facts else self.config.task
+
+    @property
+    def context(self) -> int | None:
+        return self.facts.context if self.facts else self.config.context
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +45,10 @@ class Backend(Protocol):
         """The last known models. Never blocks and wakes nothing."""
 
     def peers(self) -> int:
-        """How many ingress replicas share the limits, this one included."""
+        """How many ingress replicas share the limits, this one included. At least 1."""
 
     async def facts(self, model: str, timeout_s: float) -> Facts:
-        """Known facts at once; otherwise start the model for them, or raise Unavailable."""
+        """Known facts at once; otherwise start the model for them. Raises as `call` does."""
 
     def call(
         self, model: str, call: Call, avoid: frozenset[str], taken: Callable[[str], None]

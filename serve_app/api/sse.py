@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import orjson
 
-from serve_app.api.http.body import Json
+from serve_app.api.body import Json
 
 DONE = b"data: [DONE]\n\n"
 COMMENT = b": keep-alive\n\n"

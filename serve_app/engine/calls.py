@@ -26,7 +26,8 @@ class Call:
     path: str
     body: bytes
     request_id: str = ""
-    stream: bool = False
+    buffered: bool = False
+    """No client is reading along, so the reply may travel in few, large pieces."""
     slots: int = 1
     """Slots that it holds while it runs: `n` choices take n, tokenizing takes none."""
     background: bool = False

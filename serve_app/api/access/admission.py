@@ -19,7 +19,7 @@ def capacity(model: ModelInfo, peers: int) -> int:
     return math.ceil(max(1, model.replicas) * model.config.slots / peers)
 
 
-def queue_room(model: ModelInfo, peers: int) -> int:
+def queue_size(model: ModelInfo, peers: int) -> int:
     return math.ceil(model.config.max_queued / peers)
 
 
@@ -37,7 +37,7 @@ def may_queue(own: int, free: int) -> bool:
     return free > 0 and (own == 0 or (free > 1 and own < 3 * free))
 
 
-class Gate:
+class ModelQueue:
     """One model's open requests. Interactive and background work are counted apart."""
 
     def __init__(self, backend: Backend, name: str) -> None:
@@ -49,19 +49,15 @@ class Gate:
         self._limit = 1
         self._watch: asyncio.TimerHandle | None = None
 
-    @property
-    def open(self) -> int:
-        return len(self._interactive) + self._background + len(self._held)
-
     def enter(self, model: ModelInfo, key: str, *, shared: bool) -> Release:
         """Admit an interactive request. `shared` says that other keys exist."""
-        peers = max(1, self._backend.peers())
+        peers = self._backend.peers()
         waiting = len(self._interactive) - capacity(model, peers)
         if waiting >= 0:
             # Slots go in order of arrival, so the newest requests are the ones that wait.
             newest = islice(reversed(self._interactive.values()), waiting)
             own = sum(name == key for name in newest) if shared else 0
-            self._check_room(model, own, queue_room(model, peers) - waiting)
+            self._check_space(model, own, queue_size(model, peers) - waiting)
         ticket = object()
         self._interactive[ticket] = key
         return partial(self._interactive.pop, ticket)
@@ -72,18 +68,18 @@ class Gate:
         if self._background < self._limit:
             self._background += 1
             return self._leave_background
-        room = queue_room(model, max(1, self._backend.peers()))
+        size = queue_size(model, self._backend.peers())
         own = sum(name == key for _, name in self._held) if shared else 0
-        self._check_room(model, own, room - len(self._held))
-        await self._hold(key, model.config.queue_timeout_s)
+        self._check_space(model, own, size - len(self._held))
+        await self._hold(model, key)
         return self._leave_background
 
-    async def _hold(self, key: str, timeout_s: float) -> None:
+    async def _hold(self, model: ModelInfo, key: str) -> None:
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._held.append((turn, key))
         self._let_through()
         try:
-            async with asyncio.timeout(timeout_s):
+            async with asyncio.timeout(model.config.queue_timeout_s):
                 await turn
         except BaseException as error:
             if turn.done() and not turn.cancelled():
@@ -91,7 +87,7 @@ class Gate:
             elif (turn, key) in self._held:
                 self._held.remove((turn, key))
             if isinstance(error, TimeoutError):
-                raise queue_timeout(self._name, timeout_s) from None
+                raise queue_timeout(model) from None
             raise
 
     def _leave_background(self) -> None:
@@ -101,7 +97,7 @@ class Gate:
     def _let_through(self) -> None:
         for model in self._backend.models():
             if model.name == self._name:
-                self._limit = background_limit(model, max(1, self._backend.peers()))
+                self._limit = background_limit(model, self._backend.peers())
         while self._held and self._background < self._limit:
             turn, _ = self._held.popleft()
             if not turn.done():
@@ -115,7 +111,7 @@ class Gate:
         self._watch = None
         self._let_through()
 
-    def _check_room(self, model: ModelInfo, own: int, free: int) -> None:
+    def _check_space(self, model: ModelInfo, own: int, free: int) -> None:
         if may_queue(own, free):
             return
         whose = "This API key has used its share of the" if free > 0 else "There is no room in the"
@@ -127,10 +123,10 @@ class Gate:
         )
 
 
-def queue_timeout(model: str, timeout_s: float, cause: str = "") -> Unavailable:
+def queue_timeout(model: ModelInfo, cause: str = "") -> Unavailable:
     return Unavailable(
-        f"No replica of model '{model}' took the request within {timeout_s:g} s "
-        f"(queue_timeout_s). {cause}".strip(),
+        f"No replica of model '{model.name}' took the request within "
+        f"{model.config.queue_timeout_s:g} s (queue_timeout_s). {cause}".strip(),
         code="queue_timeout",
         retry_after_s=5,
     )

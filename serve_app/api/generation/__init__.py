@@ -1,1 +1,1 @@
-"""Engine replies, repaired, counted, and carried on when their engine is lost."""
+"""The generation core, which every protocol shares: engine events in, checked events out."""

@@ -1,36 +1,37 @@
 """A chat reply as OpenAI's chunks, without the fields that they all share."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from serve_app.api.faults import TEMPLATE_REFUSED
+from serve_app.api.body import Json
 from serve_app.api.generation import logprobs
+from serve_app.api.generation.base import Generation
 from serve_app.api.generation.filters import CallReader, StopReader
-from serve_app.api.generation.progress import Generation
-from serve_app.api.http.body import Json
-from serve_app.api.job import Job, Order
-from serve_app.api.parsing.conversation import without_late_system
-from serve_app.errors import BadRequest
+from serve_app.api.parsing.conversation import is_prefilled, without_late_system
+from serve_app.api.request.engine_errors import TEMPLATE_REFUSED
+from serve_app.api.request.retry import retried
+from serve_app.api.request.stages import EngineRequest
+from serve_app.errors import BadRequest, DroverError, EngineLost
 
 
+@dataclass(eq=False)
 class ChatGeneration(Generation):
     """Its events are single choices: `index`, `delta`, `finish_reason`, perhaps `logprobs`."""
 
-    def __init__(
-        self,
-        job: Job,
-        order: Order,
-        top: int | None,
-        reader: Callable[[], CallReader] | None,
-        stops: Sequence[str],
-    ) -> None:
-        super().__init__(job, order, order.slots)
-        self.stops = StopReader(stops) if stops else None
-        self._top = top
+    top_logprobs: int | None
+    call_reader: Callable[[], CallReader] | None
+    """Set where a schema forces tool calls, which the engine then sends as plain text."""
+    stops: Sequence[str]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        reader, self.watches_stops = self.call_reader, bool(self.stops)
+        self._stop_reader = StopReader(self.stops) if self.stops else None
         self._readers = [reader() for _ in range(self.choices)] if reader else None
-        self._plain = top is None and not reader and not stops
-        self._greeted: set[int] = set()
+        self._plain = self.top_logprobs is None and not reader and not self.stops
+        self._begun: set[int] = set()
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._calling = False
@@ -45,7 +46,7 @@ class ChatGeneration(Generation):
                 and len(delta) == 1
                 and (text := delta.get("content"))
                 and self._content
-                and choice["index"] in self._greeted
+                and choice["index"] in self._begun
                 and not choice.get("finish_reason")
             ):
                 # Nearly every event is one more piece of text.
@@ -64,9 +65,12 @@ class ChatGeneration(Generation):
         field = "reasoning_content" if self._reasoning and not self._content else "content"
         self._choice({}, {"index": 0, "delta": {field: text}}, out)
 
+    def text(self) -> str:
+        return "".join(self._reasoning + self._content)
+
     def continued(self) -> Json:
-        messages = list(self.order.body["messages"])
-        prefilled = messages[-1]["role"] == "assistant"
+        messages = list(self.call.body["messages"])
+        prefilled = is_prefilled(messages)
         reply = dict(messages.pop()) if prefilled else {"role": "assistant", "content": ""}
         reply["content"] += "".join(self._content)
         if self._reasoning:
@@ -79,24 +83,35 @@ class ChatGeneration(Generation):
             "echo": False,
         }
 
-    def repair(self, error: BadRequest) -> bool:
-        messages = self.order.body["messages"]
+    def repair(self, error: DroverError) -> None:
+        messages = self.call.body["messages"]
         if error.code != TEMPLATE_REFUSED or (folded := without_late_system(messages)) == messages:
-            return False
-        self.order = replace(self.order, body=self.order.body | {"messages": folded})
-        return True
+            raise error
+        self.call = replace(self.call, body=self.call.body | {"messages": folded})
 
-    def needs_stream(self) -> bool:
-        # A whole reply repeats the assistant's prefill, and a stream does not.
-        prefilled = self.order.body["messages"][-1]["role"] == "assistant"
-        return super().needs_stream() or prefilled or self.stops is not None
+    async def count_prompt_tokens(self) -> int:
+        """Generates nothing, and takes no slot."""
+        request = self.request
+
+        def recover(error: DroverError) -> bool:
+            if not isinstance(error, EngineLost):
+                self.repair(error)
+            return False
+
+        rendered = await retried(
+            request.retries,
+            lambda: request.fetch_once(EngineRequest("/apply-template", self.call.body, 0)),
+            recover,
+        )
+        asked = {"content": rendered["prompt"], "add_special": True, "parse_special": True}
+        return len((await request.fetch(EngineRequest("/tokenize", asked, 0)))["tokens"])
 
     def obstacle(self) -> str:
         return "it is inside a tool call" if self._calling else super().obstacle()
 
     def _choice(self, event: Json, choice: Json, out: list[Json]) -> None:
         index, reason = choice.get("index", 0), choice.get("finish_reason")
-        given = choice.get("delta") or choice.get("message") or {}
+        given = choice.get("delta") or {}
         delta = {
             k: given[k] for k in ("reasoning_content", "content", "tool_calls") if given.get(k)
         }
@@ -108,22 +123,22 @@ class ChatGeneration(Generation):
             delta["content"] = text
         if reader and not reader.answering:
             reason = self._read_calls(reader, delta, reason)
-        elif self.stops:
-            reason = self._read_stops(self.stops, delta, reason)
+        elif self._stop_reader:
+            reason = self._read_stops(self._stop_reader, delta, reason)
         for call in delta.get("tool_calls", ()):
             arguments = call.get("function", {}).get("arguments") or ""
             self._arguments.setdefault((index, call["index"]), []).append(arguments)
         if reason == "tool_calls" and self._cut_short(index):
             reason = "stop"
-        if index not in self._greeted:
-            self._greeted.add(index)
-            greeting = {"role": "assistant", "content": ""}
-            out.append({"index": index, "delta": greeting, "finish_reason": None})
-        scores = (choice.get("logprobs") or {}).get("content") if self._top is not None else None
+        if index not in self._begun:
+            self._begun.add(index)
+            opening = {"role": "assistant", "content": ""}
+            out.append({"index": index, "delta": opening, "finish_reason": None})
+        scores = (choice.get("logprobs") or {}).get("content")
         if delta:
             out.append({"index": index, "delta": delta, "finish_reason": None})
-            if scores:
-                out[-1]["logprobs"] = logprobs.for_chat(scores, self._top or 0)
+            if scores and self.top_logprobs is not None:
+                out[-1]["logprobs"] = logprobs.for_chat(scores, self.top_logprobs)
         if reason:
             self.finished += 1
             out.append({"index": index, "delta": {}, "finish_reason": reason})
@@ -163,39 +178,49 @@ class ChatGeneration(Generation):
         last = bool(reason) or "tool_calls" in delta
         if text := reader.feed(delta.pop("content", ""), last=last):
             delta["content"] = text
-        self.stopped = reader.found is not None
-        return "stop" if self.stopped else reason
+        self.stop_found = reader.found
+        return "stop" if reader.found else reason
 
 
 def merge_chat(events: list[Json]) -> list[Json]:
     """The choices of a whole reply."""
-    choices: dict[int, Json] = {}
+    by_index = defaultdict(list)
     for event in events:
-        delta = event["delta"]
-        if "role" in delta:
-            message = {"role": "assistant", "content": ""}
-            choices[event["index"]] = {
-                "index": event["index"],
-                "message": message,
-                "logprobs": None,
+        by_index[event["index"]].append(event)
+    choices = []
+    for index, pieces in sorted(by_index.items()):
+        scores = [
+            x for piece in pieces if "logprobs" in piece for x in piece["logprobs"]["content"]
+        ]
+        choices.append(
+            {
+                "index": index,
+                "message": _message([piece["delta"] for piece in pieces]),
+                "logprobs": {"content": scores, "refusal": None} if scores else None,
+                "finish_reason": pieces[-1]["finish_reason"],
             }
-        choice = choices[event["index"]]
-        choice["finish_reason"] = event["finish_reason"]
-        for name in delta.keys() & {"content", "reasoning_content"}:
-            choice["message"][name] = choice["message"].get(name, "") + delta[name]
-        for call in delta.get("tool_calls", ()):
-            _merge_call(choice["message"], call)
-        if scores := event.get("logprobs"):
-            choice["logprobs"] = choice["logprobs"] or {"content": [], "refusal": None}
-            choice["logprobs"]["content"] += scores["content"]
-    return [choices[index] for index in sorted(choices)]
+        )
+    return choices
 
 
-def _merge_call(message: Json, delta: Json) -> None:
-    message["content"] = message["content"] or None
-    calls = message.setdefault("tool_calls", [])
-    if delta["index"] >= len(calls):
-        function = {"name": "", "arguments": ""}
-        calls.append({"id": delta.get("id", ""), "type": "function", "function": function})
-    for name in ("name", "arguments"):
-        calls[delta["index"]]["function"][name] += delta.get("function", {}).get(name) or ""
+def _message(deltas: list[Json]) -> Json:
+    message: Json = {"role": "assistant", "content": _joined(deltas, "content")}
+    if reasoning := _joined(deltas, "reasoning_content"):
+        message["reasoning_content"] = reasoning
+    calls = defaultdict(list)
+    for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
+        calls[call["index"]].append(call)
+    if calls:
+        message["content"] = message["content"] or None
+        message["tool_calls"] = [_tool_call(pieces) for pieces in calls.values()]
+    return message
+
+
+def _tool_call(pieces: list[Json]) -> Json:
+    parts = [piece.get("function", {}) for piece in pieces]
+    function = {name: _joined(parts, name) for name in ("name", "arguments")}
+    return {"id": pieces[0].get("id", ""), "type": "function", "function": function}
+
+
+def _joined(pieces: list[Json], name: str) -> str:
+    return "".join(piece.get(name) or "" for piece in pieces)

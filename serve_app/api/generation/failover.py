@@ -1,158 +1,154 @@
-"""Running a generation to its end, on as many engines as that takes."""
+"""Runs a generation to its end, on as many engines as that takes. The engine always streams."""
 
-import itertools
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import TypeVar
+from dataclasses import replace
 
-from serve_app.api import faults
-from serve_app.api.generation.progress import Generation
-from serve_app.api.http.body import Json
-from serve_app.api.job import Order, parse_reply
+from serve_app.api.body import Json
+from serve_app.api.generation.base import Generation
+from serve_app.api.request.engine_errors import REPLACEMENT, StrayByte, from_engine, parse_reply
+from serve_app.api.request.retry import retrying
+from serve_app.api.request.stages import EngineRequest
 from serve_app.api.sse import EventParser
 from serve_app.errors import BadRequest, DroverError, EngineLost
 
-G = TypeVar("G", bound=Generation)
 MAX_STRAY_BYTES = 16
 
 
-async def follow(
+async def stream(
     generation: Generation, encode: Callable[[list[Json]], bytes], ending: Callable[[], bytes]
 ) -> AsyncGenerator[bytes, None]:
     """The client's stream: one piece for each that the engine sends. A cut one is continued."""
-    job = generation.job
     try:
-        while order := generation.next_order():
-            try:
-                async with aclosing(_attempt(generation, order)) as batches:
-                    async for events in batches:
-                        if data := encode(events):
-                            yield data
-                break
-            except EngineLost as error:
-                # One of several choices may have ended with no text at all.
-                begun = generation.sent or generation.finished
-                if begun and (obstacle := generation.obstacle()):
-                    raise EngineLost(
-                        f"The engine was lost, and the reply can't be continued because "
-                        f"{obstacle}. Send the request again. The cause: {error.message}",
-                    ) from None
-                await job.recover(error, progressed=generation.sent > 0)
-            except BadRequest as error:
-                if generation.resumed and error.code == "context_length_exceeded":
-                    break
-                if generation.resumed:
-                    raise EngineLost(
-                        f"The engine was lost, and the reply can't be continued. {error.message}"
-                    ) from None
-                if generation.sent or not generation.repair(error):
-                    raise
-        last: list[Json] = []
-        if not generation.finished:
-            generation.finish(last)
-        if data := (encode(last) if last else b"") + ending():
+        async with aclosing(_Attempts(generation, whole=False).batches()) as batches:
+            async for events in batches:
+                if data := encode(events):
+                    yield data
+        if data := ending():
             yield data
     finally:
         generation.usage()
 
 
-async def collect(make: Callable[[], G]) -> tuple[G, list[Json]]:
-    """All the events of a reply that is not streamed. A cut one starts again."""
-    generation = make()
-    job, streamed = generation.job, generation.needs_stream()
-    while True:
-        events: list[Json] = []
-        try:
-            if streamed and (order := generation.next_order()):
-                async with aclosing(_attempt(generation, order)) as batches:
-                    async for batch in batches:
-                        events += batch
-            else:
-                generation.feed(await job.fetch(generation.order), events)
-                writing_s = (generation.timings or {}).get("predicted_ms", 0) / 1000
-                job.record.first_token_s = max(0.0, job.elapsed() - writing_s)
-            return generation, events
-        except EngineLost as error:
-            if error.code == faults.GAVE_UP:
-                raise
-            await job.recover(error)
-        except faults.StrayByte:
-            if streamed or generation.obstacle():
-                raise
-            streamed = True  # Only a stream gives the text that came before it.
-            job.renew()
-        except BadRequest as error:
-            if not generation.repair(error):
-                raise
-        finally:
-            generation.usage()
-        repaired, generation = generation.order, make()
-        generation.order = repaired
-
-
-async def _attempt(generation: Generation, order: Order) -> AsyncGenerator[list[Json], None]:
-    """Where the engine stops at a stray byte, this marks the place and has it go on."""
-    stray: faults.StrayByte | None = None
-    for strays in itertools.count():
-        try:
-            async with aclosing(_stream(generation, order)) as batches:
-                async for events in batches:
-                    yield events
-            return
-        except faults.StrayByte as error:
-            if strays == MAX_STRAY_BYTES or generation.obstacle():
-                raise
-            stray = error
-        except BadRequest as error:
-            if stray is None:
-                raise
-            if error.code != "context_length_exceeded":
-                raise stray from None
-            break
-        marks: list[Json] = []
-        generation.insert(faults.REPLACEMENT, marks)
-        if marks:
-            yield marks
-        if generation.stopped or not (onward := generation.next_order()):
-            break
-        order = onward
-        generation.job.renew()
-    if not generation.finished:
-        last: list[Json] = []
-        generation.finish(last)
-        yield last
-
-
-async def _stream(generation: Generation, order: Order) -> AsyncGenerator[list[Json], None]:
-    job, parser = generation.job, EventParser()
+async def collect(generation: Generation) -> tuple[Generation, list[Json]]:
+    """All the events of a whole reply, and the generation that gave them. A cut one restarts."""
+    attempts, request = _Attempts(generation, whole=True), generation.request
     try:
-        async with job.call(order) as reply:
-            await job.accept(reply)
-            async for chunk in reply.body:
-                events: list[Json] = []
-                failure = _feed(generation, parser.feed(chunk), events)
-                if events:
-                    yield events
-                if failure:
-                    raise failure
-                if generation.stopped:
-                    return
-    except EngineLost:
-        if generation.finished < generation.choices:
-            raise
-    if generation.finished < generation.choices:
-        raise EngineLost("The engine's stream ended early.")
+        async for events in attempts.batches():
+            attempts.collected += events
+    finally:
+        attempts.generation.usage()
+    # The events were buffered on their way here, so only the engine knows when they began.
+    writing_s = (attempts.generation.timings or {}).get("predicted_ms", 0) / 1000
+    request.record.first_token_s = max(0.0, request.elapsed() - writing_s)
+    return attempts.generation, attempts.collected
 
 
-def _feed(generation: Generation, items: list[bytes], out: list[Json]) -> DroverError | None:
-    for item in items:
-        # Besides events, engines send `[DONE]` and `null`.
-        if not item.startswith(b"{"):
-            continue
-        event = parse_reply(item)
-        if "error" in event:
-            return faults.from_engine(500, event, generation.job.facts.context)
-        generation.feed(event, out)
-        if generation.stopped:
-            break
-    return None
+class _Attempts:
+    """One generation's calls to engines, and what each failure means for the next call."""
+
+    def __init__(self, generation: Generation, *, whole: bool) -> None:
+        self.generation = generation
+        self.collected: list[Json] = []
+        self._whole = whole
+        self._context_full = False
+        self._strays = 0
+        self._stray: StrayByte | None = None
+        """Set while the reply is being continued after a stray byte."""
+        self._inserted: list[Json] = []
+
+    def batches(self) -> AsyncGenerator[list[Json], None]:
+        return retrying(self.generation.request.retries, self._attempt, self._recover)
+
+    async def _attempt(self) -> AsyncGenerator[list[Json], None]:
+        generation, parser = self.generation, EventParser()
+        events, self._inserted = self._inserted, []
+        if events:
+            yield events
+        if not (self._context_full or generation.stop_found) and (call := generation.next_call()):
+            buffered = self._whole and not generation.watches_stops
+            try:
+                async with generation.request.send(call, buffered=buffered) as body:
+                    async for chunk in body:
+                        failure = await self._feed(parser.feed(chunk), events := [])
+                        if events:
+                            yield events
+                        if failure:
+                            raise failure
+                        if generation.stop_found:
+                            return
+                    if generation.finished < generation.choices:
+                        raise EngineLost("The engine's stream ended early.")
+            except EngineLost:
+                if generation.finished < generation.choices:
+                    raise
+        if not generation.finished:
+            generation.finish(events := [])
+            yield events
+
+    async def _feed(self, items: list[bytes], out: list[Json]) -> DroverError | None:
+        """Returns the engine's error, so that the events before it can be sent first."""
+        generation = self.generation
+        has_stops = "stop" in generation.call.body
+        for item in items:
+            # Besides events, engines send `[DONE]` and `null`.
+            if not item.startswith(b"{"):
+                continue
+            event = parse_reply(item)
+            if "error" in event:
+                return from_engine(500, event, generation.request.facts.context)
+            if has_stops and (call := generation.withheld_call(event)):
+                await self._insert_withheld(call, out)
+            generation.feed(event, out)
+            if generation.stop_found:
+                break
+        return None
+
+    async def _insert_withheld(self, call: EngineRequest, out: list[Json]) -> None:
+        generation = self.generation
+        first_token_s = generation.request.record.first_token_s
+        generation.request.retries.renew()
+        try:
+            again, _ = await collect(replace(generation, call=call))
+        except DroverError:
+            return  # The reply is worth more than the last few characters of it.
+        finally:
+            generation.request.record.first_token_s = first_token_s
+        text = again.text()
+        if text and not any(stop in text for stop in generation.call.body["stop"]):
+            generation.insert(text, out)
+
+    def _recover(self, error: DroverError) -> bool:
+        generation = self.generation
+        if isinstance(error, EngineLost):
+            return self._recover_loss(error)
+        if isinstance(error, StrayByte):
+            if self._strays == MAX_STRAY_BYTES or generation.obstacle():
+                raise error
+            self._stray, self._strays = error, self._strays + 1
+            generation.insert(REPLACEMENT, self._inserted)
+        elif not isinstance(error, BadRequest):
+            raise error
+        elif not generation.resumed:
+            generation.repair(error)
+        elif error.code == "context_length_exceeded":
+            self._context_full = True
+        else:
+            raise self._stray or EngineLost(
+                f"The engine was lost, and the reply can't be continued. {error.message}"
+            )
+        return False
+
+    def _recover_loss(self, error: EngineLost) -> bool:
+        generation, self._stray = self.generation, None
+        if self._whole:
+            # Nothing has gone to the client, so any reply can start again.
+            self.generation, self.collected = replace(generation), []
+            return False
+        # One of several choices may have ended with no text at all.
+        if (generation.sent or generation.finished) and (obstacle := generation.obstacle()):
+            raise EngineLost(
+                f"The engine was lost, and the reply can't be continued because {obstacle}. "
+                f"Send the request again. The cause: {error.message}",
+            )
+        return generation.sent > 0

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import orjson
 
-from serve_app.api.http.body import Json
+from serve_app.api.body import Json
 
 _OPENING = re.compile(r'"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*(?=\{)')
 

@@ -1,6 +1,6 @@
 """The engine's token scores in OpenAI's two shapes."""
 
-from serve_app.api.http.body import Json
+from serve_app.api.body import Json
 
 IMPOSSIBLE = -9999.0
 

@@ -2,36 +2,55 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from serve_app.api.body import Json
 from serve_app.api.generation import logprobs
-from serve_app.api.generation.progress import Generation
-from serve_app.api.http.body import Json
-from serve_app.api.job import Job, Order
-from serve_app.api.parsing.prompts import extended
+from serve_app.api.generation.base import Generation
+from serve_app.api.request.stages import AdmittedRequest, EngineRequest
+from serve_app.errors import BadRequest
 
 
-class TextGeneration(Generation):
+class _PromptGeneration(Generation):
+    """A generation that is continued by adding its text to the prompt."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._text: list[str] = []
+
+    def text(self) -> str:
+        return "".join(self._text)
+
+    def continued(self) -> Json:
+        # For /infill, the engine puts `prompt` at the end of the prefix.
+        prompt, text = self.call.body.get("prompt", ""), self.text()
+        return {"prompt": prompt + text if isinstance(prompt, str) else [*prompt, text]}
+
+
+@dataclass(eq=False)
+class TextGeneration(_PromptGeneration):
     """Its events are single choices: `index`, `text`, `logprobs` and `finish_reason`."""
 
-    def __init__(
-        self, job: Job, order: Order, prompts: Sequence[str], top: int | None, echo: bool
-    ) -> None:
-        """`prompts` holds each prompt's text, for the echo and for offsets."""
-        self._each = order.body.get("n", 1)
-        super().__init__(job, order, len(prompts) * self._each)
-        self._top = top
-        self._offsets = [len(prompt) for prompt in prompts for _ in range(self._each)]
-        self._echoes = {n: prompts[n // self._each] for n in range(self.choices)} if echo else {}
-        self._text: list[str] = []
+    prompts: Sequence[str]
+    """Each prompt's text, for the echo and for the offsets of log-probabilities."""
+    top_logprobs: int | None
+    echo: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._each, self.choices = self.choices, self.choices * len(self.prompts)
+        prompts = [prompt for prompt in self.prompts for _ in range(self._each)]
+        self._offsets = [len(prompt) for prompt in prompts]
+        self._echoes = dict(enumerate(prompts)) if self.echo else {}
         self._held: defaultdict[int, list[Json]] = defaultdict(list)
 
     def feed(self, event: Json, out: list[Json]) -> None:
         if "choices" not in event:
             event = _as_openai(event)
-        index = 0
+        index, top = 0, self.top_logprobs
         for choice in event["choices"]:
             index, text, reason = choice["index"], choice["text"], choice.get("finish_reason")
-            scores = None if self._top is None else self._scores(choice, self._top)
+            scores = None if top is None else self._scores(choice, top)
             if text:
                 self._text.append(text)
                 self.advance(event)
@@ -51,9 +70,9 @@ class TextGeneration(Generation):
     def insert(self, text: str, out: list[Json]) -> None:
         self.feed({"choices": [{"index": 0, "text": text}]}, out)
 
-    def continued(self) -> Json:
+    def next_call(self) -> EngineRequest | None:
         self._held.clear()
-        return _after(self.order, "".join(self._text))
+        return super().next_call()
 
     def _scores(self, choice: Json, top: int) -> Json | None:
         # Scores wait for their text, which the engine holds back while it may be a stop string.
@@ -66,13 +85,11 @@ class TextGeneration(Generation):
         return shaped
 
 
-class NativeGeneration(Generation):
+@dataclass(eq=False)
+class NativeGeneration(_PromptGeneration):
     """Its events are the engine's own, with the counts of all attempts and no file path."""
 
-    def __init__(self, job: Job, order: Order, timings: bool) -> None:
-        super().__init__(job, order)
-        self._with_timings = timings
-        self._text: list[str] = []
+    with_timings: bool
 
     def feed(self, event: Json, out: list[Json]) -> None:
         if text := event.get("content"):
@@ -81,8 +98,8 @@ class NativeGeneration(Generation):
         if event.get("stop"):
             self.finished = 1
             self.report(event, _as_openai(event)["usage"])
-            event["model"] = self.job.name
-        elif not self._with_timings:
+            event["model"] = self.request.name
+        elif not self.with_timings:
             event.pop("timings", None)
         if self.resumed:
             usage = self.usage()
@@ -97,36 +114,34 @@ class NativeGeneration(Generation):
     def insert(self, text: str, out: list[Json]) -> None:
         self.feed({"index": 0, "content": text, "stop": False}, out)
 
-    def continued(self) -> Json:
-        return _after(self.order, "".join(self._text))
-
 
 def merge_text(events: list[Json]) -> list[Json]:
     """The choices of a whole reply."""
-    choices: dict[int, Json] = {}
+    by_index = defaultdict(list)
     for event in events:
-        choice = choices.setdefault(event["index"], event)
-        if choice is event:
-            continue
-        choice["text"] += event["text"]
-        choice["finish_reason"] = event["finish_reason"]
-        for name, values in (event["logprobs"] or {}).items():
-            choice["logprobs"][name] += values
-    return [choices[index] for index in sorted(choices)]
+        by_index[event["index"]].append(event)
+    choices = []
+    for _, pieces in sorted(by_index.items()):
+        scores = [piece["logprobs"] for piece in pieces if piece["logprobs"]]
+        merged = (
+            {name: [x for each in scores for x in each[name]] for name in scores[0]}
+            if scores
+            else None
+        )
+        choices.append(
+            pieces[-1] | {"text": "".join(p["text"] for p in pieces), "logprobs": merged}
+        )
+    return choices
 
 
-def merge_native(events: list[Json]) -> Json:
-    """A whole reply."""
-    reply = events[-1] | {"content": "".join(event.get("content", "") for event in events)}
-    for name in ("tokens", "completion_probabilities"):
-        if items := [item for event in events for item in event.get(name, ())]:
-            reply[name] = items
-    return reply
-
-
-def _after(order: Order, text: str) -> Json:
-    # For /infill, the engine puts `prompt` at the end of the prefix.
-    return {"prompt": extended(order.body.get("prompt", ""), text)}
+def check_infill(request: AdmittedRequest, param: str | None) -> None:
+    if not request.facts.infill:
+        raise BadRequest(
+            f"The model '{request.name}' has no fill-in-the-middle tokens, so it can't use a "
+            "suffix. Use a code model that has them.",
+            code="infill_not_supported",
+            param=param,
+        )
 
 
 def _as_openai(event: Json) -> Json:

@@ -8,19 +8,15 @@ import orjson
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Send
 
-from serve_app.api.http.body import Json
-from serve_app.api.record import RequestRecord
-from serve_app.api.sse import COMMENT
+from serve_app.api.body import Json
+from serve_app.api.protocol import Renderer
+from serve_app.api.request.record import RequestRecord
 
-_STREAM_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
-    "cache-control": "no-cache",
-    "x-accel-buffering": "no",
-}
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class Connection:
-    """It cancels the task that made it when the client leaves, and sets `left`."""
+    """When the client leaves, this sets `left` and cancels the task that serves the request."""
 
     def __init__(
         self, receive: Receive, send: Send, record: RequestRecord, timeout_s: float
@@ -32,6 +28,8 @@ class Connection:
         self._send = send
         self._record = record
         self._timeout_s = timeout_s
+        self._stream_headers = _STREAM_HEADERS
+        self._keep_alive = b""
         self._keepalive_s = 0.0
         self._loop = asyncio.get_running_loop()
         self._owner = asyncio.current_task()
@@ -42,14 +40,16 @@ class Connection:
         self._writing = False
 
     def watch(self) -> None:
-        """Call once the body has been read."""
+        """Starts listening for a hang-up. The body must have been read, or this would take it."""
         self._watcher = self._loop.create_task(self._wait_for_hang_up())
 
-    def keep_alive(self, every_s: float) -> None:
-        """Call once the reply is known to be a stream. One timer serves all of it."""
-        self._keepalive_s = every_s
+    def open_stream(self, renderer: Renderer, keepalive_s: float) -> None:
+        """Sends nothing yet. One timer both fills silences and drops a client that won't read."""
+        self._stream_headers = {"content-type": renderer.media_type} | _STREAM_HEADERS
+        self._keep_alive = renderer.keep_alive
+        self._keepalive_s = keepalive_s if renderer.keep_alive else 0
         self._written_at = self._loop.time()
-        self._timer = self._loop.call_later(self._patience(), self._tick)
+        self._timer = self._loop.call_later(self._tick_s(), self._tick)
 
     def close(self) -> None:
         for pending in (self._watcher, self._comment, self._timer):
@@ -70,7 +70,7 @@ class Connection:
         try:
             if not self.streaming:
                 self.streaming = True
-                await self._send(self._start(200, _STREAM_HEADERS))
+                await self._send(self._start(200, self._stream_headers))
             await self._send({"type": "http.response.body", "body": data, "more_body": True})
         except OSError:
             raise ClientDisconnect from None
@@ -100,12 +100,12 @@ class Connection:
             self.left = True
             self._owner.cancel()
 
-    def _patience(self) -> float:
+    def _tick_s(self) -> float:
         return min(self._keepalive_s or self._timeout_s, self._timeout_s)
 
     def _tick(self) -> None:
         quiet_s = self._loop.time() - self._written_at
-        wait_s = self._patience()
+        wait_s = self._tick_s()
         if self._writing:
             if quiet_s >= self._timeout_s:
                 self._abandon()
@@ -121,8 +121,10 @@ class Connection:
     async def _send_comment(self, start: bool) -> None:
         try:
             if start:
-                await self._send(self._start(200, _STREAM_HEADERS))
-            await self._send({"type": "http.response.body", "body": COMMENT, "more_body": True})
+                await self._send(self._start(200, self._stream_headers))
+            await self._send(
+                {"type": "http.response.body", "body": self._keep_alive, "more_body": True}
+            )
         except OSError:
             self._abandon()
         self._writing, self._comment = False, None

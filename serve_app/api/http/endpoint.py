@@ -1,97 +1,125 @@
 """A route served over HTTP: key first, then the body, then a reply or a stream."""
 
 import asyncio
+import logging
 import re
-from contextlib import aclosing, suppress
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, aclosing, suppress
 
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from serve_app.api import faults
-from serve_app.api.http.body import Json, parse_body, too_large
+from serve_app.api.access.keys import Key
+from serve_app.api.body import Json, parse_body, too_large
+from serve_app.api.error_replies import error_headers
 from serve_app.api.http.connection import Connection
-from serve_app.api.job import Job
-from serve_app.api.record import CLIENT_LEFT
-from serve_app.api.route import Route, Stream
-from serve_app.api.service import Service
-from serve_app.errors import BadRequest, DroverError
+from serve_app.api.protocol import Route, Stream
+from serve_app.api.request.record import CLIENT_LEFT, RequestRecord
+from serve_app.api.request.service import Service
+from serve_app.api.request.stages import ApiRequest
+from serve_app.errors import BadRequest, BodyTimeout, DroverError
 
+logger = logging.getLogger(__name__)
 Headers = dict[bytes, bytes]
 _SANE_ID = re.compile(rb"[A-Za-z0-9_.:/+=@-]{1,128}")
 
 
-def secrets_in(headers: Headers) -> list[bytes]:
+def caller(request: Request) -> Key:
+    """The key of a request to a plain Starlette route. Raises Unauthorized."""
+    service: Service = request.app.state.service
+    return service.keys.identify(_secrets_in(dict(request.scope["headers"])))
+
+
+def _secrets_in(headers: Headers) -> list[bytes]:
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
     found = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
     return [secret.strip() for secret in found if secret.strip()]
 
 
 class Endpoint:
-    """An ASGI app."""
+    """The ASGI app of one route."""
 
-    def __init__(self, service: Service, route: Route) -> None:
+    def __init__(
+        self, service: Service, route: Route, render_error: Callable[[DroverError], Json]
+    ) -> None:
         self._service = service
         self._route = route
+        self._render_error = render_error
         self._limits = service.config.limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: Headers = dict(scope["headers"])
-        own_id = headers.get(b"x-request-id", b"")
-        request_id = own_id.decode() if _SANE_ID.fullmatch(own_id) else ""
-        background = headers.get(b"x-drover-priority", b"").strip().lower() == b"batch"
-        with self._service.job(self._route.path, request_id, background=background) as job:
-            client = Connection(receive, send, job.record, self._limits.client_timeout_s)
-            try:
-                await self._answer(job, headers, receive, client)
-                return
-            except (ClientDisconnect, OSError):
-                pass
-            except asyncio.CancelledError:
-                task = asyncio.current_task()
-                if not (client.left and task) or task.uncancel():
-                    raise
-            finally:
-                client.close()
-            job.record.status, job.record.code = CLIENT_LEFT, "client_left"
+        own_id, arrived = headers.get(b"x-request-id", b""), time.monotonic()
+        record = RequestRecord(
+            own_id.decode() if _SANE_ID.fullmatch(own_id) else f"req_{secrets.token_hex(12)}",
+            self._route.path,
+            background=headers.get(b"x-drover-priority", b"").strip().lower() == b"batch",
+        )
+        client = Connection(receive, send, record, self._limits.client_timeout_s)
+        try:
+            await self._answer(headers, receive, client, record, arrived)
+        except (ClientDisconnect, OSError, asyncio.CancelledError) as error:
+            record.status, record.code = CLIENT_LEFT, "client_left"
+            # Only the cancellation that the connection itself asked for ends here.
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and (
+                not (client.left and task) or task.uncancel()
+            ):
+                raise
+        finally:
+            client.close()
+            record.duration_s = time.monotonic() - arrived
+            self._service.report(record)
 
     async def _answer(
-        self, job: Job, headers: Headers, receive: Receive, client: Connection
+        self,
+        headers: Headers,
+        receive: Receive,
+        client: Connection,
+        record: RequestRecord,
+        arrived: float,
     ) -> None:
+        service = self._service
         result: Json | Stream | None = None
         try:
-            self._service.charge(job, self._service.keys.identify(secrets_in(headers)))
-            body = parse_body(await self._read(job, headers, receive), self._limits)
-            client.watch()
-            result = await self._route.handle(job, body)
-            if not isinstance(result, Stream):
-                job.held.close()
-                await client.reply(200, result, {})
-                return
-            client.keep_alive(self._service.config.keepalive_s)
-            async with aclosing(result.chunks) as chunks:
-                async for chunk in chunks:
-                    await client.write(chunk)
-            job.held.close()
-            await client.end()
+            # The request's place is given back before the last bytes go out, since a client may
+            # send its next request as soon as it has them.
+            with ExitStack() as cleanup:
+                key = service.keys.identify(_secrets_in(headers))
+                record.key = key.name
+                service.quotas.take(key, service.backend.peers(), arrived)
+                cleanup.callback(service.quotas.give_back, key)
+                body = parse_body(await self._read(headers, receive, cleanup), self._limits)
+                client.watch()
+                request = ApiRequest(service, key, record, cleanup, arrived)
+                result = await self._route.handle(request, body)
+                if isinstance(result, Stream):
+                    client.open_stream(result.renderer, service.config.keepalive_s)
+                    async with aclosing(result.chunks) as chunks:
+                        async for chunk in chunks:
+                            await client.write(chunk)
+            await (client.end() if isinstance(result, Stream) else client.reply(200, result, {}))
         except ClientDisconnect:
             raise
         except Exception as cause:
-            error = faults.explained(cause, job.record.request_id)
-            job.record.status, job.record.code = error.status, error.code
-            job.held.close()
+            error = _explained(cause, record.request_id)
+            record.status, record.code = error.status, error.code
             if client.streaming and isinstance(result, Stream):
-                await client.end(result.error_event(error))
+                await client.end(result.renderer.stream_error(error))
             else:
-                shaped = self._shape(error, headers)
-                await client.reply(error.status, shaped, faults.error_headers(error))
+                await client.reply(error.status, self._shape(error, headers), error_headers(error))
 
     def _shape(self, error: DroverError, headers: Headers) -> Json:
-        body = self._route.error_body(error)
+        body = self._render_error(error)
         if headers.get(b"user-agent", b"").startswith(b"llm-ls"):
-            body |= faults.llm_ls_detail(error)
+            # That client shows an error only in this form.
+            detail = {"loc": error.param or "body", "msg": error.message, "type": error.code}
+            body["detail"] = [detail]
         return body
 
-    async def _read(self, job: Job, headers: Headers, receive: Receive) -> bytearray:
+    async def _read(self, headers: Headers, receive: Receive, cleanup: ExitStack) -> bytearray:
         limits = self._limits
         with suppress(ValueError):
             if int(headers.get(b"content-length", b"0")) > limits.max_body:
@@ -113,9 +141,16 @@ class Endpoint:
                     if not message.get("more_body"):
                         return data
         except TimeoutError:
-            raise faults.BodyTimeout(
+            raise BodyTimeout(
                 f"The body did not arrive within {limits.client_timeout_s:g} s "
                 "(limits.client_timeout_s)."
             ) from None
         finally:
-            job.held.callback(self._service.buffer, -len(data))
+            cleanup.callback(self._service.buffer, -len(data))
+
+
+def _explained(error: Exception, request_id: str) -> DroverError:
+    if isinstance(error, DroverError):
+        return error
+    logger.error("Request %s failed", request_id, exc_info=error)
+    return DroverError(f"Drover failed on request {request_id}. The server's log has the cause.")

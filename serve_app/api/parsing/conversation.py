@@ -2,7 +2,7 @@
 
 import orjson
 
-from serve_app.api.http.body import Json
+from serve_app.api.body import Json
 from serve_app.api.parsing.fields import Fields
 from serve_app.config.ingress import IngressConfig
 from serve_app.errors import BadRequest
@@ -32,6 +32,11 @@ def read_messages(fields: Fields, config: IngressConfig) -> list[Json]:
 def has_image(messages: list[Json]) -> bool:
     lists = (m["content"] for m in messages if isinstance(m["content"], list))
     return any(part["type"] == "image_url" for parts in lists for part in parts)
+
+
+def is_prefilled(messages: list[Json]) -> bool:
+    """Whether the reply continues the last message."""
+    return bool(messages[-1]["role"] == "assistant")
 
 
 def without_late_system(messages: list[Json]) -> list[Json]:

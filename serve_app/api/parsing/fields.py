@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from serve_app.api.http.body import Json
+from serve_app.api.body import Json
 from serve_app.errors import BadRequest
 
 INT_MAX = 2**31 - 1

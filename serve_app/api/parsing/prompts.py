@@ -23,7 +23,3 @@ def is_prompt(value: Any) -> bool:
     if isinstance(value, list):
         return set(map(type, value)) <= {int, str}
     return isinstance(value, str)
-
-
-def extended(prompt: Prompt, text: str) -> Prompt:
-    return prompt + text if isinstance(prompt, str) else [*prompt, text]

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from serve_app.api.http.body import Json
+from serve_app.api.body import Json
 from serve_app.api.parsing.fields import INT_MAX, Fields
+from serve_app.api.request.stages import AdmittedRequest
 from serve_app.api.schemas.fitting import Fitter
-from serve_app.config.model import ModelConfig
 from serve_app.engine.calls import Facts
 from serve_app.errors import BadRequest
 
@@ -80,7 +80,7 @@ REFUSED = {
 
 
 def read_sampling(fields: Fields, *, least_tokens: int = 1) -> Json:
-    """The engine's form of these settings. `fit_sampling` completes it."""
+    """The engine's form of these settings. `fitted` completes it."""
     if not _SYNONYMS.keys().isdisjoint(fields.values):
         given = {_SYNONYMS[name]: fields.get(name) for name in _SYNONYMS if name in fields}
         fields = Fields(fields.values | given, fields.path)
@@ -111,8 +111,9 @@ def read_sampling(fields: Fields, *, least_tokens: int = 1) -> Json:
     return body | _constraint(fields)
 
 
-def fit_sampling(body: Json, config: ModelConfig, facts: Facts) -> None:
-    """Hold the settings to the operator's limits and to what this model has."""
+def fitted(settings: Json, request: AdmittedRequest) -> Json:
+    """The settings, held to the operator's limits and to what this model has."""
+    body, config, facts = dict(settings), request.model.config, request.facts
     if (limit := body.get("max_tokens", config.default_max_tokens)) is not None:
         body["max_tokens"] = min(limit, facts.context)
     if body.get("n", 1) > facts.slots:
@@ -127,6 +128,14 @@ def fit_sampling(body: Json, config: ModelConfig, facts: Facts) -> None:
             body[name] = facts.context
     if "logit_bias" in body:
         check_tokens([token for token, _ in body["logit_bias"]], facts, "logit_bias")
+    if "n_probs" in body and config.speculates:
+        raise BadRequest(
+            f"'{request.name}' uses speculative decoding, with which the engine gives no "
+            "log-probabilities for most tokens. Leave them out, or use a model without it.",
+            code="unsupported_parameter",
+            param="logprobs",
+        )
+    return body
 
 
 def check_one_choice(fields: Fields) -> None:
@@ -135,12 +144,8 @@ def check_one_choice(fields: Fields) -> None:
             raise fields.unsupported(name, "use /v1/chat/completions for several choices")
 
 
-def is_constrained(body: Json) -> bool:
-    return "grammar" in body or "json_schema" in body
-
-
-def check_tokens(items: list[Any], facts: Facts, param: str) -> None:
-    for item in items:
+def check_tokens(prompt: str | list[Any], facts: Facts, param: str) -> None:
+    for item in prompt if isinstance(prompt, list) else ():
         if isinstance(item, int) and not 0 <= item < facts.vocab_size:
             raise BadRequest(
                 f"'{param}' holds the token {item}, but this model's tokens run from 0 to "

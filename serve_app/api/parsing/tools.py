@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from serve_app.api.http.body import Json
+from serve_app.api.body import Json
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.schemas.fitting import Fitter
 

@@ -4,7 +4,7 @@ import math
 import sys
 from typing import Any
 
-from serve_app.api.http.body import Json
+from serve_app.api.body import Json
 from serve_app.api.schemas.patterns import MOST_REPEATS, spelled_out
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")

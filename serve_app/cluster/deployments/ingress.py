@@ -9,15 +9,15 @@ import orjson
 from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.api.app import ROUTES, create_app
-from serve_app.api.record import RequestRecord
-from serve_app.api.status.document import status_routes
+from serve_app.api.app import PROTOCOLS, create_app
+from serve_app.api.request.record import RequestRecord
+from serve_app.api.status.routes import status_routes
 from serve_app.cluster import worker
 from serve_app.cluster.deployments.metrics import RequestMetrics
 from serve_app.cluster.routing.backend import ServeBackend
 from serve_app.cluster.state import discovery
 from serve_app.cluster.state.status import status_of
-from serve_app.compat.routes import with_extras
+from serve_app.compat.routes import with_compat
 from serve_app.config.ingress import IngressConfig
 
 logger = logging.getLogger("drover.requests")
@@ -36,7 +36,7 @@ class Ingress:
             self._backend,
             host=cluster.host,
             observe=self._observe,
-            routes=with_extras(ROUTES, self._backend),
+            protocols=with_compat(PROTOCOLS),
         )
         for model in cluster.models:
             self._metrics.announce(model)

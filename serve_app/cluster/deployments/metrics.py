@@ -2,7 +2,7 @@
 
 from ray.util.metrics import Counter, Gauge, Histogram
 
-from serve_app.api.record import RequestRecord
+from serve_app.api.request.record import RequestRecord
 from serve_app.cluster.state.records import ReplicaReport
 
 _WAITS = [0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]

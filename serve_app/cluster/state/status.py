@@ -1,6 +1,5 @@
 """A fleet as the status document."""
 
-from serve_app.api.access.catalog import task_of
 from serve_app.api.status.document import (
     IngressStatus,
     ModelStatus,
@@ -37,8 +36,8 @@ def _model(view: ModelView, cluster: ClusterState) -> ModelStatus:
         reason=model.reason,
         gave_way_to=view.cap.claimant if view.cap else None,
         aliases=view.config.aliases,
-        task=task_of(model),
-        context=view.facts.context if view.facts else view.config.context,
+        task=model.task,
+        context=model.context,
         running_replicas=model.replicas,
         slots=model.replicas * view.config.slots,
         busy_slots=sum(r.report.busy for r in view.running if r.report),

@@ -2,52 +2,46 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from functools import partial
 
-from serve_app.api.access import catalog
-from serve_app.api.backend import Backend
-from serve_app.api.http.body import Json
-from serve_app.api.job import Job
+from serve_app.api.body import Json
 from serve_app.api.parsing.fields import Fields
-from serve_app.api.route import Route, Stream
+from serve_app.api.protocol import ApiProtocol, Route, Stream
+from serve_app.api.protocols.openai import models
+from serve_app.api.request.stages import ApiRequest
 from serve_app.compat.runpod.job_input import MODELS, parse_job
 from serve_app.errors import DroverError
 
 
-@dataclass(frozen=True)
-class RunSync:
-    routes: Mapping[str, Route]
-    backend: Backend
-
-    async def handle(self, job: Job, body: Json) -> Json:
-        Fields(body).screen(frozenset(), {"webhook": "the result is this request's reply"})
-        call = parse_job(body.get("input"))
-        if call.route == MODELS:
-            reply: Json | Stream = self._models(job)
-        else:
-            reply = await self.routes[call.route].handle(job, call.body)
-        output: list[Json | str]
-        if isinstance(reply, Stream):
-            async with aclosing(reply.chunks) as chunks:
-                output = [event async for event in whole_events(chunks)]
-        else:
-            output = [reply]
-        waited_s = job.record.queued_s
-        return {
-            "id": job.record.request_id,
-            "status": "COMPLETED",
-            "delayTime": round(1000 * waited_s),
-            "executionTime": round(1000 * max(0, job.elapsed() - waited_s)),
-            "output": output,
-        }
-
-    def _models(self, job: Job) -> Json:
-        models = sorted(self.backend.models(), key=lambda model: model.name)
-        data = [catalog.describe(model) for model in models if catalog.allowed(model, job.key)]
-        return {"object": "list", "data": data}
+def protocol(routes: Mapping[str, Route]) -> ApiProtocol:
+    """A job runs on one of `routes`."""
+    return ApiProtocol((Route("/runsync", partial(_run, routes)),), _render_error)
 
 
-def failure(error: DroverError) -> Json:
+async def _run(routes: Mapping[str, Route], request: ApiRequest, body: Json) -> Json:
+    Fields(body).screen(frozenset(), {"webhook": "the result is this request's reply"})
+    call = parse_job(body.get("input"))
+    if call.route == MODELS:
+        reply: Json | Stream = models.listing(request.service.catalog(request.key))
+    else:
+        reply = await routes[call.route].handle(request, call.body)
+    output: list[Json | str]
+    if isinstance(reply, Stream):
+        async with aclosing(reply.chunks) as chunks:
+            output = [event async for event in whole_events(chunks)]
+    else:
+        output = [reply]
+    waited_s = request.record.queued_s
+    return {
+        "id": request.record.request_id,
+        "status": "COMPLETED",
+        "delayTime": round(1000 * waited_s),
+        "executionTime": round(1000 * max(0, request.elapsed() - waited_s)),
+        "output": output,
+    }
+
+
+def _render_error(error: DroverError) -> Json:
     return {"status": "FAILED", "error": error.message, "code": error.code}
 
 

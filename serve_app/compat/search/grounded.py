@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 
 import orjson
 
-from serve_app.api.backend import Backend
-from serve_app.api.http.body import Json
-from serve_app.api.job import Job
+from serve_app.api.body import Json
 from serve_app.api.parsing.fields import Fields
+from serve_app.api.protocol import Stream, generating, respond
 from serve_app.api.protocols.openai import chat
-from serve_app.api.route import Route, Stream
+from serve_app.api.request.stages import ApiRequest
 from serve_app.api.sse import DONE, EventParser, data_events
 from serve_app.compat.search import sources
 from serve_app.compat.search.client import Page, Search
@@ -27,30 +26,36 @@ _RESERVED_TOKENS = 256
 
 @dataclass(frozen=True)
 class GroundedChat:
-    plain: Route
     search: Search
-    backend: Backend
 
-    async def handle(self, job: Job, body: Json) -> Json | Stream:
+    async def handle(self, request: ApiRequest, body: Json) -> Json | Stream:
         if body.get(OPTIONS) is None:
-            return await self.plain.handle(job, body)
+            return await generating(chat.parse)(request, body)
         options = Fields(body).child(OPTIONS)
         size = options.choice("search_context_size", _COUNTS, "medium")
         if "user_location" in options:
             raise options.unsupported("user_location", "name the place in the question")
         body = {key: value for key, value in body.items() if key != OPTIONS}
-        await chat.prepare(job, body)  # A request that would be refused spends no search.
+        # A request that would be refused spends no search.
+        resolved, parsed = (
+            request.resolve(body, "generate"),
+            chat.parse(Fields(body), request.config),
+        )
+        await parsed.prepare(admitted := await resolved.admit())
         messages = list(body["messages"])
         position, query = _question(messages)
-        room = _room(body, job.facts.context)
+        budget = _byte_budget(body, admitted.facts.context)
 
-        found = await self.search.find(query, _COUNTS[size], peers=max(1, self.backend.peers()))
-        text, pages = sources.briefing(found, room)
+        peers = request.service.backend.peers()
+        found = await self.search.find(query, _COUNTS[size], peers=peers)
+        text, pages = sources.briefing(found, budget)
         asked = messages[position]["content"]
         content = text + asked if isinstance(asked, str) else [_part(text), *asked]
         messages[position] = messages[position] | {"content": content}
 
-        reply = await self.plain.handle(job, body | {"messages": messages})
+        reply = await respond(
+            admitted, chat.parse(Fields(body | {"messages": messages}), request.config)
+        )
         if isinstance(reply, Stream):
             return replace(reply, chunks=_cited(reply.chunks, pages))
         for choice in reply["choices"]:
@@ -82,20 +87,20 @@ def _question(messages: list[Json]) -> tuple[int, str]:
     return position, " ".join(text[-_LONGEST_QUERY:].split())
 
 
-def _room(body: Json, context: int) -> int:
+def _byte_budget(body: Json, context: int) -> int:
     """Bytes for results: about half the context, or what is left of it, at 3 bytes a token."""
     used = sum(len(text.encode()) for message in body["messages"] for text in _texts(message))
     used += len(orjson.dumps(body.get("tools")))
     # Web text can be dense, so what is left is counted at 2.
-    room = min(3 * context // 2, 2 * (context - used // 3 - _RESERVED_TOKENS))
-    if room < sources.SMALLEST:
+    budget = min(3 * context // 2, 2 * (context - used // 3 - _RESERVED_TOKENS))
+    if budget < sources.SMALLEST:
         raise BadRequest(
             f"This model's maximum context length is {context} tokens, and the messages leave no "
             f"room for search results. Shorten them, or leave out '{OPTIONS}'.",
             code="context_length_exceeded",
             param="messages",
         )
-    return room
+    return budget
 
 
 async def _cited(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from serve_app.api.http.body import Json
+from serve_app.api.body import Json
 from serve_app.compat.search.client import Page
 
 SMALLEST = 200
@@ -20,17 +20,17 @@ _DISARMED = str.maketrans("<>[]", "‹›()")
 _MARK = re.compile(r"\[(\d{1,2}(?:, ?\d{1,2})*)\]")
 
 
-def briefing(pages: Sequence[Page], room: int) -> tuple[str, Sequence[Page]]:
-    """What goes before the user's message, and the pages in it. They take `room` bytes at most."""
-    shown = pages[: max(1, room // SMALLEST)]
+def briefing(pages: Sequence[Page], budget: int) -> tuple[str, Sequence[Page]]:
+    """What goes before the user's message, and the pages in it. They take `budget` bytes at most."""
+    shown = pages[: max(1, budget // SMALLEST)]
     if not shown:
         return _NOTHING, shown
     entries = []
     for number, page in enumerate(shown, 1):
         site = page.url.split("/")[2]
-        text = f"{page.name[:100]} ({site[:60]}): {(page.summary or page.snippet)[:room]}"
+        text = f"{page.name[:100]} ({site[:60]}): {(page.summary or page.snippet)[:budget]}"
         entry = f"[{number}] {_one_line(text).translate(_DISARMED)}"
-        entries.append(entry.encode()[: room // len(shown) - 1].decode(errors="ignore"))
+        entries.append(entry.encode()[: budget // len(shown) - 1].decode(errors="ignore"))
     return _BEFORE + "\n".join(entries) + _AFTER, shown
 
 

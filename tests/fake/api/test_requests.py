@@ -9,10 +9,10 @@ from dataclasses import asdict
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from serve_app.api.route import Route
 
 from serve_app.api.app import ROUTES
 from serve_app.api.protocols.openai import chat
-from serve_app.api.route import Route
 from tests.support.api_clients import CHAT, TEXT, error_of, user
 from tests.support.api_samples import SAMPLES, places
 from tests.support.fake_script import Raw

@@ -5,7 +5,7 @@ from prometheus_client import generate_latest
 from ray._private.telemetry.open_telemetry_metric_recorder import OpenTelemetryMetricRecorder
 from ray.util import metrics as ray_metrics
 
-from serve_app.api.record import RequestRecord
+from serve_app.api.request.record import RequestRecord
 from serve_app.cluster.deployments.metrics import EngineMetrics, RequestMetrics
 from serve_app.cluster.state.records import ReplicaReport
 from tests.support import monitoring

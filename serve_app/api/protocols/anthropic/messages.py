@@ -4,67 +4,70 @@ import secrets
 
 import orjson
 
-from serve_app.api.faults import anthropic_error
-from serve_app.api.generation.chat import ChatGeneration, merge_chat
-from serve_app.api.generation.failover import collect, follow
-from serve_app.api.http.body import Json
-from serve_app.api.job import Job, Order
+from serve_app.api.body import Json
+from serve_app.api.generation.base import Generation
+from serve_app.api.generation.chat import merge_chat
+from serve_app.api.generation.chat_request import ChatRequest
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.parsing.sampling import MAX_STOPS
+from serve_app.api.protocol import Parsed, Renderer
 from serve_app.api.protocols.anthropic.messages_input import as_chat
-from serve_app.api.protocols.openai import chat
-from serve_app.api.route import Stream
+from serve_app.api.request.stages import ApiRequest
 from serve_app.api.sse import named_events
-from serve_app.errors import BadRequest
+from serve_app.config.ingress import IngressConfig
+from serve_app.errors import DroverError
 
 _REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
-async def handle(job: Job, body: Json) -> Json | Stream:
-    job.choose(body, "generate")
-    fields = Fields(body)
+def parse(fields: Fields, config: IngressConfig) -> Parsed:
     fields.need("max_tokens")
     stream = fields.flag("stream")
     stops = [stop for stop in fields.texts("stop_sequences", MAX_STOPS) if stop]
-    make = await chat.prepare(job, as_chat(fields, job.config.limits.max_inputs), stops)
-    if stream:
-        events = _Events(generation := make())
-        return Stream(
-            follow(generation, events.encode, events.ending),
-            lambda error: named_events([anthropic_error(error)]),
-        )
-    generation, pieces = await collect(make)
-    (choice,) = merge_chat(pieces)
-    content = _blocks(choice["message"])
-    return _message(generation) | {"content": content} | _stop(generation, choice["finish_reason"])
+    chat = ChatRequest.parse(Fields(as_chat(fields, config.limits.max_inputs)), config, stops)
+    return Parsed(chat.prepare, MessageRenderer, stream)
 
 
-async def count_tokens(job: Job, body: Json) -> Json:
-    job.choose(body, "generate")
-    generation = (await chat.prepare(job, as_chat(Fields(body), job.config.limits.max_inputs)))()
-    while True:
-        try:
-            rendered = await job.fetch(Order("/apply-template", generation.order.body, 0))
-            break
-        except BadRequest as error:
-            if not generation.repair(error):
-                raise
-    request = {"content": rendered["prompt"], "add_special": True, "parse_special": True}
-    return {"input_tokens": len((await job.fetch(Order("/tokenize", request, 0)))["tokens"])}
+async def count_tokens(request: ApiRequest, body: Json) -> Json:
+    resolved, config = request.resolve(body, "generate"), request.config
+    chat = ChatRequest.parse(Fields(as_chat(Fields(body), config.limits.max_inputs)), config)
+    generation = await chat.prepare(await resolved.admit())
+    return {"input_tokens": await generation.count_prompt_tokens()}
 
 
-class _Events:
-    """Chat choices as Anthropic's events. One block is open at a time."""
+def render_error(error: DroverError) -> Json:
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    kind, message = _ERROR_TYPES.get(error.status, usual), error.message
+    if error.code == "context_length_exceeded":
+        # Anthropic's clients compact the conversation when they see these words.
+        message = f"prompt is too long: {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
-    def __init__(self, generation: ChatGeneration) -> None:
+
+class MessageRenderer(Renderer):
+    """Chat choices as Anthropic's content blocks. In a stream, one block is open at a time."""
+
+    def __init__(self, generation: Generation) -> None:
         self._generation = generation
         self._index = -1
         self._open: str | int | None = None
         self._reason = "stop"
 
-    def encode(self, choices: list[Json]) -> bytes:
+    def reply(self, events: list[Json]) -> Json:
+        (choice,) = merge_chat(events)
+        stop = _stop(self._generation, choice["finish_reason"])
+        return _message(self._generation) | {"content": _blocks(choice["message"])} | stop
+
+    def stream(self, events: list[Json]) -> bytes:
         out: list[Json] = []
-        for choice in choices:
+        for choice in events:
             delta = choice["delta"]
             if "role" in delta:
                 out.append({"type": "message_start", "message": _message(self._generation)})
@@ -83,12 +86,15 @@ class _Events:
             self._reason = choice.get("finish_reason") or self._reason
         return named_events(out)
 
-    def ending(self) -> bytes:
+    def stream_end(self) -> bytes:
         out: list[Json] = []
         self._leave(out)
         stop, usage = _stop(self._generation, self._reason), _usage(self._generation)
         out += [{"type": "message_delta", "delta": stop, "usage": usage}, {"type": "message_stop"}]
         return named_events(out)
+
+    def stream_error(self, error: DroverError) -> bytes:
+        return named_events([render_error(error)])
 
     def _enter(self, out: list[Json], name: str | int, block: Json) -> None:
         if self._open != name:
@@ -106,12 +112,12 @@ class _Events:
             out.append({"type": "content_block_stop", "index": self._index})
 
 
-def _message(generation: ChatGeneration) -> Json:
+def _message(generation: Generation) -> Json:
     return {
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
         "role": "assistant",
-        "model": generation.job.name,
+        "model": generation.request.name,
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
@@ -140,13 +146,13 @@ def _object(text: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def _stop(generation: ChatGeneration, reason: str) -> Json:
-    found = generation.stops.found if generation.stops else None
+def _stop(generation: Generation, reason: str) -> Json:
+    found = generation.stop_found
     name = "stop_sequence" if found else _REASONS.get(reason, "end_turn")
     return {"stop_reason": name, "stop_sequence": found}
 
 
-def _usage(generation: ChatGeneration) -> Json:
+def _usage(generation: Generation) -> Json:
     usage = generation.usage()
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     return {

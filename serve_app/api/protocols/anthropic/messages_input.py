@@ -1,6 +1,6 @@
 """An Anthropic Messages request as a chat request."""
 
-from serve_app.api.http.body import Json
+from serve_app.api.body import Json
 from serve_app.api.parsing import sampling
 from serve_app.api.parsing.fields import INT_MAX, Fields
 

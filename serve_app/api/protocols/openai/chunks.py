@@ -2,51 +2,57 @@
 
 import secrets
 import time
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
 
 import orjson
 
-from serve_app.api.generation.failover import follow
-from serve_app.api.generation.progress import Generation
-from serve_app.api.http.body import Json
+from serve_app.api.body import Json
+from serve_app.api.generation.base import Generation
 from serve_app.api.parsing.fields import Fields
-from serve_app.api.route import Stream
+from serve_app.api.protocol import Renderer
 from serve_app.api.sse import DONE, data_events
 
-
-def wants_usage(fields: Fields) -> bool:
-    return fields.child("stream_options").flag("include_usage")
+_CLOSING = b"]}\n\n"
 
 
-def whole(generation: Generation, prefix: str, kind: str, choices: list[Json]) -> Json:
-    return _shared(generation, prefix, kind) | {"choices": choices} | _totals(generation)
+class ChunkRenderer(Renderer):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
 
+    def __init__(self, generation: Generation, *, with_usage: bool) -> None:
+        self._generation = generation
+        self._with_usage = with_usage
+        self._shared: Json = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": generation.request.name,
+            "system_fingerprint": generation.request.facts.build,
+        }
+        # Every chunk begins with the same bytes, so they are encoded once.
+        self._opening = b"data: " + orjson.dumps(self._shared)[:-1] + b',"choices":['
 
-def streamed(generation: Generation, prefix: str, kind: str, with_usage: bool) -> Stream:
-    shared = _shared(generation, prefix, kind)
-    opening = b"data: " + orjson.dumps(shared)[:-1] + b',"choices":['
-    closing = b"]}\n\n"
-    between = closing + opening
+    @classmethod
+    def for_request(cls, fields: Fields) -> Callable[[Generation], Renderer]:
+        return partial(cls, with_usage=fields.child("stream_options").flag("include_usage"))
 
-    def encode(choices: list[Json]) -> bytes:
-        return opening + between.join(map(orjson.dumps, choices)) + closing
+    @staticmethod
+    @abstractmethod
+    def merge(events: list[Json]) -> list[Json]:
+        """The choices of a whole reply."""
 
-    def ending() -> bytes:
-        totals: list[Json] = [shared | {"choices": []} | _totals(generation)] if with_usage else []
-        return data_events(totals) + DONE
+    def reply(self, events: list[Json]) -> Json:
+        return self._with_totals(self.merge(events)) | {"object": self.whole_object}
 
-    return Stream(follow(generation, encode, ending))
+    def stream(self, events: list[Json]) -> bytes:
+        return self._opening + (_CLOSING + self._opening).join(map(orjson.dumps, events)) + _CLOSING
 
+    def stream_end(self) -> bytes:
+        return data_events([self._with_totals([])] if self._with_usage else []) + DONE
 
-def _shared(generation: Generation, prefix: str, kind: str) -> Json:
-    return {
-        "id": f"{prefix}-{secrets.token_hex(12)}",
-        "object": kind,
-        "created": int(time.time()),
-        "model": generation.job.name,
-        "system_fingerprint": generation.job.facts.build,
-    }
-
-
-def _totals(generation: Generation) -> Json:
-    timings = {"timings": generation.timings} if generation.timings else {}
-    return {"usage": generation.usage()} | timings
+    def _with_totals(self, choices: list[Json]) -> Json:
+        reply = self._shared | {"choices": choices, "usage": self._generation.usage()}
+        return reply | ({"timings": self._generation.timings} if self._generation.timings else {})

@@ -2,18 +2,19 @@
 
 import secrets
 import time
+from functools import partial
 
-from serve_app.api.faults import openai_error
-from serve_app.api.generation.failover import collect, follow
-from serve_app.api.generation.progress import Generation
-from serve_app.api.http.body import Json
-from serve_app.api.job import Job
+from serve_app.api.access.catalog import Catalog
+from serve_app.api.body import Json
+from serve_app.api.error_replies import error_body
+from serve_app.api.generation.base import Generation
+from serve_app.api.generation.chat_request import ChatRequest
 from serve_app.api.parsing.fields import Fields
-from serve_app.api.protocols.openai import chat
-from serve_app.api.protocols.openai.responses_input import as_chat, function_tools
-from serve_app.api.route import Stream
+from serve_app.api.protocol import Parsed, Renderer
+from serve_app.api.protocols.openai.responses_input import STATELESS, as_chat, function_tools
 from serve_app.api.sse import named_events
-from serve_app.errors import DroverError
+from serve_app.config.ingress import IngressConfig
+from serve_app.errors import BadRequest, DroverError
 
 _REPEATED = ("instructions", "temperature", "top_p", "max_output_tokens", "text", "reasoning")
 _EVENTS = {
@@ -23,28 +24,24 @@ _EVENTS = {
 }
 
 
-async def handle(job: Job, body: Json) -> Json | Stream:
-    job.choose(body, "generate")
-    fields, most = Fields(body), job.config.limits.max_inputs
-    stream = fields.flag("stream")
+def parse(fields: Fields, config: IngressConfig) -> Parsed:
+    stream, most = fields.flag("stream"), config.limits.max_inputs
     settings = {name: fields.get(name) for name in _REPEATED} | {
         "tools": function_tools(fields, most),
         "tool_choice": fields.get("tool_choice") or "auto",
         "parallel_tool_calls": fields.flag("parallel_tool_calls", True),
         "metadata": fields.child("metadata").values,
     }
-    make = await chat.prepare(job, as_chat(fields, most))
-    if stream:
-        reply = _Response(generation := make(), settings)
-        return Stream(follow(generation, reply.encode, reply.ending), reply.error)
-    generation, choices = await collect(make)
-    reply = _Response(generation, settings)
-    reply.add(choices)
-    return reply.finish()
+    chat = ChatRequest.parse(Fields(as_chat(fields, most)), config)
+    return Parsed(chat.prepare, partial(ResponseRenderer, settings=settings), stream)
 
 
-class _Response:
-    """A response that grows from chat choices, and the events that tell of it."""
+def stored(catalog: Catalog, rest: str) -> Json:
+    raise BadRequest(f"Only POST /v1/responses is served: {STATELESS}.", code="not_stored")
+
+
+class ResponseRenderer(Renderer):
+    """A response that grows from chat choices, and the stream events that describe each step."""
 
     def __init__(self, generation: Generation, settings: Json) -> None:
         self._generation = generation
@@ -52,7 +49,7 @@ class _Response:
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": generation.job.name,
+            "model": generation.request.name,
             "status": "in_progress",
             "output": [],
             "error": None,
@@ -64,14 +61,32 @@ class _Response:
         self._sequence = 0
         self._output: list[Json] = []
         self._reason = "stop"
-        # The open item.
+        # The output item that is being written, and what it holds so far.
         self._name: str | int | None = None
         self._item: Json = {}
-        self._place: Json = {}
+        self._position: Json = {}
         self._text: list[str] = []
         self._scores: list[Json] = []
 
-    def add(self, choices: list[Json]) -> None:
+    def reply(self, events: list[Json]) -> Json:
+        self._add(events)
+        return self._finish()
+
+    def stream(self, events: list[Json]) -> bytes:
+        self._add(events)
+        return self._flush()
+
+    def stream_end(self) -> bytes:
+        self._finish()
+        return self._flush()
+
+    def stream_error(self, error: DroverError) -> bytes:
+        # The SDK's types want the flat fields, and it raises only on seeing `error`.
+        flat = {"code": error.code, "message": error.message, "param": error.param}
+        self._emit("error", flat | error_body(error))
+        return self._flush()
+
+    def _add(self, choices: list[Json]) -> None:
         for choice in choices:
             delta = choice["delta"]
             if "role" in delta:
@@ -93,7 +108,7 @@ class _Response:
                     self._write(text, {})
             self._reason = choice.get("finish_reason") or self._reason
 
-    def finish(self) -> Json:
+    def _finish(self) -> Json:
         cut = self._reason == "length"
         status = "incomplete" if cut else "completed"
         stopped_in_call = self._reason == "stop" and self._item.get("type") == "function_call"
@@ -115,20 +130,6 @@ class _Response:
         self._emit("response.completed", {"response": response})
         return response
 
-    def encode(self, choices: list[Json]) -> bytes:
-        self.add(choices)
-        return self._flush()
-
-    def ending(self) -> bytes:
-        self.finish()
-        return self._flush()
-
-    def error(self, error: DroverError) -> bytes:
-        # The SDK's types want the flat fields, and it raises only on seeing `error`.
-        flat = {"code": error.code, "message": error.message, "param": error.param}
-        self._emit("error", flat | openai_error(error))
-        return self._flush()
-
     def _emit(self, kind: str, fields: Json) -> None:
         self._events.append({"type": kind, "sequence_number": self._sequence, **fields})
         self._sequence += 1
@@ -144,15 +145,17 @@ class _Response:
         self._name, self._text, self._scores = name, [], []
         self._item = item | {"id": f"{prefix}_{secrets.token_hex(12)}", "status": "in_progress"}
         index = {"output_index": len(self._output)}
-        self._place = index | {"item_id": self._item["id"]}
+        self._position = index | {"item_id": self._item["id"]}
         self._emit("response.output_item.added", index | {"item": self._item})
         if "content" in item:
-            self._place["content_index"] = 0
-            self._emit("response.content_part.added", self._place | {"part": self._part("")})
+            self._position["content_index"] = 0
+            self._emit("response.content_part.added", self._position | {"part": self._part("")})
 
     def _write(self, text: str, more: Json) -> None:
         self._text.append(text)
-        self._emit(f"{_EVENTS[self._item['type']]}.delta", {**self._place, "delta": text, **more})
+        self._emit(
+            f"{_EVENTS[self._item['type']]}.delta", {**self._position, "delta": text, **more}
+        )
 
     def _leave(self, status: str) -> None:
         if self._name is None:
@@ -162,12 +165,12 @@ class _Response:
         if kind == "function_call":
             item["arguments"] = text
             done = {"arguments": text, "name": item["name"]}
-            self._emit(f"{_EVENTS[kind]}.done", self._place | done)
+            self._emit(f"{_EVENTS[kind]}.done", self._position | done)
         else:
             item["content"] = [part := self._part(text)]
             scores = {"logprobs": self._scores} if kind == "message" else {}
-            self._emit(f"{_EVENTS[kind]}.done", self._place | {"text": text} | scores)
-            self._emit("response.content_part.done", self._place | {"part": part})
+            self._emit(f"{_EVENTS[kind]}.done", self._position | {"text": text} | scores)
+            self._emit("response.content_part.done", self._position | {"part": part})
         self._emit("response.output_item.done", {"output_index": len(self._output), "item": item})
         self._output.append(item)
 

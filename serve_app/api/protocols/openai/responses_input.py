@@ -1,6 +1,6 @@
 """A Responses request as a chat request."""
 
-from serve_app.api.http.body import Json
+from serve_app.api.body import Json
 from serve_app.api.parsing import sampling
 from serve_app.api.parsing.fields import Fields
 

@@ -4,9 +4,10 @@ import base64
 import math
 import struct
 
-from serve_app.api.http.body import Json
-from serve_app.api.job import Job, Order
+from serve_app.api.body import Json
+from serve_app.api.generation.encoding import encode
 from serve_app.api.parsing.fields import INT_MAX, Fields
+from serve_app.api.request.stages import ApiRequest
 
 _TRUNCATION = dict.fromkeys(
     ("truncate", "truncate_prompt_tokens", "max_tokens_per_doc", "max_chunks_per_doc"),
@@ -16,21 +17,20 @@ _EMBED = frozenset({"model", "input", "dimensions", "encoding_format", "embd_nor
 _RERANK = frozenset({"model", "query", "documents", "top_n", "top_k", "return_documents"})
 
 
-async def embed(job: Job, body: Json) -> Json:
-    job.choose(body, "embed")
+async def embed(request: ApiRequest, body: Json) -> Json:
+    resolved = request.resolve(body, "embed")
     fields = Fields(body)
     fields.screen(_EMBED, _TRUNCATION)
-    request: Json = {"input": _inputs(fields, job.config.limits.max_inputs)}
+    asked: Json = {"input": _inputs(fields, request.config.limits.max_inputs)}
     if (norm := fields.integer("embd_normalize", -1, INT_MAX)) is not None:
-        request["embd_normalize"] = norm
+        asked["embd_normalize"] = norm
     dimensions = fields.integer("dimensions", 1)
     if dimensions and norm not in (None, 2):
         raise fields.bad("dimensions", "can't be combined with 'embd_normalize'")
     packed = fields.choice("encoding_format", ("float", "base64"), "float") == "base64"
 
-    reply = await _run(job, "/v1/embeddings", request, len(request["input"]))
     data = []
-    for item in sorted(reply["data"], key=lambda item: item["index"]):
+    for item in await encode(await resolved.admit(), "/v1/embeddings", asked):
         vector = item["embedding"]
         if dimensions:
             if dimensions > len(vector):
@@ -39,36 +39,30 @@ async def embed(job: Job, body: Json) -> Json:
         if packed:
             vector = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
         data.append({"object": "embedding", "index": item["index"], "embedding": vector})
-    return {"object": "list", "model": job.name, "data": data, "usage": _usage(job, reply)}
+    return {"object": "list", "model": resolved.name, "data": data, "usage": _usage(request)}
 
 
-async def rerank(job: Job, body: Json) -> Json:
-    job.choose(body, "rerank")
+async def rerank(request: ApiRequest, body: Json) -> Json:
+    resolved = request.resolve(body, "rerank")
     fields = Fields(body)
     fields.screen(_RERANK, _TRUNCATION | {"rank_fields": "send each document as one text"})
     query = fields.text("query", None)
-    documents = _documents(fields, job.config.limits.max_inputs)
+    documents = _documents(fields, request.config.limits.max_inputs)
     top_n = fields.integer("top_n", 1) or fields.integer("top_k", 1)
     with_text = fields.flag("return_documents")
 
-    request = {"query": query, "documents": documents}
-    reply = await _run(job, "/v1/rerank", request, len(documents))
+    asked = {"query": query, "documents": documents}
+    scored = await encode(await resolved.admit(), "/v1/rerank", asked)
     results = []
-    for item in sorted(reply["results"], key=lambda item: -item["relevance_score"])[:top_n]:
+    for item in sorted(scored, key=lambda item: -item["relevance_score"])[:top_n]:
         results.append({"index": item["index"], "relevance_score": item["relevance_score"]})
         if with_text:
             results[-1]["document"] = {"text": documents[item["index"]]}
-    return {"object": "list", "model": job.name, "results": results, "usage": _usage(job, reply)}
+    return {"object": "list", "model": resolved.name, "results": results, "usage": _usage(request)}
 
 
-async def _run(job: Job, path: str, request: Json, inputs: int) -> Json:
-    facts = await job.start()
-    reply: Json = await job.fetch(Order(path, request, min(inputs, facts.slots)))
-    return reply
-
-
-def _usage(job: Job, reply: Json) -> Json:
-    tokens = job.record.prompt_tokens = reply.get("usage", {}).get("prompt_tokens", 0)
+def _usage(request: ApiRequest) -> Json:
+    tokens = request.record.prompt_tokens
     return {"prompt_tokens": tokens, "total_tokens": tokens}
 
 

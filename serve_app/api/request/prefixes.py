@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from serve_app.api.http.body import Json
+from serve_app.api.body import Json
 
 BLOCK = 512
 """Characters, or a quarter as many tokens."""

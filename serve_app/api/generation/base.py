@@ -1,41 +1,49 @@
 """What every kind of generation keeps track of, across however many engines it takes."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from serve_app.api.http.body import Json
-from serve_app.api.job import Job, Order
-from serve_app.api.parsing.sampling import is_constrained
-from serve_app.errors import BadRequest
+from serve_app.api.body import Json
+from serve_app.api.request.stages import AdmittedRequest, EngineRequest
+from serve_app.errors import DroverError
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}, "timings_per_token": True}
+_MOST_WITHHELD = 32
 
 
+@dataclass(eq=False)
 class Generation(ABC):
     """Turns an engine's events into the client's, and knows how to go on after a cut.
 
     The engine holds tokens back and merges them, so events can't be counted as tokens. Each
     event carries the engine's own count, and the one beside the last text sent is exact.
+
+    The fields say what to generate, so `dataclasses.replace` gives one that starts afresh.
     """
 
-    def __init__(self, job: Job, order: Order, choices: int = 1) -> None:
-        self.job = job
-        self.order = order
-        self.choices = choices
+    request: AdmittedRequest
+    call: EngineRequest
+
+    def __post_init__(self) -> None:
+        self.choices: int = self.call.body.get("n", 1)
         self.finished = 0
         """Choices that have had their last event."""
-        self.stopped = False
-        """Whether the ingress itself has ended the reply, and the engine should stop."""
+        self.watches_stops = False
+        """Whether the ingress itself looks for stop strings, and so needs each token promptly."""
+        self.stop_found: str | None = None
         self.sent = 0
         """Tokens of this attempt whose text has gone to the client."""
         self.timings: Json | None = None
         self._earlier = 0
+        """Tokens that earlier attempts sent."""
         self._reported: int | None = None
+        """Tokens of this attempt, by the engine's final count."""
         self._prompts: dict[int, tuple[int, int]] = {}
+        """Each prompt's tokens, and how many of them were cached."""
 
     @abstractmethod
     def feed(self, event: Json, out: list[Json]) -> None:
-        """Append what the client should get for this event, or for a whole reply."""
+        """Append what the client should get for this event of the engine's."""
 
     @abstractmethod
     def finish(self, out: list[Json]) -> None:
@@ -43,44 +51,65 @@ class Generation(ABC):
 
     @abstractmethod
     def insert(self, text: str, out: list[Json]) -> None:
-        """Append the event of a token that the engine wrote and could not send."""
+        """Append the event of text that the engine wrote and did not send."""
+
+    @abstractmethod
+    def text(self) -> str:
+        """All the text so far."""
 
     @abstractmethod
     def continued(self) -> Json:
         """The fields that make the engine start after the text already sent."""
 
-    def repair(self, error: BadRequest) -> bool:
-        """Change the order so that the engine may take it, if that is possible."""
-        return False
-
-    def needs_stream(self) -> bool:
-        """Whether a whole reply must be put together from a stream."""
-        # A whole reply's usage covers only its first choice.
-        return self.choices > 1
+    def repair(self, error: DroverError) -> None:
+        """Change the call so that the engine may take it, or else raise the engine's refusal."""
+        raise error
 
     def obstacle(self) -> str:
         """Why the text already sent can't be continued safely, if so."""
         if self.choices > 1:
             return "it has several choices"
-        return "it follows a grammar or a JSON format" if is_constrained(self.order.body) else ""
+        constrained = "grammar" in self.call.body or "json_schema" in self.call.body
+        return "it follows a grammar or a JSON format" if constrained else ""
 
     @property
     def resumed(self) -> bool:
         return self._earlier > 0
 
-    def next_order(self) -> Order | None:
-        """The streamed order for the next attempt, or None if the token limit is reached."""
-        self._note_prompt()
+    def next_call(self) -> EngineRequest | None:
+        """The call for the next attempt, or None if the token limit is reached."""
+        if self.sent and self.timings and not self._earlier:
+            self._prompts.setdefault(0, self._prompt_in_timings())
         self._earlier += self.sent
         self.sent, self.timings, self._reported = 0, None, None
-        body: Json = self.order.body | _STREAMED
+        body: Json = self.call.body | _STREAMED
         if self._earlier:
             body |= self.continued()
             if "max_tokens" in body:
                 body["max_tokens"] -= self._earlier
                 if body["max_tokens"] <= 0:
                     return None
-        return replace(self.order, body=body)
+        return replace(self.call, body=body)
+
+    def withheld_call(self, event: Json) -> EngineRequest | None:
+        """If this event ends the reply at its token limit, the call for any text that is missing.
+
+        The engine withholds text that may begin a stop string, and a stream that then reaches
+        its limit never gets that text. So those last tokens are generated again, with no `stop`.
+        """
+        reasons = [
+            event.get("stop_type"),
+            *(c.get("finish_reason") for c in event.get("choices", ())),
+        ]
+        if "limit" not in reasons and "length" not in reasons:
+            return None
+        counted = self.sent == (self.timings or {}).get("predicted_n", 0)
+        missing = self.call.body.get("max_tokens", 0) - self._earlier - self.sent
+        if not counted or not 0 < missing <= _MOST_WITHHELD or self.obstacle():
+            return None
+        body = self.call.body | (self.continued() if self.text() else {}) | {"max_tokens": missing}
+        del body["stop"]
+        return replace(self.call, body=body)
 
     def advance(self, event: Json) -> None:
         """Count an event that carries output."""
@@ -89,8 +118,8 @@ class Generation(ABC):
             self.sent = timings.get("predicted_n") or self.sent + 1
         else:
             self.sent += 1
-        if self.job.record.first_token_s is None:
-            self.job.record.first_token_s = self.job.elapsed()
+        if self.request.record.first_token_s is None:
+            self.request.record.first_token_s = self.request.elapsed()
 
     def report(self, event: Json, usage: Json, prompt: int = 0) -> None:
         """Take the engine's usage for one choice of the given prompt."""
@@ -105,7 +134,7 @@ class Generation(ABC):
     def usage(self) -> Json:
         """The usage so far, which also goes into the request's record."""
         prompts = list(self._prompts.values()) or [self._prompt_in_timings()]
-        record = self.job.record
+        record = self.request.record
         record.prompt_tokens = sum(tokens for tokens, _ in prompts)
         record.cached_tokens = sum(cached for _, cached in prompts)
         record.generated_tokens = self._earlier + (self._reported or self.sent)
@@ -120,7 +149,3 @@ class Generation(ABC):
         timings = self.timings or {}
         cached = max(0, timings.get("cache_n", 0))
         return cached + timings.get("prompt_n", 0), cached
-
-    def _note_prompt(self) -> None:
-        if self.sent and self.timings and not self._earlier:
-            self._prompts.setdefault(0, self._prompt_in_timings())

@@ -1,0 +1,108 @@
+"""The interface between a protocol's folder and the rest of the API.
+
+A protocol parses requests, and renders replies, streams and errors. Keys, queues, engines and
+failover are the same for all protocols, and none of their business.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
+
+from serve_app.api import sse
+from serve_app.api.body import Json
+from serve_app.api.error_replies import error_body
+from serve_app.api.generation import failover
+from serve_app.api.generation.base import Generation
+from serve_app.api.parsing.fields import Fields
+from serve_app.api.request.stages import AdmittedRequest, ApiRequest
+from serve_app.config.ingress import IngressConfig
+from serve_app.errors import DroverError
+
+
+class Renderer(ABC):
+    """Writes one generation's events in a protocol's form, as a whole reply or as a stream."""
+
+    media_type = "text/event-stream; charset=utf-8"
+    keep_alive = sse.COMMENT
+    """What a stream that has been silent for a while is sent. Empty for nothing."""
+
+    @abstractmethod
+    def reply(self, events: list[Json]) -> Json:
+        """The whole reply, from all of the events."""
+
+    @abstractmethod
+    def stream(self, events: list[Json]) -> bytes:
+        """The next part of the stream."""
+
+    def stream_end(self) -> bytes:
+        return b""
+
+    def stream_error(self, error: DroverError) -> bytes:
+        """The last part of a stream that fails after its status line has been sent."""
+        return sse.data_events([error_body(error)])
+
+
+@dataclass(frozen=True, slots=True)
+class Parsed:
+    """What a protocol makes of a request to generate."""
+
+    prepare: Callable[[AdmittedRequest], Awaitable[Generation]]
+    """Checks the request against what the model turned out to support."""
+    renderer: Callable[[Generation], Renderer]
+    stream: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    chunks: AsyncGenerator[bytes, None]
+    """Nothing reaches an engine until the first chunk is awaited."""
+    renderer: Renderer
+
+
+Handler = Callable[[ApiRequest, Json], Awaitable[Json | Stream]]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """A POST with a JSON body. It counts against the key's limits, and is logged."""
+
+    path: str
+    handle: Handler
+
+
+@dataclass(frozen=True, slots=True)
+class InfoRoute:
+    """A route that needs a key, reads no body and wakes no model."""
+
+    path: str
+    answer: Callable[..., Json]
+    """Takes the key's `Catalog`, and the path's parameters by name."""
+    methods: tuple[str, ...] = ("GET",)
+
+
+@dataclass(frozen=True, slots=True)
+class ApiProtocol:
+    routes: tuple[Route | InfoRoute, ...]
+    render_error: Callable[[DroverError], Json] = error_body
+    prefix: str | None = None
+    """Unknown paths and methods under it get this protocol's errors too."""
+
+
+def generating(parse: Callable[[Fields, IngressConfig], Parsed]) -> Handler:
+    """The handler of a route that generates. A bad request is refused before it wakes a model."""
+
+    async def handle(request: ApiRequest, body: Json) -> Json | Stream:
+        resolved = request.resolve(body, "generate")
+        parsed = parse(Fields(body), request.config)
+        return await respond(await resolved.admit(), parsed)
+
+    return handle
+
+
+async def respond(request: AdmittedRequest, parsed: Parsed) -> Json | Stream:
+    generation = await parsed.prepare(request)
+    if parsed.stream:
+        renderer = parsed.renderer(generation)
+        return Stream(failover.stream(generation, renderer.stream, renderer.stream_end), renderer)
+    generation, events = await failover.collect(generation)
+    return parsed.renderer(generation).reply(events)

@@ -1,0 +1,1 @@
+"""One request from its key to its engine: its stages, its retries and its record."""

@@ -1,0 +1,150 @@
+"""A request's three stages: its key is known, then its model, then it may call an engine."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+
+import orjson
+
+from serve_app.api.access.catalog import check_task
+from serve_app.api.access.keys import Key
+from serve_app.api.backend import ModelInfo
+from serve_app.api.body import Json
+from serve_app.api.request.engine_errors import from_engine, parse_reply
+from serve_app.api.request.prefixes import Prefixes
+from serve_app.api.request.record import RequestRecord
+from serve_app.api.request.retry import RetryPolicy, retried
+from serve_app.api.request.service import Service
+from serve_app.config.ingress import IngressConfig
+from serve_app.config.model import Task
+from serve_app.engine.calls import Call, Facts
+from serve_app.errors import BadRequest, EngineLost
+
+LONGEST_NAME = 256
+"""With `any_model_name`, every chunk of a stream repeats whatever name the client gave."""
+
+
+@dataclass(frozen=True, slots=True)
+class EngineRequest:
+    """What a route wants from llama-server."""
+
+    path: str
+    body: Json
+    slots: int = 1
+    prefixes: Prefixes = field(default_factory=Prefixes)
+
+
+@dataclass(frozen=True)
+class ApiRequest:
+    """A request whose key is valid and within its limits."""
+
+    service: Service
+    key: Key
+    record: RequestRecord
+    cleanup: ExitStack
+    """Closed when the request ends."""
+    arrived: float
+
+    @property
+    def config(self) -> IngressConfig:
+        return self.service.config
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self.arrived
+
+    def resolve(self, body: Json, task: Task | None) -> "ResolvedRequest":
+        """Settle which model serves `body`. This wakes nothing."""
+        name = body.get("model")
+        if not isinstance(name, str | None):
+            raise BadRequest("'model' must be a string.", param="model")
+        if name and len(name) > LONGEST_NAME:
+            raise BadRequest(f"'model' must have at most {LONGEST_NAME} characters.", param="model")
+        catalog = self.service.catalog(self.key)
+        model = catalog.choose(name or "", task)
+        self.record.model = model.name
+        catalog.check_allowed(model)
+        check_task(name or model.name, model.task, task)
+        return ResolvedRequest(**vars(self), model=model, name=name or model.name, task=task)
+
+
+@dataclass(frozen=True)
+class ResolvedRequest(ApiRequest):
+    model: ModelInfo
+    name: str
+    """The model's name as the client gave it."""
+    task: Task | None
+
+    async def admit(self) -> "AdmittedRequest":
+        """Take a place in the model's queue, and start the model if it has never run."""
+        model, service, began = self.model, self.service, time.monotonic()
+        retries = RetryPolicy(model, self.record)
+        queue, shared = service.queue(model.name), len(service.keys) > 1
+        try:
+            if self.record.background:
+                leave = await queue.enter_background(model, self.key.name, shared=shared)
+            else:
+                leave = queue.enter(model, self.key.name, shared=shared)
+            self.cleanup.callback(leave)
+            facts = model.facts or await retried(
+                retries, lambda: service.backend.facts(model.name, retries.time_left())
+            )
+        finally:
+            self.record.queued_s = time.monotonic() - began
+        check_task(self.name, facts.task, self.task)
+        return AdmittedRequest(**vars(self), facts=facts, retries=retries)
+
+
+@dataclass(frozen=True)
+class AdmittedRequest(ResolvedRequest):
+    facts: Facts
+    retries: RetryPolicy
+
+    @asynccontextmanager
+    async def send(
+        self, wanted: EngineRequest, *, buffered: bool = False
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """The body of one engine's reply, with no retry. Leaving the context stops the engine."""
+        call = Call(
+            wanted.path,
+            orjson.dumps(wanted.body),
+            request_id=self.record.request_id,
+            buffered=buffered,
+            slots=wanted.slots,
+            background=self.record.background,
+            tenant=self.key.tenant,
+            prefixes=wanted.prefixes.digests,
+            affinity=wanted.prefixes.affinity,
+            timeout_s=self.retries.time_left(),
+        )
+        backend, avoid = self.service.backend, self.retries.avoid
+        async with backend.call(self.model.name, call, avoid, self._taken) as reply:
+            self.record.replica = reply.replica
+            self.record.queued_s += reply.head.queued_s
+            try:
+                if reply.head.status != 200:
+                    raise from_engine(
+                        reply.head.status, await _read(reply.body), self.facts.context
+                    )
+                yield reply.body
+            except EngineLost as error:
+                error.replica = reply.replica
+                raise
+
+    async def fetch_once(self, wanted: EngineRequest) -> Json:
+        async with self.send(wanted) as body:
+            return parse_reply(await _read(body))
+
+    async def fetch(self, wanted: EngineRequest) -> Json:
+        """The JSON reply to a call that generates nothing, from any replica that can give it."""
+        reply = await retried(self.retries, lambda: self.fetch_once(wanted))
+        self.retries.renew()
+        return reply
+
+    def _taken(self, replica: str) -> None:
+        # Keep-alive comments send a stream's headers while a long prompt is still being read.
+        self.record.replica = replica
+
+
+async def _read(body: AsyncIterator[bytes]) -> bytes:
+    return b"".join([chunk async for chunk in body])
