@@ -7,6 +7,7 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
+from serve_app.cluster.ray_compat.gcs import HEAD_RESOURCE
 from serve_app.cluster.scaling import preload
 from serve_app.cluster.scaling.autoscaling import ingress_scaling, max_ongoing, model_scaling
 from serve_app.cluster.state.serve_details import MARK
@@ -34,7 +35,7 @@ def build_ingress(args: dict[str, Any]) -> serve.Application:
     options: dict[str, Any] = {"num_cpus": 0, "runtime_env": _runtime_env()}
     if not config.autoscaling:
         # A lone ingress would take every open request down with a worker node.
-        options["resources"] = {"node:__internal_head__": 0.001}
+        options["resources"] = {HEAD_RESOURCE: 0.001}
     deployment: serve.Deployment = serve.deployment(
         serve.ingress()(Ingress),
         name="Ingress",

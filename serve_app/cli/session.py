@@ -61,7 +61,7 @@ def serving(file: ServeFile, address: str | None, *, logs: bool = False) -> Iter
         deploy.connect(address, logs=logs)
         stack.callback(deploy.disconnect)
         signals.install()  # Ray has replaced the handlers with its own.
-        url = stack.enter_context(launched(file, say, hurry=lambda: signals.count > 1))
+        url = stack.enter_context(launched(file, say, stop_waiting=lambda: signals.count > 1))
         try:
             yield url
         finally:

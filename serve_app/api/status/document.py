@@ -14,6 +14,7 @@ class Process(_Part):
     """One engine process. A replica that spans nodes has several."""
 
     node: str
+    """Its address."""
     pid: int | None = None
     build: str = ""
     threads: int = 0

@@ -40,20 +40,20 @@ def plan_engine(
     node_cpus: float,
     pins: Pins,
     report: Callable[[str], None],
-    held: ExitStack,
+    cleanup: ExitStack,
 ) -> Plan:
-    """Blocks, perhaps for a long download. The files and cores are kept until `held` closes."""
+    """Blocks, perhaps for a long download. The files and cores are kept until `cleanup` closes."""
     binary = find_engine(gpu=config.gpus > 0, report=report)
-    if spread := config.nodes > 1:
+    if multinode := config.nodes > 1:
         check_group(binary, config)
     if not config.gpus and (warning := vector_warning(binary)):
         logger.warning(warning)
     model = prepare(config, quantize=partial(quantize, binary), pins=pins, report=report)
-    held.callback(model.release)
+    cleanup.callback(model.release)
     check_fit(config, model)
 
     grant = claim_cpus(config.cpus, node_cpus, default_claims_folder())
-    held.callback(grant.release)
+    cleanup.callback(grant.release)
     logger.info("llama.cpp %s with %d threads: %s", binary.build, grant.threads, grant.reason)
     header = model.header
     context = context_for(config, header.trained_context)
@@ -69,11 +69,13 @@ def plan_engine(
         mmproj=model.mmproj,
         draft=model.draft,
         loras=model.loras,
-        # It costs a read of every tensor.
-        content_id=model.content_id if config.kv_store or spread else "",
+        # Computing it reads every tensor, so it is done only where something is cached by it.
+        content_id=model.content_id if config.kv_store or multinode else "",
         weights_bytes=model.size_bytes,
         kv_bytes=header.kv_bytes(config.kv_tokens(context)),
         layers=header.layers,
         uncased_wordpiece=header.uncased_wordpiece,
-        tensors={t.name: t.size for file in model.content for t in file.tensors} if spread else {},
+        tensors={t.name: t.size for file in model.content for t in file.tensors}
+        if multinode
+        else {},
     )

@@ -12,10 +12,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from serve_app.api.app import PROTOCOLS, create_app
 from serve_app.api.request.record import RequestRecord
 from serve_app.api.status.routes import status_routes
-from serve_app.cluster import worker
+from serve_app.cluster.deployments.control_loop import ControlLoop
 from serve_app.cluster.deployments.metrics import RequestMetrics
 from serve_app.cluster.routing.backend import ServeBackend
-from serve_app.cluster.state import discovery
+from serve_app.cluster.state import discovery, worker
 from serve_app.cluster.state.status import status_of
 from serve_app.compat.routes import with_compat
 from serve_app.config.ingress import IngressConfig
@@ -29,7 +29,8 @@ class Ingress:
         worker.attach_logging()
         context = serve.get_replica_context()
         cluster = await asyncio.to_thread(discovery.read_state, 30)
-        self._backend = ServeBackend(context.app_name, context.replica_tag, cluster)
+        self._backend = ServeBackend(context.app_name, cluster)
+        self._control = ControlLoop(self._backend, context.replica_tag)
         self._metrics = RequestMetrics()
         self._app = create_app(
             IngressConfig.parse(args),
@@ -41,7 +42,7 @@ class Ingress:
         for model in cluster.models:
             self._metrics.announce(model)
         self._app.router.routes.extend(status_routes(lambda: status_of(self._backend.cluster)))
-        self._tasks = [asyncio.create_task(job) for job in (self._backend.follow(), _trim_heap())]
+        self._tasks = [asyncio.create_task(each) for each in (self._control.run(), _trim_heap())]
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return _one_request_id(self._app)
@@ -50,7 +51,7 @@ class Ingress:
         """Serve requires this of a deployment with a `user_config`, which marks it as ours."""
 
     def _observe(self, record: RequestRecord) -> None:
-        self._backend.count(record.model, record.generated_tokens)
+        self._control.count(record.model, record.generated_tokens)
         self._metrics.observe(record)
         logger.info(orjson.dumps(record).decode())
 

@@ -3,16 +3,12 @@
 from ray.util.metrics import Counter, Gauge, Histogram
 
 from serve_app.api.request.record import RequestRecord
+from serve_app.cluster.ray_compat.metrics import export_zero
 from serve_app.cluster.state.records import ReplicaReport
 
 _WAITS = [0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
 _STEPS = [0.002, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 1]
 _WATCHED_STATUSES = ("200", "429", "500", "503")
-
-
-def _announce(counter: Counter, tags: dict[str, str]) -> None:
-    """Exports a zero. Prometheus sees no increase in a series that begins at 1."""
-    counter._record(0, tags)  # `inc` refuses zero.
 
 
 class RequestMetrics:
@@ -30,9 +26,9 @@ class RequestMetrics:
         """Starts the counters that alerts watch. A model's first request does this too."""
         if model not in self._announced:
             self._announced.add(model)
-            _announce(self._failovers, {"model": model})
+            export_zero(self._failovers, {"model": model})
             for status in _WATCHED_STATUSES:
-                _announce(self._requests, {"model": model, "status": status})
+                export_zero(self._requests, {"model": model, "status": status})
 
     def observe(self, record: RequestRecord) -> None:
         tags = {"model": record.model or "none"}
@@ -50,7 +46,7 @@ class RequestMetrics:
             if count:
                 self._tokens.inc(count, labels)
             elif record.prompt_tokens:
-                _announce(self._tokens, labels)
+                export_zero(self._tokens, labels)
         if record.replica:
             self._queue.observe(record.queued_s, tags)
         if record.first_token_s is not None:
@@ -82,7 +78,7 @@ class EngineMetrics:
         }
         self._counted = dict.fromkeys(self._counters, 0)
         for counter in self._counters.values():
-            _announce(counter, self._model)
+            export_zero(counter, self._model)
 
     def observe(self, report: ReplicaReport) -> None:
         serving = report.state in ("ready", "asleep")

@@ -10,14 +10,14 @@ from typing import Any
 
 from ray import serve
 
-from serve_app.cluster import worker
 from serve_app.cluster.deployments.engine_plan import plan_engine
 from serve_app.cluster.deployments.metrics import EngineMetrics
 from serve_app.cluster.deployments.rpc_actors import RemotePeer, start_rpc_actors
-from serve_app.cluster.ray_compat import controller
-from serve_app.cluster.routing.relay import Relay, ReplicaRequest, ReplyMessage
+from serve_app.cluster.ray_compat import controller, kv
+from serve_app.cluster.routing.messages import ReplicaRequest, ReplyMessage
+from serve_app.cluster.routing.relay import Relay
 from serve_app.cluster.scaling import spare_worker
-from serve_app.cluster.state import gcs_store
+from serve_app.cluster.state import gcs_store, records, worker
 from serve_app.cluster.state.records import EngineProcess, ReplicaReport, StartedConfig, digest
 from serve_app.config.model import ModelConfig
 from serve_app.engine.calls import Facts
@@ -49,17 +49,17 @@ class Replica:
             node=worker.node_id(),
         )
         self._engine: Supervisor | None = None
-        self._held = contextlib.ExitStack()
+        self._cleanup = contextlib.ExitStack()
         self._peers: list[RemotePeer] = []
         self._retired = ""
         self._changed = asyncio.Event()
         self._tasks = [asyncio.create_task(self._publish())]
 
         self._engine = await self._start_until_it_works(args)
-        self._note(reason="", ready_at=time.time())
-        # Requests wait only for a model's first replica, and a large fleet's rounds are long.
+        self._update_report(reason="", ready_at=time.time())
+        # Requests wait only for a model's first replica, and a large cluster's rounds are long.
         if context.rank and context.rank.rank == 0:
-            self._tasks.append(asyncio.create_task(controller.hurry(_UNTIL_ROUTED_S)))
+            self._tasks.append(asyncio.create_task(controller.run_rounds(_UNTIL_ROUTED_S)))
         if self._config.elastic:
             self._tasks.append(asyncio.create_task(self._keep_spare()))
 
@@ -70,14 +70,14 @@ class Replica:
             try:
                 return await self._start(args)
             except Exception as error:
-                await asyncio.to_thread(self._held.close)
+                await asyncio.to_thread(self._cleanup.close)
                 explained = isinstance(error, DroverError)
                 reason = str(error) if explained else f"{type(error).__name__}: {error}"
                 logger.error("Could not start: %s", reason, exc_info=not explained)
                 failures += 1
                 # One failure may be chance, and must not turn waiting requests away.
                 final = failures > 1 or isinstance(error, ConfigError)
-                self._note(state="failed" if final else "starting", reason=reason)
+                self._update_report(state="failed" if final else "starting", reason=reason)
                 asked_s = getattr(error, "retry_after_s", None) or 0
                 await asyncio.sleep(
                     max(asked_s, min(_MAX_BACKOFF_S, 0.25 * 2 ** min(failures, 10)))
@@ -89,9 +89,9 @@ class Replica:
         def progress(text: str) -> None:
             logger.info(text)
             if self._report.state != "failed":
-                loop.call_soon_threadsafe(lambda: self._note(reason=text))
+                loop.call_soon_threadsafe(lambda: self._update_report(reason=text))
 
-        self._peers = start_rpc_actors(self._config, self._held)
+        self._peers = start_rpc_actors(self._config, self._cleanup)
         plan = await asyncio.to_thread(
             lambda: plan_engine(
                 self._name,
@@ -99,7 +99,7 @@ class Replica:
                 node_cpus=worker.node_cpus(),
                 pins=gcs_store.Pins(self._name, self._report.digest),
                 report=progress,
-                held=self._held,
+                cleanup=self._cleanup,
             )
         )
         member = EngineProcess(
@@ -112,13 +112,13 @@ class Replica:
         )
         if self._peers:
             progress("waiting for the other nodes")
-        self._note(members=(member, *[await peer.join() for peer in self._peers]))
+        self._update_report(members=(member, *[await peer.join() for peer in self._peers]))
         progress(f"loading {plan.weights.name}")
         engine = Supervisor(plan, peers=self._peers, on_change=self._changed.set)
-        await asyncio.gather(engine.start(), asyncio.to_thread(controller.connect))
+        await asyncio.gather(engine.start(), controller.run_rounds(()))
         try:
             started = StartedConfig(args=args, facts=engine.facts)
-            await asyncio.to_thread(gcs_store.put, f"proven/{self._name}", started)
+            await asyncio.to_thread(gcs_store.put, records.STARTED + self._name, started)
         except Exception:
             await engine.stop()
             raise
@@ -126,10 +126,8 @@ class Replica:
 
     async def call(self, request: ReplicaRequest) -> AsyncIterator[ReplyMessage]:
         assert self._engine is not None
-        call = request.call
-        if call.timeout_s is not None and request.waited_s > 0.1:
-            call = replace(call, timeout_s=max(0.1, call.timeout_s - request.waited_s))
-        relay = Relay(self._id, request.window_s)
+        call = replace(request.call, timeout_s=max(0.1, request.deadline.left_s()))
+        relay = Relay(self._id, request.window_s, buffered=call.buffered)
         async with contextlib.aclosing(relay.messages(self._engine.call(call))) as messages:
             async for message in messages:
                 yield message
@@ -152,9 +150,9 @@ class Replica:
             task.cancel()
         if self._engine:
             await self._engine.stop()
-        await asyncio.to_thread(self._held.close)
+        await asyncio.to_thread(self._cleanup.close)
 
-    def _note(self, **changes: Any) -> None:
+    def _update_report(self, **changes: Any) -> None:
         self._report = self._report.model_copy(update=changes)
         self._changed.set()
 
@@ -179,7 +177,7 @@ class Replica:
             report = self._current_report()
             metrics.observe(report)
             try:
-                await asyncio.to_thread(self._exchange, report if report != published else None)
+                await asyncio.to_thread(self._sync, report if report != published else None)
                 published = report
             except Exception as error:
                 logger.debug("Ray's store did not answer: %r", error)
@@ -187,10 +185,10 @@ class Replica:
                 async with asyncio.timeout(1):
                     await self._changed.wait()
 
-    def _exchange(self, report: ReplicaReport | None) -> None:
+    def _sync(self, report: ReplicaReport | None) -> None:
         if report:
-            gcs_store.put(f"card/{self._id}", report)
-        self._retired = self._retired or gcs_store.get(f"retire/{self._id}") or ""
+            gcs_store.put(records.REPORT + self._id, report)
+        self._retired = self._retired or kv.get(records.RETIRE + self._id) or ""
 
     async def _keep_spare(self) -> None:
         """A worker's start takes a core for seconds, so it waits for a pause in the calls."""
@@ -200,6 +198,6 @@ class Replica:
             report = self._current_report()
             pause_s = _PAUSE_S if report.last_used > report.ready_at else _UNUSED_S
             if not report.busy and time.time() - max(report.last_used, report.ready_at) >= pause_s:
-                # Only once, or two models with different environments would take turns for ever.
+                # Only once, or two models would replace each other's spare worker for ever.
                 await asyncio.to_thread(spare_worker.keep_one, replace=first)
                 first = False

@@ -8,7 +8,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from serve_app.cluster import worker
+from serve_app.cluster.state import worker
 from serve_app.cluster.state.records import EngineProcess
 from serve_app.config.model import ModelConfig
 from serve_app.engine.hardware.pinning import claim_cpus, default_claims_folder
@@ -20,7 +20,7 @@ from serve_app.errors import DroverError, EngineError
 
 
 class RpcActor:
-    """It dies with the replica that made it, and its RPC server and its claim on cores with it."""
+    """Owns one node's RPC server and cores. Ray ends it with the replica that made it."""
 
     async def join(self, config: ModelConfig) -> EngineProcess:
         node = worker.node_address()
@@ -47,7 +47,7 @@ class RpcActor:
 
 
 class RemotePeer:
-    """The replica's end of a MemberActor."""
+    """The replica's end of a RpcActor."""
 
     def __init__(self, config: ModelConfig, bundle: int) -> None:
         group = ray.util.get_current_placement_group()
@@ -59,19 +59,19 @@ class RemotePeer:
         self._actor = actor_class.options(**options).remote()
         self._joined = self._actor.join.remote(config)
         self.node = f"{bundle + 1} of {config.nodes}"
-        self._life = asyncio.create_task(self._outlive())
+        self._death = asyncio.create_task(self._wait_for_death())
 
     @property
     def lost(self) -> bool:
-        """Known even while the engine sleeps."""
-        return self._life.done()
+        """Whether the actor has died. This is known even while the engine sleeps."""
+        return self._death.done()
 
     async def join(self) -> EngineProcess:
         member: EngineProcess = await _result(self._joined)
         self.node = member.node
         return member
 
-    def dismiss(self) -> None:
+    def kill(self) -> None:
         ray.kill(self._actor)
 
     async def offer(self, plan: Plan) -> list[DeviceMemory]:
@@ -96,16 +96,16 @@ class RemotePeer:
     async def _call(self, method: str, *args: Any) -> Any:
         return await _result(self._actor.call.remote(method, *args))
 
-    async def _outlive(self) -> None:
+    async def _wait_for_death(self) -> None:
         await asyncio.gather(_result(self._actor.live.remote()), return_exceptions=True)
 
 
-def start_rpc_actors(config: ModelConfig, held: ExitStack) -> list[RemotePeer]:
-    """Returns at once. The actors start meanwhile, and are kept until `held` closes."""
+def start_rpc_actors(config: ModelConfig, cleanup: ExitStack) -> list[RemotePeer]:
+    """Returns at once. The actors start meanwhile, and are kept until `cleanup` closes."""
     peers = []
     for bundle in range(1, config.nodes):
         peers.append(peer := RemotePeer(config, bundle))
-        held.callback(peer.dismiss)
+        cleanup.callback(peer.kill)
     return peers
 
 

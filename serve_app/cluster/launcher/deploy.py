@@ -2,21 +2,16 @@
 
 import contextlib
 import logging
-import os
 import socket
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import ray
-from ray._private import ray_constants
-from ray._private.services import find_gcs_addresses
-from ray.serve._private.api import serve_start
-from ray.serve.config import gRPCOptions
-from ray.serve.context import _get_global_client, _set_global_client
 from ray.serve.schema import ServeDeploySchema
 
-from serve_app.cluster.state import discovery, gcs_store
+from serve_app.cluster.ray_compat import controller, gcs, kv
+from serve_app.cluster.state import discovery
 from serve_app.cluster.state.serve_details import Details
 from serve_app.cluster.state.views import ClusterState
 from serve_app.config.file import ServeFile
@@ -30,7 +25,7 @@ def connect(address: str, *, logs: bool = False) -> None:
     if ray.is_initialized():
         return
     _check_listening(address)
-    _stay_on_loopback(address)
+    gcs.stay_on_loopback(address)
     try:
         ray.init(address, namespace="serve", logging_level=logging.ERROR, log_to_driver=logs)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
@@ -38,15 +33,6 @@ def connect(address: str, *, logs: bool = False) -> None:
             raise DroverError("no Ray cluster is running on this machine") from None
         raise DroverError(f"cannot reach a Ray cluster at '{address}': {error}") from None
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-
-
-def _stay_on_loopback(address: str) -> None:
-    """Ray would swap 127.0.0.1 for this machine's address, where a private cluster is not."""
-    private = {found for found in find_gcs_addresses() if found.startswith("127.0.0.1:")}
-    if address == "auto":
-        address = os.environ.get("RAY_ADDRESS") or next(iter(private), address)
-    if address.replace("localhost", "127.0.0.1") in private:
-        ray_constants.ENABLE_RAY_CLUSTER = False
 
 
 def _check_listening(address: str) -> None:
@@ -61,7 +47,7 @@ def _check_listening(address: str) -> None:
 
 
 def disconnect() -> None:
-    _set_global_client(None)  # Serve would go on using this cluster's controller.
+    controller.forget()
     ray.shutdown()
 
 
@@ -69,14 +55,7 @@ def add(file: ServeFile) -> list[str]:
     """Returns the applications added. An ingress that the cluster already has is used instead."""
     schema = ServeDeploySchema.model_validate(file.data)
     if not discovery.serve_details(30):
-        serve_start(
-            http_options=schema.http_options.model_dump(),
-            proxy_location=schema.proxy_location,
-            grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
-            global_logging_config=schema.logging_config,
-            global_tracing_config=schema.tracing_config,
-            controller_options=schema.controller_options,
-        )
+        controller.start(schema)
     with _one_at_a_time():
         details, cluster = discovery.read_details_and_state(30)
         live = _declared(details)
@@ -88,7 +67,7 @@ def add(file: ServeFile) -> list[str]:
         apply(settings | {"applications": live + ours})
         names = adopted + [app["name"] for app in ours]
         for name in names:
-            gcs_store.put(f"launcher/{name}", ray.get_runtime_context().get_job_id())
+            kv.put(f"launcher/{name}", ray.get_runtime_context().get_job_id())
     return names
 
 
@@ -97,8 +76,7 @@ def _left_behind(app: Mapping[str, Any], live: list[dict[str, Any]]) -> bool:
     keys = ("name", "import_path", "args")
     if not any(all((app.get(k) or None) == (other.get(k) or None) for k in keys) for other in live):
         return False
-    launcher = gcs_store.get(f"launcher/{app['name']}")
-    return any(job["JobID"] == launcher and job["IsDead"] for job in ray._private.state.jobs())
+    return gcs.job_is_dead(kv.get(f"launcher/{app['name']}"))
 
 
 def _refuse_clashes(
@@ -122,8 +100,8 @@ def _refuse_clashes(
             )
 
 
-def remove(names: Collection[str], hurry: Callable[[], bool]) -> None:
-    """Waits for running requests, unless `hurry` says otherwise."""
+def remove(names: Collection[str], stop_waiting: Callable[[], bool]) -> None:
+    """Waits for running requests, unless `stop_waiting` says otherwise."""
     # The ingress goes first: requests that it has accepted still need the models.
     first = set(names) & discovery.read_state(30).ingresses.keys()
     for group in (first, set(names) - first):
@@ -133,8 +111,8 @@ def remove(names: Collection[str], hurry: Callable[[], bool]) -> None:
             kept = [app for app in _declared(details) if app["name"] not in group]
             apply({"target_capacity": details.get("target_capacity"), "applications": kept})
             for name in group:
-                gcs_store.remove(f"launcher/{name}")
-        while not hurry():
+                kv.remove(f"launcher/{name}")
+        while not stop_waiting():
             details, cluster = discovery.read_details_and_state(30)
             discovery.clean_up(cluster)
             if group.isdisjoint(details.get("applications", ())):
@@ -143,7 +121,7 @@ def remove(names: Collection[str], hurry: Callable[[], bool]) -> None:
 
 
 def _declared(details: Details) -> list[dict[str, Any]]:
-    """A declarative deploy deletes the declared applications that it leaves out."""
+    """The applications to repeat in a deploy, since it deletes those that it leaves out."""
     return [
         app["deployed_app_config"]
         for app in details["applications"].values()
@@ -152,18 +130,16 @@ def _declared(details: Details) -> list[dict[str, Any]]:
 
 
 def apply(config: Mapping[str, Any]) -> None:
-    client = _get_global_client()
-    assert client is not None
-    client.deploy_apps(ServeDeploySchema.model_validate(config))
+    controller.deploy(ServeDeploySchema.model_validate(config))
 
 
 @contextlib.contextmanager
 def _one_at_a_time() -> Iterator[None]:
     """Two launchers that both read the live config would each delete the other's additions."""
     deadline = time.monotonic() + _LOCK_S  # After that, its holder must have died.
-    while not gcs_store.put("lock/deploy", "held", overwrite=False) and time.monotonic() < deadline:
+    while not kv.put("lock/deploy", "held", overwrite=False) and time.monotonic() < deadline:
         time.sleep(0.1)
     try:
         yield
     finally:
-        gcs_store.remove("lock/deploy")
+        kv.remove("lock/deploy")

@@ -6,9 +6,8 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 
-from ray._private.state import state as ray_state
-
 from serve_app.cluster.launcher import deploy
+from serve_app.cluster.ray_compat import gcs
 from serve_app.cluster.state import discovery
 from serve_app.cluster.state.serve_details import Details, failure
 from serve_app.cluster.state.views import ClusterState, overbooked
@@ -21,7 +20,7 @@ _HTTP_DEADLINE_S = 60
 
 @contextlib.contextmanager
 def launched(
-    file: ServeFile, report: Callable[[str], None], hurry: Callable[[], bool] = lambda: False
+    file: ServeFile, report: Callable[[str], None], stop_waiting: Callable[[], bool] = lambda: False
 ) -> Iterator[str]:
     """Yields the endpoint's URL once every model that starts with a replica is warm."""
     added = deploy.add(file)
@@ -38,7 +37,7 @@ def launched(
         yield url
     finally:
         with contextlib.suppress(*deploy.CLUSTER_GONE):
-            deploy.remove(added, hurry)
+            deploy.remove(added, stop_waiting)
 
 
 def find_endpoint() -> str:
@@ -91,15 +90,9 @@ def _awaited(file: ServeFile, name: str, details: Details, cluster: ClusterState
     if model.unplaceable or (model.pending and not model.running):
         stuck = any(r.age_s > model.config.queue_timeout_s for r in model.pending)
         why = model.unplaceable or overbooked(cluster) or (reason if stuck else "")
-        if why and not _can_grow():
+        if why and not gcs.can_add_nodes():
             raise DroverError(f"{file.at(name, 'args')}: {why}")
     return None if model.digest and (model.running or not model.min_replicas) else reason
-
-
-def _can_grow() -> bool:
-    """Whether Ray's autoscaler may yet add a node that fits."""
-    config = ray_state.get_cluster_config()
-    return any(group.max_count for group in getattr(config, "node_group_configs", ()))
 
 
 def _wait_for_http(url: str, ready: bool) -> None:

@@ -1,4 +1,7 @@
-"""Starts a private Ray cluster on this machine. Imports no Ray, which reads its settings then."""
+"""Starts a private Ray cluster on this machine.
+
+Ray reads its settings when it is imported, so this module, which chooses them, imports no Ray.
+"""
 
 import json
 import os
@@ -80,7 +83,7 @@ class LocalNode:
         self._log = Path(self._folder.name) / "node.log"
         inherited = {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"}
         defaults = _DEFAULTS | fast_serve(Path(self._folder.name))
-        module = "serve_app.cluster.launcher.node_main"
+        module = "serve_app.cluster.ray_compat.node"
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, json.dumps(settings)],

@@ -1,29 +1,66 @@
-"""Makes Serve's controller act now, where it would wait for its next round."""
+"""Calls to Serve's controller. Those that are not coroutines block."""
 
 import asyncio
-import contextlib
+import logging
 import math
 from collections.abc import Iterable
+from typing import Any
 
-from ray.serve.context import _get_global_client
+import ray
+from ray.serve._private.api import serve_start
+from ray.serve.config import gRPCOptions
+from ray.serve.context import _get_global_client, _set_global_client
+from ray.serve.schema import ServeDeploySchema
 
+from serve_app.cluster.ray_compat import speedups
 
-def connect() -> None:
-    """Blocks. The first call in a process is slow, so make it before `hurry` is needed."""
-    with contextlib.suppress(Exception):
-        _get_global_client()
-
-
-async def hurry(pauses_s: Iterable[float]) -> None:
-    """One round after each pause. Should this fail, the controller's own rounds do the same."""
-    with contextlib.suppress(Exception):
-        for pause_s in pauses_s:
-            await asyncio.sleep(pause_s)
-            await run_round()
+logger = logging.getLogger("drover.scaling")
 
 
-async def run_round() -> None:
-    client = await asyncio.to_thread(_get_global_client)
-    assert client is not None
-    # A round never yields, so it can't overlap another. The arguments only time a recovery.
-    await client._controller.run_control_loop_step.remote(0, math.inf, 0)
+def start(config: ServeDeploySchema) -> None:
+    serve_start(
+        http_options=config.http_options.model_dump(),
+        proxy_location=config.proxy_location,
+        grpc_options=gRPCOptions(**config.grpc_options.model_dump()),
+        global_logging_config=config.logging_config,
+        global_tracing_config=config.tracing_config,
+        controller_options=config.controller_options,
+    )
+
+
+def details(timeout_s: float) -> dict[str, Any]:
+    """What `serve status` is made from. Empty when Serve is not running on this cluster."""
+    if (client := _get_global_client(raise_if_no_controller_running=False)) is None:
+        return {}
+    return dict(ray.get(client._controller.get_serve_instance_details.remote(), timeout=timeout_s))
+
+
+def deploy(config: ServeDeploySchema) -> None:
+    _client().deploy_apps(config)
+
+
+def forget() -> None:
+    """Serve would otherwise go on using this controller after `ray.shutdown`."""
+    _set_global_client(None)
+
+
+async def run_rounds(pauses_s: Iterable[float]) -> None:
+    """Has the controller run its control loop after each pause, and not at its own slow pace.
+
+    With no pauses this only connects, which is the slow part of a process's first call.
+    """
+    if not speedups.enabled():
+        return
+    try:
+        with speedups.guarded():
+            client = await asyncio.to_thread(_client)
+            for pause_s in pauses_s:
+                await asyncio.sleep(pause_s)
+                # A round never yields, so two can't overlap. The arguments only time a recovery.
+                await client._controller.run_control_loop_step.remote(0, math.inf, 0)
+    except Exception as error:
+        logger.info("The Serve controller did not run an early round: %r", error)
+
+
+def _client() -> Any:
+    return _get_global_client()

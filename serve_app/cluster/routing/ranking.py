@@ -1,4 +1,4 @@
-"""Which replica should take a call."""
+"""The routing rules: which replica should take a call."""
 
 import hashlib
 import math
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 class Candidate:
     id: str
     load: int
+    """Calls that it has accepted, running or queued."""
     state: str = "ready"
 
 
@@ -18,7 +19,7 @@ class Candidate:
 class Preference:
     order: list[str]
     """Replica ids, the likeliest holder of the call's cache first."""
-    own: bool
+    own_cache: bool
     """The cache is this conversation's own, not an opening that many share."""
 
 
@@ -54,10 +55,12 @@ class PrefixIndex:
                 order.remove(holder)
                 order.insert(0, holder)
                 break
-        return Preference(order, own=has_history)
+        return Preference(order, own_cache=has_history)
 
 
-def choose(ranked: Sequence[Candidate], own: bool, slots: int, avoid: Collection[str]) -> Candidate:
+def choose(
+    ranked: Sequence[Candidate], own_cache: bool, slots: int, avoid: Collection[str]
+) -> Candidate:
     """The first of `ranked` that can start the call now, or else the one with the least queue."""
     usable = (
         [c for c in ranked if c.id not in avoid and c.state != "restarting"]
@@ -66,7 +69,8 @@ def choose(ranked: Sequence[Candidate], own: bool, slots: int, avoid: Collection
     )
     free = [c for c in usable if c.load < slots]
     if awake := [c for c in free if c.state != "asleep"]:
-        # A conversation is worth any free slot. A shared opening is worth only a fair share.
+        # A conversation's own cache is worth any free slot on its replica. A system prompt that
+        # many share is not: that replica takes only its share of the load.
         share = math.ceil((sum(c.load for c in awake) + 1) / len(awake))
-        return next(c for c in awake if c.load < share or (own and c is ranked[0]))
+        return next(c for c in awake if c.load < share or (own_cache and c is ranked[0]))
     return free[0] if free else min(usable, key=lambda c: c.load)

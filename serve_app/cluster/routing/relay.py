@@ -1,54 +1,29 @@
 """An engine's reply as few handle messages: each one costs far more than the bytes in it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
 
-from serve_app.engine.calls import Call, Head
+from serve_app.cluster.routing.messages import MAX_MESSAGE, ReplyMessage
+from serve_app.engine.calls import Head
 from serve_app.errors import DroverError
 
-MAX_MESSAGE = 2**20
 # The first token is among the first few chunks: a role event may come alone before it.
 _EAGER_MESSAGES = 3
-
-
-@dataclass(slots=True)
-class ReplicaRequest:
-    """A call, with what the router and the replica need to know beside it."""
-
-    call: Call
-    slots: int
-    avoid: frozenset[str] = frozenset()
-    shared: bool = False
-    states: Mapping[str, str] = field(default_factory=dict)
-    """The replicas that are not ready, and what they are instead."""
-    window_s: float = 0.05
-    waited_s: float = 0.0
-    taken_by: str = ""
-    """The router sets these two."""
-
-
-@dataclass(frozen=True, slots=True)
-class ReplyMessage:
-    body: bytes
-    head: Head | None = None
-    error: DroverError | None = None
-    last: bool = False
-    replica: str = ""
 
 
 class Relay:
     """Reads the engine eagerly, so that its slot comes free the moment the reply ends."""
 
-    def __init__(self, replica: str, window_s: float) -> None:
+    def __init__(self, replica: str, window_s: float, *, buffered: bool = False) -> None:
+        """Unless it is `buffered`, the first messages do not wait for the window."""
         self._replica = replica
         self._window_s = window_s
         self._buffer = bytearray()
         self._head: Head | None = None
-        self._sent = 0
+        self._eager = 0 if buffered else _EAGER_MESSAGES
         self._due = asyncio.Event()
-        self._room = asyncio.Event()
+        self._drained = asyncio.Event()
         self._next_send = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -56,6 +31,7 @@ class Relay:
         self, reply: AbstractAsyncContextManager[tuple[Head, AsyncIterator[bytes]]]
     ) -> AsyncGenerator[ReplyMessage, None]:
         loop = asyncio.get_running_loop()
+        self._next_send = loop.time() + self._window_s
         reader = loop.create_task(self._read(reply))
         reader.add_done_callback(lambda _: self._due.set())
         try:
@@ -79,9 +55,9 @@ class Relay:
         del self._buffer[:MAX_MESSAGE]
         if self._buffer:
             self._due.set()
-        self._room.set()
+        self._drained.set()
         head, self._head = self._head, None
-        self._sent += 1
+        self._eager -= 1
         last = reader.done() and not self._buffer
         return ReplyMessage(body, head, reader.result() if last else None, last, self._replica)
 
@@ -93,14 +69,14 @@ class Relay:
             async with reply as (self._head, body):
                 async for chunk in body:
                     self._buffer += chunk
-                    if self._sent < _EAGER_MESSAGES or loop.time() >= self._next_send:
+                    if self._eager > 0 or loop.time() >= self._next_send:
                         self._due.set()
                     elif self._timer is None:
                         self._timer = loop.call_at(self._next_send, self._due.set)
                     while len(self._buffer) >= MAX_MESSAGE:
-                        self._room.clear()
+                        self._drained.clear()
                         self._due.set()
-                        await self._room.wait()
+                        await self._drained.wait()
         except DroverError as error:
             return error
         return None

@@ -7,14 +7,13 @@ from typing import Any
 from pydantic import ValidationError
 from ray.serve.config import AutoscalingConfig
 
-from serve_app.cluster.state.gcs_store import NAMESPACE
+from serve_app.cluster.state.records import POLICY
 from serve_app.config.model import ModelConfig
 from serve_app.config.settings import dotted, problems, unknown_key
 from serve_app.errors import ConfigError
 
-POLICY = "serve_app.cluster.scaling.policy:Policy"
 _QUICK = {"metrics_interval_s": 1.0, "look_back_period_s": 3.0}
-# A model hands over its last place only once its measured load is zero, so it measures faster.
+# A model's last replica can be evicted only once its measured load is zero, so it measures faster.
 _QUICKER = {"metrics_interval_s": 0.2, "look_back_period_s": 0.4}
 
 
@@ -46,7 +45,6 @@ def model_scaling(config: ModelConfig) -> AutoscalingConfig:
         "downscale_to_zero_delay_s": asked.downscale_delay_s if to_zero is None else to_zero,
     }
     policy = {
-        "namespace": NAMESPACE.decode(),
         "target": asked.target_ongoing_requests,
         "gains": [asked.get_upscaling_factor(), asked.get_downscaling_factor()],
         "delays": delays,

@@ -1,4 +1,4 @@
-"""Which models give up replicas when another waits and no node has room."""
+"""Which replicas to evict when another model, the claimant, waits for resources."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ class Demand:
     in_flight: int = 0
     last_used: float = 0.0
     pending_s: float = 0.0
-    """How long the model has had a replica without a place."""
+    """How long the model has had a replica that no node could take."""
 
 
 def lacks_resources(model: ModelView, demand: Demand) -> bool:
@@ -33,24 +33,24 @@ def lacks_resources(model: ModelView, demand: Demand) -> bool:
 def plan_eviction(
     claimant: ModelView, cluster: ClusterState, demands: Mapping[str, Demand], now: float
 ) -> dict[str, int]:
-    """How many replicas each model that gives way may keep. Empty if none should, or can."""
+    """How many replicas each evicted model may keep. Empty if none should be evicted, or can be."""
     overdue = demands[claimant.name].pending_s > STARTUP_S
     need, ready = claimant.need, _nodes_with_capacity(claimant, cluster, overdue)
     if _enough(need, ready):
         return {}
     others = [n for n in cluster.nodes if need.further.suits(n) and n not in ready]
     plans = [
-        (n, plan) for n in others if (plan := _clear(n, claimant, cluster, demands, now, overdue))
+        (n, plan) for n in others if (plan := _victims(n, claimant, cluster, demands, now, overdue))
     ]
     if not _enough(need, ready + [node for node, _ in plans]):
         return {}
-    # One node at a time, the one that must carry the labels first.
+    # One node is cleared at a time. A replica's first node must match `node_labels`, so it leads.
     has_first = any(map(need.suits, ready))
     useful = [plan for node, plan in plans if has_first or need.suits(node)]
     best = min(useful, key=lambda plan: (max(cost for cost, _ in plan), len(plan)))
     taken = Counter(model.name for _, model in best)
     caps = {name: cluster.models[name].kept - n for name, n in taken.items()}
-    # A model that only wants one replica more would snatch the place as it comes free.
+    # A model that only wants one replica more would take the resources as they come free.
     for other in cluster.models.values():
         growing = other.pending and len(other.placed) >= max(1, other.min_replicas)
         if growing and other.evictable and other is not claimant and not claimant.placed:
@@ -59,12 +59,12 @@ def plan_eviction(
 
 
 def to_retire(model: ModelView, demand: Demand, cluster: ClusterState) -> ReplicaView | None:
-    """The old replica that must stop first, because its replacement has no room beside it."""
+    """The old replica that must stop first, because its replacement can't start beside it."""
     old = [r for r in model.running if r.outdated]
     moving = any(r.stopping or (r.node and not r.running) for r in model.replicas)
     if not old or moving or not model.pending or model.unplaceable:
         return None
-    # Stopping what serves costs more than waking what idles, so a slow start gets far longer.
+    # This stops a replica that serves, so the replacement is given far longer to prove slow.
     overdue = demand.pending_s > _SLOWEST_STARTUP_S
     if demand.pending_s < RETIRE_AFTER_S or _enough(
         model.need, _nodes_with_capacity(model, cluster, overdue)
@@ -79,7 +79,7 @@ def _enough(need: Requirements, nodes: list[Node]) -> bool:
 
 
 def _nodes_with_capacity(model: ModelView, cluster: ClusterState, overdue: bool) -> list[Node]:
-    """The nodes that could take a replica of the model, or a member of one."""
+    """The nodes that could take a replica of the model, or a part of one that spans nodes."""
     need = model.need
     nodes = [
         n
@@ -87,7 +87,7 @@ def _nodes_with_capacity(model: ModelView, cluster: ClusterState, overdue: bool)
         if need.further.suits(n) and need.within(_free(n, cluster, overdue))
     ]
     if overdue and 0 < need.resources.get("GPU", 0) < 1:
-        # Parts of several GPUs add up to room that no replica can use.
+        # Parts of several GPUs add up to a figure that no replica can use.
         stopping = [r for m in cluster.models.values() for r in m.replicas if r.stopping]
         return [node for node in nodes if any(node.id in r.nodes for r in stopping)]
     return nodes
@@ -112,7 +112,7 @@ Cost = tuple[bool, float]
 """Whether a model is busy, and when it was last used."""
 
 
-def _clear(
+def _victims(
     node: Node,
     claimant: ModelView,
     cluster: ClusterState,
@@ -120,7 +120,7 @@ def _clear(
     now: float,
     overdue: bool,
 ) -> list[tuple[Cost, ModelView]]:
-    """The cheapest replicas whose going makes room on this node."""
+    """The replicas whose eviction frees enough on this node, at the least cost."""
     offers = []
     for model in cluster.models.values():
         if model is claimant or not model.evictable:
@@ -133,7 +133,7 @@ def _clear(
     free, plan = _free(node, cluster, overdue), []
     needed = claimant.need.resources
     for cost, model in sorted(offers, key=lambda offer: offer[0]):
-        # With enough in the sums and still no place, the shortage is within single GPUs.
+        # If the totals suffice and the replica still waits, no single GPU has enough free.
         short = [r for r, n in needed.items() if free.get(r, 0) + 1e-6 < n]
         short = short or ["GPU" if "GPU" in needed else "CPU"]
         if not any(model.need.resources.get(name) for name in short):
@@ -149,25 +149,25 @@ def _clear(
 def _cost(
     model: ModelView, demand: Demand, claimant: ModelView, demands: Mapping[str, Demand], now: float
 ) -> Cost | None:
-    """None if the model need not give way yet."""
+    """What evicting a replica of this model costs, or None if it must not be evicted yet."""
     reports = [r.report for r in model.placed if r.report]
     last_used = max([demand.last_used, *(report.last_used for report in reports)])
     working = demand.in_flight or any(report.busy or report.queued for report in reports)
     if model.model.state == "failed":
         return False, last_used
-    # Even if its clients have given up. Otherwise two slow models could undo each other for ever.
+    # A model that is loading stays, or two slow models could evict each other for ever.
     if not model.running and any(r.age_s < model.config.load_timeout_s for r in model.placed):
         return None
     if not working and now - last_used >= IDLE_AFTER_S:
         return False, last_used
     if claimant.placed:
-        return None  # It is being served, only more slowly.
-    # A busy model keeps its place for a turn, or two models would do nothing but load.
+        return None  # The claimant is being served, only more slowly.
+    # A busy model stays for `switch_after_s`, or two models would do nothing but load.
     turn_s = claimant.config.switch_after_s
     served_s = now - min((report.ready_at for report in reports if report.ready_at), default=now)
-    spare = model.kept > 1
+    has_others = model.kept > 1
     if demands[claimant.name].pending_s >= turn_s and (
-        spare or served_s >= turn_s or not model.running
+        has_others or served_s >= turn_s or not model.running
     ):
         return True, last_used
     return None

@@ -1,9 +1,7 @@
-"""Gives and lifts the orders that move places from one model to another."""
+"""Decides, at each poll, which caps to set and lift so that a waiting model gets resources."""
 
-import logging
-import time
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from serve_app.cluster.scaling.eviction import (
     STARTUP_S,
@@ -12,46 +10,51 @@ from serve_app.cluster.scaling.eviction import (
     plan_eviction,
     to_retire,
 )
-from serve_app.cluster.state import gcs_store
 from serve_app.cluster.state.records import ReplicaCap
 from serve_app.cluster.state.views import ClusterState, ModelView
 
-logger = logging.getLogger("drover.scaling")
+
+@dataclass(frozen=True)
+class Decisions:
+    lifted: list[str]
+    """The models whose caps are no longer needed."""
+    caps: dict[str, ReplicaCap] = field(default_factory=dict)
+    """By model. Each is new, or lower than the one that the model has."""
+    retired: list[str] = field(default_factory=list)
+    """The outdated replicas that must stop before their replacements can start."""
 
 
 class Evictor:
-    """One runs in each ingress replica. They decide alike, and the first order stands."""
+    """One runs in each ingress replica. They see the same state, and so decide alike."""
 
     def __init__(self, owner: str) -> None:
         self._owner = owner
         self._pending_since: dict[str, float] = {}
         self._obeyed_since: dict[str, float] = {}
 
-    def step(self, cluster: ClusterState, local: Mapping[str, Demand]) -> bool:
-        """Blocks. Returns whether an order changed, and so whether to look again at once."""
-        demands = self._demands(cluster, local)
-        changed = self._lift(cluster, demands)
+    def decide(self, cluster: ClusterState, local: Mapping[str, Demand], now: float) -> Decisions:
+        """`local` is the demand that this ingress replica sees."""
+        demands = self._demands(cluster, local, now)
+        decided = Decisions(self._to_lift(cluster, demands, now))
         claimants = [m for m in cluster.models.values() if lacks_resources(m, demands[m.name])]
         for claimant in sorted(claimants, key=lambda m: -demands[m.name].pending_s):
-            if any(_giving_way(model, claimant.name) for model in cluster.models.values()):
+            if any(_being_evicted(model, claimant.name) for model in cluster.models.values()):
                 continue
-            caps = plan_eviction(claimant, cluster, demands, time.time())
+            caps, had = plan_eviction(claimant, cluster, demands, now), len(claimant.placed)
             for name, replicas in caps.items():
-                standing = cluster.models[name].cap
-                lower = standing is not None and replicas < standing.replicas
-                had = len(claimant.placed)
-                order = ReplicaCap(
-                    replicas=replicas, claimant=claimant.name, had=had, owner=self._owner
-                )
-                if gcs_store.put(f"cap/{name}", order, overwrite=lower) or lower:
-                    logger.info("%s keeps %d replicas, for %s", name, replicas, claimant.name)
-                    changed = True
+                standing = None if name in decided.lifted else cluster.models[name].cap
+                if standing is None or replicas < standing.replicas:
+                    cap = ReplicaCap(
+                        replicas=replicas, claimant=claimant.name, had=had, owner=self._owner
+                    )
+                    decided.caps.setdefault(name, cap)
             if not caps and (old := to_retire(claimant, demands[claimant.name], cluster)):
-                gcs_store.put(f"retire/{old.id}", "its replacement has no room to start beside it")
-        return changed
+                decided.retired.append(old.id)
+        return decided
 
-    def _demands(self, cluster: ClusterState, local: Mapping[str, Demand]) -> dict[str, Demand]:
-        now = time.monotonic()
+    def _demands(
+        self, cluster: ClusterState, local: Mapping[str, Demand], now: float
+    ) -> dict[str, Demand]:
         pending = [r.id for model in cluster.models.values() for r in model.pending]
         self._pending_since = {r: self._pending_since.get(r, now) for r in pending}
         others = [traffic for owner, traffic in cluster.traffic.items() if owner != self._owner]
@@ -63,8 +66,10 @@ class Evictor:
             demands[name] = replace(own, in_flight=own.in_flight + elsewhere, pending_s=now - since)
         return demands
 
-    def _lift(self, cluster: ClusterState, demands: Mapping[str, Demand]) -> bool:
-        now, lifted, obeyed = time.monotonic(), False, {}
+    def _to_lift(
+        self, cluster: ClusterState, demands: Mapping[str, Demand], now: float
+    ) -> list[str]:
+        lifted, obeyed = [], {}
         for model in cluster.models.values():
             if model.cap is None or model.cap.owner != self._owner:
                 continue
@@ -75,17 +80,16 @@ class Evictor:
                 claimant is None
                 or len(claimant.placed) > model.cap.had
                 or not lacks_resources(claimant, demands[claimant.name])
-                # Something outside Drover took the place.
+                # Something outside Drover took the resources that came free.
                 or now - obeyed.get(model.name, now) > 2 * STARTUP_S
             ):
-                gcs_store.remove(f"cap/{model.name}")
-                lifted = True
+                lifted.append(model.name)
         self._obeyed_since = obeyed
         return lifted
 
 
-def _giving_way(model: ModelView, claimant: str) -> bool:
-    """Whether an order of the claimant's has yet to take effect."""
+def _being_evicted(model: ModelView, claimant: str) -> bool:
+    """Whether a cap that was set for the claimant has yet to take effect."""
     cap = model.cap
     if cap is None or cap.claimant != claimant:
         return False

@@ -1,7 +1,8 @@
-"""The autoscaling policy of a model: Serve's own rule, plus giving up a place at once.
+"""The autoscaling policy of a model: Serve's own rule, plus obeying an eviction at once.
 
 Serve applies its delays to every policy, so they are set to zero there and kept here. Serve
-sends this module to its controller by value, so it imports nothing from Drover.
+sends this module to its controller by value, since Drover may not be installed there. So it may
+use only constants from other modules of Drover, and `kv`, which goes by value too.
 """
 
 import json
@@ -10,8 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
+from ray import cloudpickle
 from ray.serve.config import AutoscalingContext
+
+from serve_app.cluster.ray_compat import kv
+from serve_app.cluster.state.records import CAP, REPORT
+
+cloudpickle.register_pickle_by_value(kv)
 
 
 @dataclass
@@ -49,15 +55,12 @@ class ScalingDelays:
 def capped(decided: int, cap: int | None, load: float) -> int:
     if cap is None:
         return decided
-    # Serve restarts a model at zero that shows any load, and the restart would take the place.
+    # Serve restarts a model at zero that shows any load, and that would undo the eviction.
     return min(decided, max(cap, 1 if load > 0 else 0))
 
 
 class Policy:
-    def __init__(
-        self, namespace: str, target: float, gains: list[float], delays: dict[str, Any]
-    ) -> None:
-        self._namespace = namespace.encode()
+    def __init__(self, target: float, gains: list[float], delays: dict[str, Any]) -> None:
         self._target = target
         self._up_gain, self._down_gain = gains
         self._delays = ScalingDelays(**delays)
@@ -75,16 +78,16 @@ class Policy:
         decided = self._delays.step(now, target, wanted, lambda: self._idle_s(context, now))
         if decided <= context.capacity_adjusted_min_replicas:
             return decided, {}
-        order = self._notice(f"cap/{context.app_name}")
-        return capped(decided, order.get("replicas"), load), {}
+        cap = self._record(f"{CAP}{context.app_name}")
+        return capped(decided, cap.get("replicas"), load), {}
 
     def _idle_s(self, context: AutoscalingContext, now: float) -> float:
-        reports = [self._notice(f"card/{r.unique_id}") for r in context.running_replicas]
+        reports = [self._record(REPORT + r.unique_id) for r in context.running_replicas]
         return min((now - report.get("last_used", 0) for report in reports), default=math.inf)
 
-    def _notice(self, key: str) -> dict[str, Any]:
+    def _record(self, key: str) -> dict[str, Any]:
         try:
-            text = internal_kv_get_gcs_client().internal_kv_get(key.encode(), self._namespace, 0.2)
+            text = kv.get(key, timeout_s=0.2)
         except Exception:  # The controller's loop must go on while Ray's store is away.
             return {}
         return dict(json.loads(text or "{}"))

@@ -9,18 +9,20 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR as HOOK_VARIABLE
-
 import serve_app
+from serve_app.cluster.ray_compat import speedups, workers
 from serve_app.cluster.scaling import spare_worker
-from serve_app.cluster.state.records import digest
+from serve_app.cluster.state.records import WORKER_ENV_VARIABLE, digest
 
 
 def variables(runtime_env: Mapping[str, Any]) -> dict[str, str]:
     """What to add to a runtime environment. Nothing, where the hook could do harm."""
-    if HOOK_VARIABLE in runtime_env.get("env_vars", {}) or not _importable_at_start():
-        return {}
-    return {HOOK_VARIABLE: f"{__name__}.run", spare_worker.ENV_VARIABLE: digest(runtime_env)}
+    if speedups.enabled():
+        with speedups.guarded():
+            hook = workers.hook_variable()
+            if hook not in runtime_env.get("env_vars", {}) and _importable_at_start():
+                return {hook: f"{__name__}.run", WORKER_ENV_VARIABLE: digest(runtime_env)}
+    return {}
 
 
 def _importable_at_start() -> bool:
@@ -32,9 +34,9 @@ def _importable_at_start() -> bool:
 
 def run() -> None:
     # Ray ends a worker whose hook raises. The actor's own imports will report any real fault.
-    with contextlib.suppress(Exception), _lean():
+    with contextlib.suppress(Exception), speedups.guarded(), _lean():
         chosen = spare_worker.claim()
-        importlib.import_module("ray.serve._private.replica")
+        workers.import_serve_replica()
         if chosen:
             importlib.import_module("serve_app.cluster.deployments.replica")
         spare_worker.watch(chosen)

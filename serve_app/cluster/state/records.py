@@ -1,45 +1,47 @@
-"""What replicas and ingresses tell each other through the board."""
+"""What replicas and ingresses tell each other through Ray's key-value store."""
 
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from serve_app.api.status.document import Process
 from serve_app.engine.calls import Facts
 
 ReplicaState = Literal["starting", "failed", "ready", "asleep", "restarting", "stopped"]
 
+# Each key is one of these and a name. Another release may read them, so their spelling is fixed.
+REPORT, STARTED, CAP, TRAFFIC = "card/", "proven/", "cap/", "traffic/"
+RETIRE, SPARE, PIN = "retire/", "spare/", "pin/"
+
+WORKER_ENV_VARIABLE = "_DROVER_WORKER_ENV"
+"""Holds a digest of the runtime environment, in workers that a spare worker can stand in for."""
+POLICY = "serve_app.cluster.scaling.policy:Policy"
+
 
 def digest(args: Mapping[str, Any]) -> str:
-    """Names one version of a model's config."""
+    """Names one version of a model's config, or of a runtime environment."""
     text = json.dumps(args, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-class Record(BaseModel):
+class Stored(BaseModel):
     # Unknown fields are ignored, so that two releases can share a cluster during an upgrade.
     model_config = ConfigDict(frozen=True, extra="ignore")
 
 
-class EngineProcess(Record):
-    """One engine process, and what it was granted."""
-
-    node: str
-    """Its address."""
+class EngineProcess(Process):
     node_id: str = ""
-    pid: int | None = None
-    build: str = ""
-    threads: int = 0
-    cores: tuple[int, ...] | None = None
-    gpus: tuple[str, ...] = ()
 
 
-class ReplicaReport(Record):
-    """A replica's account of itself."""
+class ReplicaReport(Stored):
+    """What a replica says of itself."""
 
     digest: str
+    """Of the config that it runs."""
     state: ReplicaState
     model: str = ""
     actor: str = ""
@@ -56,25 +58,25 @@ class ReplicaReport(Record):
     restarts: int = 0
 
 
-class StartedConfig(Record):
+class StartedConfig(Stored):
     """The last config of a model that started. It outlives the replicas."""
 
     args: dict[str, Any]
     facts: Facts
 
 
-class ReplicaCap(Record):
-    """An order to a model to keep no more replicas than this, so that another gets room."""
+class ReplicaCap(Stored):
+    """A model may keep only this many replicas, so that the `claimant` model can start one."""
 
     replicas: int
     claimant: str
     had: int
-    """The claimant's replicas at the time. The order is lifted once it has more."""
+    """How many replicas the claimant had then. The cap is lifted once it has more."""
     owner: str
-    """The ingress replica that gave the order, and that lifts it."""
+    """The ingress replica that set the cap, and that lifts it."""
 
 
-class SpareWorker(Record):
+class SpareWorker(Stored):
     """The idle worker that a node keeps for the next replica."""
 
     env: str
@@ -84,7 +86,7 @@ class SpareWorker(Record):
     """Zero until it has started."""
 
 
-class ModelTraffic(Record):
+class ModelTraffic(Stored):
     """One model's traffic through one ingress replica."""
 
     in_flight: int = 0
@@ -92,6 +94,19 @@ class ModelTraffic(Record):
     generated_tokens: int = 0
 
 
-class Traffic(Record):
+class Traffic(Stored):
     models: dict[str, ModelTraffic]
     actor: str = ""
+
+
+@dataclass(frozen=True)
+class StoredState:
+    reports: dict[str, ReplicaReport] = field(default_factory=dict)
+    """By replica id."""
+    started: dict[str, StartedConfig] = field(default_factory=dict)
+    """By model."""
+    caps: dict[str, ReplicaCap] = field(default_factory=dict)
+    """By the model that is being evicted."""
+    traffic: dict[str, Traffic] = field(default_factory=dict)
+    """By ingress replica id."""
+    keys: tuple[str, ...] = ()

@@ -1,13 +1,11 @@
-"""Drover's applications, read from Serve's own account of the cluster and from the board."""
+"""Drover's applications, read from Serve's details and Drover's own records."""
 
 import time
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from serve_app.cluster.scaling.autoscaling import POLICY
-from serve_app.cluster.scaling.spare_worker import ENV_VARIABLE
-from serve_app.cluster.state.gcs_store import StoredState
-from serve_app.cluster.state.records import digest
+from serve_app.cluster.state import records
+from serve_app.cluster.state.records import POLICY, WORKER_ENV_VARIABLE, StoredState, digest
 from serve_app.cluster.state.views import (
     ACCELERATOR_LABEL,
     ClusterState,
@@ -82,21 +80,22 @@ def _is_stale(
     alive: Collection[str],
 ) -> bool:
     kind, name, *rest = key.split("/", 3)
-    if kind in ("card", "traffic", "retire"):
+    kind += "/"
+    if kind in (records.REPORT, records.TRAFFIC, records.RETIRE):
         return name not in alive
-    if kind == "cap":
+    if kind == records.CAP:
         return name not in models or stored.caps[name].owner not in alive
-    if kind == "spare":
-        # The replicas go by their `args`, and would ask again for one that is taken away.
+    if kind == records.SPARE:
+        # An elastic model's replicas would only ask for a new spare worker at once.
         wanted = any(
             not (model.min_replicas and model.listed) or model.config.elastic
             for model in models.values()
         )
         return not wanted or all(node.id != name for node in nodes)
-    if kind == "pin" and name in models:
+    if kind == records.PIN and name in models:
         model = models[name]
         return model.listed and rest[0] != model.digest
-    return kind in ("pin", "proven") and name not in models
+    return kind in (records.PIN, records.STARTED) and name not in models
 
 
 def failure(app: Details) -> str:
@@ -165,7 +164,7 @@ def _model(
 def _worker_env(deployment: Details) -> str:
     options = deployment["deployment_config"].get("ray_actor_options") or {}
     variables = (options.get("runtime_env") or {}).get("env_vars") or {}
-    return str(variables.get(ENV_VARIABLE, ""))
+    return str(variables.get(WORKER_ENV_VARIABLE, ""))
 
 
 def _parsed(args: Mapping[str, Any]) -> ModelConfig:

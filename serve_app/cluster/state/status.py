@@ -1,4 +1,4 @@
-"""A fleet as the status document."""
+"""The cluster's state as the status document."""
 
 from serve_app.api.status.document import (
     IngressStatus,

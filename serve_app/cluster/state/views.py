@@ -71,14 +71,14 @@ class ReplicaView:
     stopping: bool = False
     outdated: bool = False
     node: str | None = None
-    """None until Ray has found it room and started its process."""
+    """None until Ray has scheduled it and started its process."""
     actor: str | None = None
     report: ReplicaReport | None = None
     age_s: float = 0.0
 
     @property
     def nodes(self) -> set[str | None]:
-        """Its own node, and those of its members."""
+        """Its own node, and the further nodes of a model with `nodes` above 1."""
         return {
             self.node,
             *(member.node_id for member in (self.report.members if self.report else ())),
@@ -90,12 +90,13 @@ class ModelView:
     name: str
     config: ModelConfig
     digest: str
+    """Of its deployed config. Empty until one has been built."""
     need: Requirements
     replicas: tuple[ReplicaView, ...] = ()
     facts: Facts | None = None
     target: int | None = None
+    """How many replicas Serve is aiming for."""
     min_replicas: int = 0
-    """The fewest replicas that it may be asked to keep."""
     evictable: bool = True
     """Whether it runs Drover's policy, which obeys caps."""
     listed: bool = True
@@ -103,6 +104,7 @@ class ModelView:
     failure: str = ""
     """Why Serve itself gave up on it."""
     unplaceable: str = ""
+    """Why no node of this cluster could ever run it."""
     cap: ReplicaCap | None = None
     created: int = 0
     worker_env: str = ""
@@ -114,6 +116,7 @@ class ModelView:
 
     @cached_property
     def placed(self) -> list[ReplicaView]:
+        """The replicas that have a node, whether they serve yet or not."""
         return [r for r in self.replicas if r.node and not r.stopping]
 
     @cached_property
@@ -138,11 +141,13 @@ class ModelView:
     @property
     def at_zero(self) -> bool:
         """It has no replica only because nothing has asked for one."""
-        return self.listed and not (self.replicas or self.min_replicas or self.held or self.failure)
+        return self.listed and not (
+            self.replicas or self.min_replicas or self.evicted or self.failure
+        )
 
     @property
-    def held(self) -> bool:
-        """Its calls wait in the ingress, where they can't win back the place it is giving up."""
+    def evicted(self) -> bool:
+        """It may keep no replica. Its calls wait in the ingress, or Serve would start one."""
         return self.cap is not None and self.cap.replicas == 0
 
     @cached_property
@@ -185,13 +190,14 @@ class ClusterState:
     """By application."""
     traffic: Mapping[str, Traffic] = field(default_factory=dict)
     stale_keys: tuple[str, ...] = ()
-    """Board keys that belong to nothing alive."""
+    """Keys in Ray's store that belong to nothing alive."""
     actors: frozenset[str] = frozenset()
     """The actor of every model replica, those of deleted models that still drain included."""
     deleting: tuple[str, ...] = ()
+    """The applications that Serve is deleting."""
 
     def can_use_spare(self, node_id: str, env: str) -> bool:
-        """Whether a model that is at zero could start in such a spare worker."""
+        """Whether a model at zero could start in a spare worker on this node, with this `env`."""
         here = [node for node in self.nodes if node.id == node_id]
         return any(
             model.at_zero and model.worker_env == env and any(map(model.need.suits, here))

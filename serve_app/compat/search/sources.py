@@ -21,7 +21,7 @@ _MARK = re.compile(r"\[(\d{1,2}(?:, ?\d{1,2})*)\]")
 
 
 def briefing(pages: Sequence[Page], budget: int) -> tuple[str, Sequence[Page]]:
-    """What goes before the user's message, and the pages in it. They take `budget` bytes at most."""
+    """The text before the user's message, and its pages. They take at most `budget` bytes."""
     shown = pages[: max(1, budget // SMALLEST)]
     if not shown:
         return _NOTHING, shown

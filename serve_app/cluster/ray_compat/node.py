@@ -1,7 +1,7 @@
 """Runs one Ray node that listens on loopback and contacts nothing outside this machine.
 
-Started by `local.py` with its settings as JSON. It prints the node's address, and takes all of
-Ray's processes down when its standard input closes, which a killed parent causes too.
+Started by `launcher/local_node.py` with its settings as JSON. It prints the node's address, and
+ends all of Ray's processes when its standard input closes, which a killed parent causes too.
 """
 
 import contextlib
