@@ -3,12 +3,13 @@
 import argparse
 import os
 import platform
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
 from serve_app.cluster.launcher.local_node import QUIET
 
-PARTS = ("throughput", "relay", "routing", "idling", "batch", "nodes")
+PARTS = ("throughput", "relay", "routing", "idling", "batch", "nodes", "limits")
 
 
 def main():
@@ -16,9 +17,10 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out"))
+    parser.add_argument("--against", metavar="COMMIT", help="run it too, in alternating rounds")
     options = parser.parse_args()
     os.environ.update(QUIET)  # Before Ray is imported.
-    from benchmarks import idling, on_drover, on_rivals, rivals, throughput
+    from benchmarks import earlier, idling, limits, on_drover, on_rivals, rivals, throughput
     from benchmarks.results import Results
     from tests.support import assets
 
@@ -45,12 +47,19 @@ def main():
                 on_drover.batch(results, cluster)
             if "relay" in parts:
                 on_drover.relay(results, cluster)
+        if "limits" in parts:
+            with on_drover.drover_cluster() as cluster:
+                limits.on_a_cluster(results, cluster)
+            limits.on_the_default_config(results)
         if "relay" in parts:
             on_rivals.relay(results)
         if "nodes" in parts:
             with on_drover.drover_cluster() as cluster:
                 on_drover.several_nodes(results, cluster)
+        if options.against:
+            earlier.measure(results, options.against, [p for p in parts if p != "limits"])
         results.write(options.out, about)
+    sys.exit("\n".join(results.missed()) or 0)
 
 
 main()

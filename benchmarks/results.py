@@ -9,8 +9,12 @@ from pathlib import Path
 class Results:
     def __init__(self):
         self.samples = defaultdict(lambda: defaultdict(list))
+        self.limits = {}
 
-    def add(self, measure, server, value):
+    def add(self, measure, server, value, most=None):
+        """`most` is a limit on the median."""
+        if most is not None:
+            self.limits[measure, server] = most
         self.samples[measure][server].append(value)
         print(f"  {measure}, {server}: {value:.4g}", flush=True)
 
@@ -22,6 +26,13 @@ class Results:
             }
             for measure, servers in self.samples.items()
         }
+
+    def missed(self):
+        return [
+            f"{measure}, {server}: {median:.4g} is above the limit of {most}"
+            for (measure, server), most in self.limits.items()
+            if (median := statistics.median(self.samples[measure][server])) > most
+        ]
 
     def write(self, folder: Path, about):
         folder.mkdir(parents=True, exist_ok=True)
