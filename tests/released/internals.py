@@ -6,13 +6,12 @@ from dataclasses import replace
 from unittest import mock
 
 from ray import serve
-from serve_app.api.extras import with_extras
+from serve_app.api.extras import with_compat
 from serve_app.api.keyfile import KeyFile
 from serve_app.cluster.bringup import plan_engine
 from serve_app.cluster.ingress import Ingress
 from serve_app.engine.tensor_cache import TensorCache
 
-from serve_app.api.app import ROUTES
 from serve_app.api.status import Status, status_routes
 from serve_app.cli.main import app as typer_app
 from serve_app.config.ingress import IngressConfig
@@ -81,7 +80,7 @@ def ingress(models, **settings):
     """All the ingress's routes, over one engine for each of `models`, which are `args` by name."""
     with ExitStack() as held:
         backend = _Replicas(models, held)
-        with serving(backend, routes=with_extras(ROUTES, backend), **settings) as api:
+        with serving(backend, protocols=with_compat(PROTOCOLS), **settings) as api:
             api.app.router.routes.extend(status_routes(lambda: Status(models=())))
             yield api
 

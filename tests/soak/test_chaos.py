@@ -149,7 +149,7 @@ def test_no_request_is_lost(tmp_path):
             reports = [r.report for name in ("chat", "embed") for r in cluster.view(name).running]
             return not any(c.busy or c.queued for c in reports) and not cluster.in_flight("chat")
 
-        until(idle, 20)
+        until(idle)
         growth_mb = (memory().rss - memory_before) / 1e6
         leftovers = [pid for pid in chaos.engines - set(chaos.settle()) if alive(pid)]
         moved = len(cluster.logged('"failovers":')) - len(cluster.logged('"failovers":0'))

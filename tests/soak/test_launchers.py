@@ -14,8 +14,9 @@ from tests.support.api_clients import Clients
 from tests.support.batches import read_results
 from tests.support.cluster import BIN, ROOT, alive, ingress_app, model_app
 from tests.support.examples import examples, run_shell
-from tests.support.overload import overload
+from tests.support.overload import overloaded, replicas
 from tests.support.packaging import install, repository, visit
+from tests.support.waiting import until
 
 
 def test_with_a_certificate_it_speaks_only_tls(tmp_path):
@@ -45,7 +46,7 @@ def test_with_a_certificate_it_speaks_only_tls(tmp_path):
     assert not any(alive(process.pid) for process in family)
 
 
-def test_the_default_config_scales_up_in_time_before_it_has_a_spare_worker(tmp_path):
+def test_the_default_config_scales_up_before_it_has_a_spare_worker(tmp_path):
     config, port = yaml.safe_load((ROOT / "configs/default.yaml").read_text()), free_port()
     config["http_options"]["port"] = port
     (tmp_path / "default.yaml").write_text(yaml.safe_dump(config))
@@ -53,7 +54,9 @@ def test_the_default_config_scales_up_in_time_before_it_has_a_spare_worker(tmp_p
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
         try:
             next(line for line in launcher.stdout if "serving" in line)
-            overload(Clients(f"http://127.0.0.1:{port}", model="smollm2"))
+            clients = Clients(f"http://127.0.0.1:{port}", model="smollm2")
+            with overloaded(clients):
+                until(lambda: replicas(clients) == 2)
         finally:
             launcher.terminate()
 

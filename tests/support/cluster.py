@@ -16,6 +16,7 @@ import yaml
 
 from serve_app.cluster.launcher import deploy
 from serve_app.cluster.launcher.local_node import LocalNode, free_port
+from serve_app.cluster.ray_compat import kv
 from serve_app.cluster.state import discovery, gcs_store
 from serve_app.cluster.state.records import SpareWorker
 from serve_app.config.document import Document
@@ -143,6 +144,9 @@ class Cluster:
     def details(self):
         return discovery.serve_details(30)
 
+    def cpus(self):
+        return sum(node.total["CPU"] for node in discovery.nodes())
+
     def stored(self):
         return gcs_store.read()
 
@@ -188,7 +192,7 @@ class Cluster:
         """Waits for the node's spare worker, and returns its pid."""
 
         def listed():
-            text = gcs_store.get(f"spare/{node}")
+            text = kv.get(f"spare/{node}")
             return text and (pid := SpareWorker.model_validate_json(text).pid) != after and pid
 
         pid = until(listed)

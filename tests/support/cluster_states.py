@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from serve_app.api.status.document import status_routes
+from serve_app.api.status.routes import status_routes
 from serve_app.cluster.state.records import (
     EngineProcess,
     ModelTraffic,

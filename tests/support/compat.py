@@ -7,9 +7,9 @@ from unittest.mock import patch
 
 import typer
 
-from serve_app.api.app import ROUTES
+from serve_app.api.app import PROTOCOLS
 from serve_app.cli import check, runpod, search, serve
-from serve_app.compat.routes import with_extras
+from serve_app.compat.routes import with_compat
 from tests.support.local_api import serving
 
 commands = typer.Typer(pretty_exceptions_enable=False)
@@ -31,7 +31,7 @@ def drover(*words):
 
 
 def serving_extras(backend, **settings):
-    return serving(backend, routes=with_extras(ROUTES, backend), **settings)
+    return serving(backend, protocols=with_compat(PROTOCOLS), **settings)
 
 
 def runpod_command(*words):

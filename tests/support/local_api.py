@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 import uvicorn
 
-from serve_app.api.app import ROUTES, create_app
+from serve_app.api.app import PROTOCOLS, create_app
 from serve_app.api.backend import ModelInfo, Reply
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
@@ -69,9 +69,9 @@ class LocalApi(Clients):
 
 
 @contextmanager
-def serving(backend, *, key=None, model=None, routes=ROUTES, **settings):
+def serving(backend, *, key=None, model=None, protocols=PROTOCOLS, **settings):
     records, config = [], IngressConfig.parse(settings)
-    app = create_app(config, backend, host="127.0.0.1", observe=records.append, routes=routes)
+    app = create_app(config, backend, host="127.0.0.1", observe=records.append, protocols=protocols)
     listener = socket.socket(proto=socket.IPPROTO_TCP)
     listener.bind(("127.0.0.1", 0))
     api = LocalApi(listener.getsockname()[1], app, backend, records, key, model)

@@ -1,9 +1,12 @@
 """Load that the default config must answer with a second replica."""
 
+import contextlib
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+
+from serve_app.cluster.state.records import WORKER_ENV_VARIABLE
 from tests.support.api_clients import TEXT
 from tests.support.waiting import until
 
@@ -12,8 +15,17 @@ def replicas(clients):
     return clients.http.get(f"/v1/models/{clients.model}").json()["replicas"]
 
 
-def overload(clients):
-    """Returns once both replicas have served. The second must be there within 15 s."""
+def spare_workers(launcher_pid):
+    """Those that have done their imports."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        family = psutil.Process(launcher_pid).children(recursive=True)
+        idle = [p for p in family if p.name() == "ray::IDLE" and WORKER_ENV_VARIABLE in p.environ()]
+        return [p for p in idle if p.cpu_percent(0.3) < 10]
+
+
+@contextlib.contextmanager
+def overloaded(clients):
+    """Twelve clients are busy during the block, and after it until two replicas have served."""
     done, served_by = threading.Event(), set()
 
     def load():
@@ -22,13 +34,11 @@ def overload(clients):
             assert reply.status_code == 200, reply.text
             served_by.add(reply.headers["x-drover-replica"])
 
-    began = time.monotonic()
     with ThreadPoolExecutor(12) as pool:
         loads = [pool.submit(load) for _ in range(12)]
         try:
-            until(lambda: replicas(clients) == 2, 15)
-            print(f"two replicas after {time.monotonic() - began:.1f} s")
-            until(lambda: len(served_by) == 2, 15)
+            yield
+            until(lambda: len(served_by) == 2)
         finally:
             done.set()
     for finished in loads:

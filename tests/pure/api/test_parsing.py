@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve_app.api.body import parse_body
-from serve_app.api.generation import prefixes
 from serve_app.api.generation.filters import CallReader, StopReader
+from serve_app.api.request import prefixes
 from serve_app.api.sse import EventParser
 from serve_app.config.ingress import Limits
 from serve_app.errors import BadRequest, TooLarge

@@ -6,73 +6,56 @@ from serve_app.cluster.scaling.eviction import Demand, lacks_resources, plan_evi
 from serve_app.cluster.state.records import EngineProcess, ReplicaReport
 from serve_app.cluster.state.views import (
     ClusterState,
-    ModelView,
     Node,
     ReplicaView,
     Requirements,
     overbooked,
     unplaceable,
 )
-from serve_app.config.model import ModelConfig
+from tests.support.evictions import NOW, PENDING, cluster, model, running
 
-NOW = 1000.0
-PENDING = ReplicaView("pending")
 WAITING = Demand(in_flight=1, pending_s=0.1)
 
 
-def running(node="n", used=0.0, ready=1.0, state="ready", **more):
-    report = ReplicaReport(digest="d", state=state, last_used=used, ready_at=ready)
-    return ReplicaView(f"r{used}", running=state != "failed", node=node, report=report, **more)
-
-
-def model(name, *replicas, need=None, **more):
-    return ModelView(
-        name, ModelConfig(source="a/b"), "d", Requirements(need or {"CPU": 2}), replicas, **more
-    )
-
-
-def cluster(*models, total=None, available=None):
-    node = Node("n", total or {"CPU": 4}, available or {})
-    return ClusterState({m.name: m for m in models}, (node,))
-
-
-def room(*others, want=None, demand=WAITING, demands=None, **node):
+def evicted(*others, want=None, demand=WAITING, demands=None, **node):
     claimant = want or model("new", PENDING)
     demands = {claimant.name: demand} | (demands or {})
     return plan_eviction(claimant, cluster(claimant, *others, **node), demands, NOW)
 
 
 def test_the_least_recently_used_idle_model_gives_way_at_once():
-    assert room(model("a", running(used=900)), model("b", running(used=800))) == {"b": 0}
+    assert evicted(model("a", running(used=900)), model("b", running(used=800))) == {"b": 0}
 
 
 def test_as_many_give_way_as_it_takes():
     want = model("new", PENDING, need={"CPU": 4})
-    assert room(model("a", running()), model("b", running()), want=want) == {"a": 0, "b": 0}
+    assert evicted(model("a", running()), model("b", running()), want=want) == {"a": 0, "b": 0}
 
 
 def test_nobody_gives_way_when_that_would_not_be_enough():
     want = model("new", PENDING, need={"CPU": 4})
-    assert room(model("a", running(), min_replicas=1), model("b", running()), want=want) == {}
+    assert evicted(model("a", running(), min_replicas=1), model("b", running()), want=want) == {}
 
 
 def test_nobody_gives_way_for_a_replica_whose_process_is_merely_starting():
-    assert room(model("a", running()), available={"CPU": 0}) == {}
+    assert evicted(model("a", running()), available={"CPU": 0}) == {}
 
 
 def test_work_outside_drover_is_counted_once_the_start_is_overdue():
     overdue = replace(WAITING, pending_s=11)
-    assert room(model("a", running()), demand=overdue, available={"CPU": 0}) == {"a": 0}
+    assert evicted(model("a", running()), demand=overdue, available={"CPU": 0}) == {"a": 0}
 
 
 def test_room_that_is_on_its_way_is_not_taken_twice():
     leaving = ReplicaView("old", stopping=True, node="n")
-    assert room(model("a", leaving), model("b", running())) == {}
+    assert evicted(model("a", leaving), model("b", running())) == {}
 
 
 def test_min_replicas_and_foreign_policies_are_respected():
-    assert room(model("a", running(), min_replicas=1), model("b", running(), evictable=False)) == {}
-    assert room(model("a", running(), running(), min_replicas=1)) == {"a": 1}
+    assert (
+        evicted(model("a", running(), min_replicas=1), model("b", running(), evictable=False)) == {}
+    )
+    assert evicted(model("a", running(), running(), min_replicas=1)) == {"a": 1}
 
 
 @pytest.mark.parametrize(
@@ -81,40 +64,40 @@ def test_min_replicas_and_foreign_policies_are_respected():
 def test_a_busy_model_drains_after_the_wait_and_a_full_turn(waited, served, expected):
     busy = model("a", running(used=NOW, ready=NOW - served))
     demand = replace(WAITING, pending_s=waited)
-    assert room(busy, demand=demand, demands={"a": Demand(3)}, total={"CPU": 2}) == expected
+    assert evicted(busy, demand=demand, demands={"a": Demand(3)}, total={"CPU": 2}) == expected
 
 
 def test_a_model_that_is_served_never_takes_from_a_busy_one():
     want, demand = model("new", running(), PENDING), Demand(in_flight=9, pending_s=99)
-    assert room(model("a", running(used=NOW)), want=want, demand=demand) == {}
+    assert evicted(model("a", running(used=NOW)), want=want, demand=demand) == {}
 
 
 def test_a_broken_model_gives_way_even_with_requests():
     broken = model("a", running(used=NOW, state="failed"))
-    assert room(broken, demands={"a": Demand(1)}, total={"CPU": 2}) == {"a": 0}
+    assert evicted(broken, demands={"a": Demand(1)}, total={"CPU": 2}) == {"a": 0}
 
 
 def test_a_growing_model_is_kept_from_snatching_the_place():
     growing = model("b", running(used=NOW), PENDING)
-    assert room(model("a", running()), growing) == {"a": 0, "b": 1}
+    assert evicted(model("a", running()), growing) == {"a": 0, "b": 1}
 
 
 def test_only_holders_of_what_is_short_give_way():
     want = model("new", PENDING, need={"CPU": 1, "GPU": 1})
     cpu, gpu = model("cpu", running(used=1)), model("gpu", running(used=2), need={"GPU": 1})
-    assert room(cpu, gpu, want=want, total={"CPU": 8, "GPU": 1}) == {"gpu": 0}
+    assert evicted(cpu, gpu, want=want, total={"CPU": 8, "GPU": 1}) == {"gpu": 0}
 
 
 def test_parts_of_two_gpus_are_not_room_for_a_larger_part():
     share = {"need": {"GPU": 0.6}}
     others = model("a", running(used=1), **share), model("b", running(used=2), **share)
     node = {"total": {"GPU": 2}, "available": {"GPU": 0.8}, "want": model("new", PENDING, **share)}
-    assert room(*others, demand=replace(WAITING, pending_s=11), **node) == {"a": 0}
+    assert evicted(*others, demand=replace(WAITING, pending_s=11), **node) == {"a": 0}
 
 
 def test_the_extra_replica_of_an_update_is_not_one_to_spare():
     updating = model("a", running(outdated=True), running(state="failed"), min_replicas=1, target=1)
-    assert room(updating, model("c", running(used=5)), total={"CPU": 6}) == {"c": 0}
+    assert evicted(updating, model("c", running(used=5)), total={"CPU": 6}) == {"c": 0}
 
 
 def test_a_load_is_not_undone_because_its_clients_gave_up():
@@ -122,8 +105,8 @@ def test_a_load_is_not_undone_because_its_clients_gave_up():
         "r", node="n", report=ReplicaReport(digest="d", state="starting"), age_s=900
     )
     patient = {"total": {"CPU": 2}, "demand": replace(WAITING, pending_s=600)}
-    assert room(model("a", loading), **patient) == {}
-    assert room(model("a", replace(loading, age_s=2000)), **patient) == {"a": 0}
+    assert evicted(model("a", loading), **patient) == {}
+    assert evicted(model("a", replace(loading, age_s=2000)), **patient) == {"a": 0}
 
 
 def across(*models, nodes="mn"):

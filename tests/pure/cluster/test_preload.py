@@ -2,16 +2,18 @@ import subprocess
 import sys
 
 import serve_app
-from serve_app.cluster.scaling import preload, spare_worker
+from serve_app.cluster.ray_compat import workers
+from serve_app.cluster.scaling import preload
+from serve_app.cluster.state.records import WORKER_ENV_VARIABLE
 
 
 def test_equal_environments_share_a_spare_and_others_do_not():
     first, same, other = (preload.variables({"env_vars": {"A": value}}) for value in "112")
-    assert first == same and first[spare_worker.ENV_VARIABLE] != other[spare_worker.ENV_VARIABLE]
+    assert first == same and first[WORKER_ENV_VARIABLE] != other[WORKER_ENV_VARIABLE]
 
 
 def test_an_applications_own_hook_is_left_alone():
-    assert preload.variables({"env_vars": {preload.HOOK_VARIABLE: "theirs.run"}}) == {}
+    assert preload.variables({"env_vars": {workers.hook_variable(): "theirs.run"}}) == {}
 
 
 def test_there_is_no_hook_where_a_new_worker_would_find_another_copy(monkeypatch, tmp_path):

@@ -22,7 +22,7 @@ def test_a_popular_system_prompt_spreads_evenly():
     for number in range(12):
         prefixes = ("system", f"question {number}")
         liked = holders.prefer(REPLICAS, prefixes, prefixes[-1])
-        chosen = pick({r: loads[r] for r in liked.order}, liked.own)
+        chosen = pick({r: loads[r] for r in liked.order}, liked.own_cache)
         holders.note(prefixes, prefixes[-1], chosen)
         loads[chosen] += 1
     assert set(loads.values()) == {3}
@@ -56,7 +56,7 @@ def test_a_follow_up_goes_where_its_last_turn_went(opening):
     elsewhere = holders.prefer(REPLICAS, (), "opening").order[-1]
     holders.note(opening, "opening", elsewhere)
     liked = holders.prefer(REPLICAS, (*opening, "a1", "q2"), "opening")
-    assert liked.own and liked.order[0] == elsewhere
+    assert liked.own_cache and liked.order[0] == elsewhere
 
 
 def test_another_ingress_finds_the_conversation_without_being_told():

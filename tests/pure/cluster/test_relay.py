@@ -1,7 +1,8 @@
 import asyncio
 from contextlib import aclosing, asynccontextmanager
 
-from serve_app.cluster.routing.relay import MAX_MESSAGE, Relay
+from serve_app.cluster.routing.messages import MAX_MESSAGE
+from serve_app.cluster.routing.relay import Relay
 from serve_app.engine.calls import Head
 from serve_app.errors import EngineLost
 
@@ -28,8 +29,8 @@ class Engine:
             yield chunk
             await asyncio.sleep(0)
 
-    def messages(self):
-        return aclosing(Relay("r1", window_s=3600).messages(self.reply()))
+    def messages(self, **options):
+        return aclosing(Relay("r1", window_s=3600, **options).messages(self.reply()))
 
 
 async def test_the_first_chunks_and_the_end_go_at_once_and_the_rest_together():
@@ -42,6 +43,11 @@ async def test_the_first_chunks_and_the_end_go_at_once_and_the_rest_together():
         for chunk in (b"a", b"b", b"c", None):
             engine.queue.put_nowait(chunk)
         assert [(m.body, m.last) async for m in messages] == [(b"abc", True)]
+
+
+async def test_a_reply_that_no_client_reads_along_is_one_message():
+    async with Engine(b"role", b"a", b"b", None).messages(buffered=True) as messages:
+        assert [(m.body, m.head, m.last) async for m in messages] == [(b"roleab", Head(200), True)]
 
 
 async def test_the_slot_is_freed_before_the_reader_has_caught_up():

@@ -1,7 +1,5 @@
 """One cluster of two nodes for all these tests, since starting one is slow."""
 
-from pathlib import Path
-
 import pytest
 
 from tests.support import assets
@@ -9,14 +7,6 @@ from tests.support.cluster import Cluster, ingress_app, model_app
 from tests.support.waiting import until
 
 STANDING = ("ingress", "smollm2", "minilm")
-
-
-def pytest_collection_modifyitems(items):
-    # Putting the standing ingress back is slow, so nothing here runs after it is replaced.
-    places = [n for n, item in enumerate(items) if item.path.parent == Path(__file__).parent]
-    ordered = sorted((items[n] for n in places), key=lambda t: "replaces_ingress" in t.keywords)
-    for place, item in zip(places, ordered, strict=True):
-        items[place] = item
 
 
 @pytest.fixture(scope="package")

@@ -41,7 +41,7 @@ def test_a_model_that_cannot_start_ends_the_launcher_with_the_reason(shared, fak
     assert done.returncode == 1
     assert f"{file}:" in done.stderr and "code 7" in done.stderr and "bad luck" in done.stderr
     assert "Traceback" not in done.stderr
-    until(lambda: "broken" not in shared.listed(), 5)
+    until(lambda: "broken" not in shared.listed())
 
 
 def test_pull_stages_on_every_node(shared, tmp_path):

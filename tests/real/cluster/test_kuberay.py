@@ -28,13 +28,17 @@ def ingress_replicas(cluster, count):
 
 
 @pytest.fixture
-def deployed(shared, fake_env):
+def deployed(cluster, fake_env):
     apps = {app["name"]: app for app in load(KUBERAY).apps}
     apps["chat"]["args"]["source"] = assets.CHAT
     apps["chat"]["runtime_env"] = {"env_vars": fake_env}  # The GPUs here are only declared.
     apps["embed"]["args"]["source"] = assets.EMBED
-    shared.put(*apps.values())
-    return shared
+    standing = cluster.apps["ingress"]
+    cluster.put(*apps.values())
+    yield cluster
+    cluster.put(standing)
+    ingress_replicas(cluster, 1)
+    until(lambda: "smollm2" in cluster.listed())
 
 
 def served(replica_ids):
@@ -47,7 +51,6 @@ def served(replica_ids):
     }
 
 
-@pytest.mark.replaces_ingress
 def test_two_ingress_replicas_on_two_nodes_serve_its_models(deployed):
     replicas = {replica["replica_id"]: replica for replica in ingress_replicas(deployed, 2)}
     assert len({replica["node_id"] for replica in replicas.values()}) == 2
@@ -68,4 +71,4 @@ def test_two_ingress_replicas_on_two_nodes_serve_its_models(deployed):
     (first,) = until(lambda: served(replicas))
     # The only proxy here keeps to the replica on its own node for as long as that one lives.
     os.kill(replicas.pop(first)["pid"], signal.SIGKILL)
-    until(lambda: answers() and served(replicas), 15)
+    until(lambda: answers() and served(replicas))

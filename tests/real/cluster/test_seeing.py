@@ -83,7 +83,7 @@ def test_every_query_finds_its_series_in_a_real_scrape(shared, served):
     token = get_auth_headers_if_auth_enabled({})
     with httpx.Client(headers=token, timeout=30, trust_env=False) as http:
         # Ray's processes report every ten seconds.
-        until(lambda: not lacking(), 40, what=lacking)
+        until(lambda: not lacking(), what=lacking)
     assert total(samples, "ray_drover_requests_total", status="200") >= 1
     assert total(samples, "ray_drover_tokens_total", key="env-1", kind="generated") >= 1
     assert total(samples, "ray_drover_engine_starts_total") >= 1

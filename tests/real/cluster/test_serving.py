@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
@@ -9,12 +10,20 @@ import httpx
 import pytest
 
 from tests.support.api_clients import CHAT, TEXT, error_of, user
+from tests.support.engines import option
 from tests.support.waiting import until
 
 
 def report(cluster):
     (replica,) = cluster.view("smollm2").running
     return replica.report
+
+
+def decode_steps(cluster):
+    (pid,) = cluster.engines("smollm2").values()
+    with httpx.Client(transport=httpx.HTTPTransport(uds=option(pid, "--host"))) as engine:
+        metrics = engine.get("http://engine/metrics").text
+    return float(re.search(r"(?m)^llamacpp:n_decode_total (\S+)", metrics)[1])
 
 
 def test_routes_by_model_and_alias(shared):
@@ -67,12 +76,15 @@ def test_clients_that_leave_stop_their_generation(shared, stream):
         now = report(shared)
         return now.busy, now.queued, shared.in_flight("smollm2")
 
+    before = decode_steps(shared)
     # No client leaves before all have arrived, since the first to go would change the counts.
     with ExitStack() as clients:
         for _ in range(13):
             client = clients.enter_context(closing(HTTPConnection("127.0.0.1", shared.port)))
             client.request("POST", TEXT, json.dumps(body | {"stream": stream}), headers)
         # Four hold the slots, six wait in the replica, and the others in Serve's router.
-        until(lambda: load() == (4, 6, 13), 10, what=load)
-    until(lambda: report(shared).busy == report(shared).queued == 0, 8)
-    until(lambda: shared.in_flight("smollm2") == 0, 5)
+        until(lambda: load() == (4, 6, 13), what=load)
+    until(lambda: report(shared).busy == report(shared).queued == 0)
+    until(lambda: shared.in_flight("smollm2") == 0)
+    # Even one reply that ran to its end would have taken 2,000 steps.
+    assert decode_steps(shared) - before < 2000

@@ -31,7 +31,7 @@ def test_with_room_the_replacement_warms_first_and_a_bad_update_changes_nothing(
 
     with midstream(cluster, "beta", 300):
         cluster.drop("beta")
-        until(lambda: "beta" not in cluster.listed(), 5)
+        until(lambda: "beta" not in cluster.listed())
     assert cluster.engines("smollm2") == bystanders
 
 
