@@ -6,16 +6,18 @@ from dataclasses import replace
 from unittest import mock
 
 from ray import serve
-from serve_app.api.extras import with_compat
-from serve_app.api.keyfile import KeyFile
-from serve_app.cluster.bringup import plan_engine
-from serve_app.cluster.ingress import Ingress
-from serve_app.engine.tensor_cache import TensorCache
 
-from serve_app.api.status import Status, status_routes
+from serve_app.api.access.keyfile import KeyFile
+from serve_app.api.app import PROTOCOLS
+from serve_app.api.status.document import Status
+from serve_app.api.status.routes import status_routes
 from serve_app.cli.main import app as typer_app
+from serve_app.cluster.deployments.engine_plan import plan_engine
+from serve_app.cluster.deployments.ingress import Ingress
+from serve_app.compat.routes import with_compat
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
+from serve_app.engine.multinode.tensor_cache import TensorCache
 from serve_app.engine.supervisor import Supervisor
 from tests.support.local_api import EngineBackend, run, serving
 
@@ -27,9 +29,9 @@ COMMANDS = typer_app
 @contextmanager
 def _planned(name, args):
     config = ModelConfig.parse(args)
-    with ExitStack() as held:
+    with ExitStack() as cleanup:
         # A node with more CPUs than the host claims no cores from the tests that run beside these.
-        yield plan_engine(name, config, node_cpus=10**6, pins=None, report=print, held=held)
+        yield plan_engine(name, config, node_cpus=10**6, pins=None, report=print, cleanup=cleanup)
 
 
 def replica_files(args):
@@ -50,17 +52,17 @@ def kept_tensors(args, node):
 class _Replicas(EngineBackend):
     """Plans each engine as a replica does, since saved prompt caches are keyed by the plan."""
 
-    def __init__(self, models, held):
+    def __init__(self, models, cleanup):
         super().__init__(None)
         self.tenants = []
         for name, args in models.items():
-            plan = held.enter_context(_planned(name, args))
-            run(self._start(plan, held))
+            plan = cleanup.enter_context(_planned(name, args))
+            run(self._start(plan, cleanup))
 
-    async def _start(self, plan, held):
+    async def _start(self, plan, cleanup):
         supervisor = Supervisor(plan)
         self._engines[plan.name] = plan.config, supervisor
-        held.callback(lambda: run(supervisor.stop()))
+        cleanup.callback(lambda: run(supervisor.stop()))
         await supervisor.start()
 
     def models(self):
@@ -78,8 +80,8 @@ class _Replicas(EngineBackend):
 @contextmanager
 def ingress(models, **settings):
     """All the ingress's routes, over one engine for each of `models`, which are `args` by name."""
-    with ExitStack() as held:
-        backend = _Replicas(models, held)
+    with ExitStack() as cleanup:
+        backend = _Replicas(models, cleanup)
         with serving(backend, protocols=with_compat(PROTOCOLS), **settings) as api:
             api.app.router.routes.extend(status_routes(lambda: Status(models=())))
             yield api

@@ -1,7 +1,6 @@
 """What the fake engine says in place of counting, once a test has given it a script."""
 
 import asyncio
-import json
 from dataclasses import dataclass
 
 from tests.support.fake_model import text_of, token_limit
@@ -60,8 +59,6 @@ class Script:
         counts = self.prompt_tokens + said, 0 if said else self.cached_tokens
         ended = "tool_calls" if "tool_calls" in dict(rest) else "stop"
         end = "length" if len(rest) == limit else ended, timings(*counts, len(rest))
-        if not wire.stream:
-            return [json.dumps(wire.whole(_texts(rest), *end)).encode()]
         sent = [(n, token) for n, token in enumerate(rest, 1) if token[1] or not wire.chat]
         events = [wire.token(*token, timings(*counts, n)) for n, token in sent]
         # Some builds begin a stream with `null`.

@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
+import orjson
+
 from serve_app.api.body import Json
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
 from serve_app.errors import DroverError
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}, "timings_per_token": True}
 _MOST_WITHHELD = 32
+_LONG_PROMPT_BYTES = 8192
 
 
 @dataclass(eq=False)
@@ -83,6 +86,9 @@ class Generation(ABC):
         self._earlier += self.sent
         self.sent, self.timings, self._reported = 0, None, None
         body: Json = self.call.body | _STREAMED
+        # A busy engine notices a hang-up only when it writes, so it must write while it reads.
+        if len(orjson.dumps(body)) > _LONG_PROMPT_BYTES:
+            body["return_progress"] = True
         if self._earlier:
             body |= self.continued()
             if "max_tokens" in body:

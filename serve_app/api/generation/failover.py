@@ -97,6 +97,8 @@ class _Attempts:
             event = parse_reply(item)
             if "error" in event:
                 return from_engine(500, event, generation.request.facts.context)
+            if "prompt_progress" in event and not generation.call.body.get("return_progress"):
+                continue
             if has_stops and (call := generation.withheld_call(event)):
                 await self._insert_withheld(call, out)
             generation.feed(event, out)

@@ -117,10 +117,12 @@ class SlotManager:
     ) -> None:
         """Work out from the end of the reply what the slot holds now."""
         slot.busy = False
-        # Without a reply there is no telling whether the engine began on this prompt.
-        if exchange.status != 200 or not exchange.pieces:
+        tail = exchange.tail or b""
+        still_reading = b'"prompt_progress":' in tail.rpartition(b"\ndata: ")[2]
+        # Before the first token there is no telling how much of this prompt the slot holds.
+        if exchange.status != 200 or not exchange.pieces or still_reading:
             return
-        timings = {name: int(value) for name, value in _TIMING.findall(exchange.tail or b"")}
+        timings = {name: int(value) for name, value in _TIMING.findall(tail)}
         if b"cache_n" in timings:
             computed = timings.get(b"prompt_n", 0)
             prompt = timings[b"cache_n"] + computed
@@ -129,7 +131,7 @@ class SlotManager:
             if slot.restored:
                 useful = timings[b"cache_n"] >= slot.restored.tokens / 4
                 self._store.record_restore(slot.restored, useful=useful)
-        elif exchange.abandoned and b'"error":' not in (exchange.tail or b""):
+        elif exchange.abandoned and b'"error":' not in tail:
             prompt = size // 4
         else:
             return
@@ -200,8 +202,7 @@ class SlotManager:
 def _can_assign(call: Call, request: Mapping[str, Any]) -> bool:
     prompt = request.get("prompt")
     several = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
-    # The engine's Anthropic route drops `id_slot`.
-    return bool(request) and call.slots == 1 and not several and call.path != "/v1/messages"
+    return bool(request) and call.slots == 1 and not several
 
 
 def _json_object(body: bytes) -> dict[str, Any]:

@@ -197,8 +197,7 @@ def stray_after(api, path, count):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_reply_goes_on_after_a_stray_byte(api, path, stream):
     api.backend.script.tokens = [("content", text) for text in ("a", "b", MARK, "c")]
-    refused = [] if stream else [Raw(500, [unparsed(f"ab{MARK}c").encode()])]
-    arm(api, *refused, stray_after(api, path, 4 if path == CHAT else 3))
+    arm(api, stray_after(api, path, 4 if path == CHAT else 3))
     response = api.post(path, stream=stream, **ASK.get(path, ASK[TEXT]))
     assert "".join(re.findall(r'"(?:content|text)":"([^"]*)"', response.text)) == f"ab{MARK}c"
     record = api.record(response)
@@ -226,7 +225,7 @@ def test_what_the_model_wrote_is_not_the_clients_mistake(api, reply):
 
 
 def test_one_death_seen_twice_counts_once(api, monkeypatch):
-    monkeypatch.setattr("serve_app.api.job.DYING_S", 600)
+    monkeypatch.setattr("serve_app.api.request.retry.DYING_S", 600)
     again = EngineLost("connection reset")
     again.replica = "r0"
     arm(api, Cut(0), again)

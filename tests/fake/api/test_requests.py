@@ -9,13 +9,12 @@ from dataclasses import asdict
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from serve_app.api.route import Route
 
-from serve_app.api.app import ROUTES
-from serve_app.api.protocols.openai import chat
+from serve_app.api.app import PROTOCOLS
+from serve_app.api.protocol import Route
 from tests.support.api_clients import CHAT, TEXT, error_of, user
 from tests.support.api_samples import SAMPLES, places
-from tests.support.fake_script import Raw
+from tests.support.fake_script import STREAM, Raw
 from tests.support.local_api import PROMPT_TOKENS, TOKENS, model
 from tests.support.waiting import soon
 
@@ -30,7 +29,7 @@ def image(url):
 
 @pytest.mark.parametrize("body", [b"{bad", b"", b"[]", b"null", b'{"a":"\xff"}', b'{"a":NaN}'])
 def test_a_body_that_is_no_json_object_is_a_400(api, body):
-    for route in ROUTES:
+    for route in (r for each in PROTOCOLS for r in each.routes if isinstance(r, Route)):
         response = api.http.post(route.path, content=body)
         assert response.status_code == 400
         assert response.json()["error"]["type"] == "invalid_request_error"
@@ -82,16 +81,6 @@ def test_each_request_is_recorded_once_without_its_text(api, caplog):
         refused = api.post(CHAT, {"x-request-id": odd})
         assert refused.headers["x-request-id"].startswith("req_")
         assert (api.record(refused).status, api.record(refused).code) == (400, "invalid_request")
-
-
-def test_an_added_route_can_run_a_body_on_another(serve):
-    async def wrapped(job, body):
-        return {"output": await chat.handle(job, body["input"])}
-
-    api = serve(routes=[*ROUTES, Route("/wrapped", wrapped)])
-    response = api.post("/wrapped", input=HI)
-    assert response.json()["output"]["object"] == "chat.completion"
-    assert (api.record(response).route, api.record(response).model) == ("/wrapped", "m")
 
 
 def test_a_bug_is_a_500_that_gives_everything_back(api, caplog):
@@ -206,7 +195,7 @@ def test_harmless_extras_and_nulls_change_nothing(api):
     api.post(CHAT, **HI)
     api.post(CHAT, **HI, user="u", store=False, metadata={}, keep_alive=5, chat_id="c", tools=[])
     api.post(CHAT, **dict.fromkeys(SAMPLES[CHAT]) | HI | {"model": "m"})
-    assert api.backend.bodies() == [HI] * 3
+    assert api.backend.bodies() == [HI | STREAM] * 3
 
 
 def test_calls_say_what_routers_need(api):

@@ -7,7 +7,7 @@ import pytest
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
-from tests.support.api_clients import CHAT, error_of, user
+from tests.support.api_clients import CHAT, TEXT, error_of, user
 from tests.support.api_samples import SAMPLES, SCHEMA
 
 COUNT = user("Count from 1 to 30: 1, 2, 3,")
@@ -85,6 +85,24 @@ def test_logprobs(api, top):
     assert "".join(score.token for score in choice.logprobs.content) == choice.message.content
     assert [len(score.top_logprobs) for score in choice.logprobs.content] == [top or 0] * 2
     assert api.stream(CHAT, **ask).choices()[1]["logprobs"]["content"][0]["logprob"] <= 0
+
+
+def test_logprobs_beside_tools(api):
+    ask = {"model": "tools", "tools": [CLOCK], "logprobs": True}
+    ask["messages"] = [*COUNT, {"role": "assistant", "content": "1, 2, 3, 4, 5"}]
+    (choice,) = api.whole(CHAT, **ask, temperature=0, max_tokens=3).choices
+    assert [score.token for score in choice.logprobs.content] == [",", " ", "6"]
+
+
+def test_text_that_might_have_begun_a_stop_string_is_not_lost_at_the_limit(api):
+    messages = [*COUNT, {"role": "assistant", "content": "1, 2, 3, 4, 5"}]
+    ask = {"temperature": 0, "max_tokens": 3, "stop": " 6!"}
+    for path, given in ((CHAT, {"messages": messages}), (TEXT, {"prompt": "1, 2, 3, 4, 5"})):
+        whole, stream = api.whole(path, **ask, **given), api.stream(path, **ask, **given)
+        (choice,) = whole.choices
+        assert (choice.message.content if path == CHAT else choice.text) == stream.text() == ", 6"
+        assert whole.usage.completion_tokens == stream.usage["completion_tokens"] == 3
+        assert choice.finish_reason == stream.finish() == "length"
 
 
 def test_json_mode_and_schema(api):

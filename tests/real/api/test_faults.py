@@ -1,11 +1,13 @@
+import json
 import re
+import socket
 
 import pytest
 
 from serve_app.engine.process.client import Client
 from tests.support.api_clients import CHAT, TEXT, Streamed, events_in, user
 from tests.support.engines import option
-from tests.support.local_api import run
+from tests.support.local_api import EngineBackend, run, serving
 from tests.support.waiting import soon
 
 COUNTED = "".join(f", {n}" for n in range(6, 40))
@@ -48,9 +50,16 @@ def test_bytes_that_are_not_utf8_are_marked(api):
     assert (native["content"], native["tokens_predicted"]) == (marks, 3)
 
 
+def from_engine(api, path):
+    return run(Client(option(api.backend.snapshot("chat").pid, "--host")).fetch(path))[1]
+
+
 def decodes(api):
-    _, metrics = run(Client(option(api.backend.snapshot("chat").pid, "--host")).fetch("/metrics"))
-    return float(re.search(rb"(?m)^llamacpp:n_decode_total (\S+)", metrics)[1])
+    return float(re.search(rb"(?m)^llamacpp:n_decode_total (\S+)", from_engine(api, "/metrics"))[1])
+
+
+def busy_slots(api):
+    return sum(slot["is_processing"] for slot in json.loads(from_engine(api, "/slots")))
 
 
 def test_a_long_request_holds_up_no_other_and_stops_when_its_client_leaves(api):
@@ -64,3 +73,38 @@ def test_a_long_request_holds_up_no_other_and_stops_when_its_client_leaves(api):
     record = api.record(background)
     assert record.status == 499
     assert 0 < record.generated_tokens < 480
+
+
+@pytest.fixture(scope="module")
+def small_batches(each_engine, chat_gguf):
+    backend = EngineBackend(each_engine)
+    try:
+        backend.add("chat", chat_gguf, context=4096, slots=2, engine_args="-b 32")
+        with serving(backend, model="chat") as api:
+            yield api
+    finally:
+        backend.close()
+
+
+@pytest.mark.parametrize("prompt", ["1, 2,", " the" * 3000], ids=["writing", "reading"])
+def test_a_whole_reply_stops_when_its_client_leaves_beside_a_stream(small_batches, prompt):
+    api, long = small_batches, {"max_tokens": 1000, "ignore_eos": True}
+    body = json.dumps({"prompt": prompt} | long)
+    with api.open(TEXT, prompt="a", **long):
+        with socket.create_connection(("127.0.0.1", api.http.base_url.port), 60) as client:
+            head = f"POST {TEXT} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n"
+            client.sendall((head + body).encode())
+            soon(lambda: busy_slots(api) == 2)
+            before = decodes(api)
+        soon(lambda: busy_slots(api) < 2)
+        # To read the long prompt would take 94 steps, and to write the reply 1,000.
+        assert decodes(api) - before < (70 if len(prompt) > 100 else 700)
+    soon(lambda: busy_slots(api) == 0)
+
+
+def test_progress_events_reach_only_a_client_that_asks(small_batches):
+    ask = {"prompt": " internationalization" * 400, "max_tokens": 1}
+    assert len(small_batches.stream(TEXT, **ask).choices()) == 2
+    for wanted in (False, True):
+        events = small_batches.events("/completion", **ask, return_progress=wanted)
+        assert any("prompt_progress" in event for event in events) == wanted

@@ -71,6 +71,7 @@ def test_llm_ls(api):
 def test_the_native_completion_route(api):
     response = api.post("/completion", **COUNT, id_slot=99)
     assert (response.json()["content"], response.json()["model"]) == (" 4,", "chat")
+    assert response.json()["generation_settings"]["stream"] is False
     events = api.events("/completion", **COUNT)
     assert ("".join(event["content"] for event in events), events[-1]["stop"]) == (" 4,", True)
     assert ".gguf" not in f"{response.text}{events}"
@@ -96,6 +97,16 @@ def test_embeddings(api):
         base_url=f"{api.url}/v1", api_key="-", model="embed", check_embedding_ctx_length=False
     )
     assert langchain.embed_query("a cat") == pytest.approx(cat, abs=0.01)
+
+
+def test_many_inputs_keep_their_order_and_count(api):
+    words = ["cat", "dog", "law"]
+    few = api.openai.embeddings.create(model="embed", input=words)
+    many = api.openai.embeddings.create(model="embed", input=words * 50)
+    assert [item.index for item in many.data] == list(range(150))
+    assert many.usage.prompt_tokens == 50 * few.usage.prompt_tokens
+    for item in many.data:
+        assert item.embedding == pytest.approx(few.data[item.index % 3].embedding, abs=0.02)
 
 
 def test_an_input_longer_than_the_engines_usual_batch_is_embedded(engine, chat_gguf):

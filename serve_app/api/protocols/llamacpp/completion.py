@@ -74,7 +74,12 @@ class NativeRenderer(Renderer):
     return_tokens: bool
 
     def reply(self, events: list[Json]) -> Json:
-        reply = events[-1] | {"content": "".join(event.get("content", "") for event in events)}
+        reply: Json = events[-1] | {
+            "content": "".join(event.get("content", "") for event in events)
+        }
+        if "generation_settings" in reply:
+            # The engine echoes how Drover asked, and Drover always streams from it.
+            reply["generation_settings"] |= {"stream": False, "timings_per_token": False}
         generated = [event for event in events if "prompt_progress" not in event]
         for name in ("completion_probabilities", *["tokens"] * self.return_tokens):
             if items := [item for event in generated for item in event.get(name, ())]:
