@@ -5,6 +5,7 @@ long arrays. It reads rather than maps: a page fault on a stalled mount would ho
 """
 
 import math
+import os
 import struct
 from collections.abc import Sized
 from dataclasses import dataclass
@@ -27,7 +28,6 @@ _NUMBERS = {
 _STRING, _ARRAY = 8, 9
 _LONGEST_KEPT = 1024  # enough for a value per layer
 _LONGEST_STRING = 64 * 2**20
-_CHUNK = 2**20
 
 
 class Malformed(Exception):
@@ -61,6 +61,7 @@ class GgufFile:
 
 def read_gguf(path: Path, file: BinaryIO, size: int) -> GgufFile:
     """Parse a file that the caller has seen to start with MAGIC."""
+    file.seek(0)
     cursor = _Cursor(file, size)
     _, version, tensor_count, key_count = cursor.unpack("4sIQQ")
     if version not in (2, 3):
@@ -75,13 +76,12 @@ def read_gguf(path: Path, file: BinaryIO, size: int) -> GgufFile:
         raise Malformed("its alignment is not a power of two")
     if misaligned := next((t for t in tensors if t.offset % alignment), None):
         raise Malformed(f"tensor {misaligned.name!r} is not aligned")
-    return GgufFile(path, size, metadata, tensors, -(-cursor.position // alignment) * alignment)
+    return GgufFile(path, size, metadata, tensors, -(-file.tell() // alignment) * alignment)
 
 
 class _Cursor:
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file, self._size = file, size
-        self._buffer, self._start, self.position = b"", 0, 0
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack(f"<{layout}", self._take(struct.calcsize(f"<{layout}")))
@@ -114,36 +114,29 @@ class _Cursor:
         elif count <= _LONGEST_KEPT:
             return self.unpack(f"{count}{_code(kind)}")
         else:
-            self.position += count * struct.calcsize(f"<{_code(kind)}")
-        self._fill(0)
+            self._skip(count * struct.calcsize(f"<{_code(kind)}"))
         return range(count)
 
     def _skip_strings(self, count: int) -> None:
+        # In chunks, since a read for each token of a vocabulary would take twice as long.
         length_at = struct.Struct("<Q").unpack_from
         while count:
-            self._fill(8)
-            buffer, at = self._buffer, self.position - self._start
-            last = len(buffer) - 8
+            chunk = self._take(8) + self._file.read(2**16)
+            at, last = 0, len(chunk) - 8
             while count and at <= last:
-                at += length_at(buffer, at)[0] + 8
+                at += length_at(chunk, at)[0] + 8
                 count -= 1
-            self.position = self._start + at
+            self._skip(at - len(chunk))
+
+    def _skip(self, count: int) -> None:
+        if self._file.tell() + count > self._size:
+            raise CutOff
+        self._file.seek(count, os.SEEK_CUR)
 
     def _take(self, count: int) -> bytes:
-        self._fill(count)
-        at = self.position - self._start
-        self.position += count
-        return self._buffer[at : at + count]
-
-    def _fill(self, count: int) -> None:
-        if self.position + count <= self._start + len(self._buffer):
-            return
-        if self.position + count > self._size:
+        if len(data := self._file.read(count)) < count:
             raise CutOff
-        self._file.seek(self.position)
-        self._buffer, self._start = self._file.read(max(count, _CHUNK)), self.position
-        if len(self._buffer) < count:
-            raise CutOff
+        return data
 
 
 def _code(kind: int) -> str:

@@ -38,7 +38,7 @@ def verify_file(path: Path) -> GgufFile:
             raise ModelError(f"{path} is not a regular file")
         if status.st_size > sys.maxsize:
             raise ConfigError(f"{path} is too large for a 32-bit system; use a 64-bit one")
-        with path.open("rb") as file:
+        with path.open("rb", buffering=2**20) as file:  # few round trips on a network mount
             if not (start := file.read(64)).startswith(MAGIC):
                 raise ModelError(f"{path} {_not_gguf(start)}")
             found = read_gguf(path, file, status.st_size)
