@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import NonNegativeInt, TypeAdapter
@@ -43,20 +44,16 @@ class StoredTensor:
     def blocks(self, multiple: int = 1) -> Iterator[Floats]:
         """Blocks whose row count is a multiple of `multiple`. An mmap would keep them resident."""
         rows, *rest = self.shape
-        width, kind = math.prod(rest), FLOAT_TYPES[self.dtype]
+        width, kind = math.prod(rest), gguf.GGMLQuantizationType[self.dtype]
         step = max(1, _BLOCK_VALUES // (width * multiple)) * multiple
         with self.path.open("rb") as file:
             file.seek(self.offset)
             for start in range(0, rows, step):
-                size = min(step, rows - start) * width * kind.itemsize
+                size = min(step, rows - start) * width * FLOAT_TYPES[self.dtype].itemsize
                 data = file.read(size)
                 if len(data) < size:
                     raise damaged(self.path.name, "was cut off while it was being read")
-                values = np.frombuffer(data, kind).reshape(-1, *rest)
-                if self.dtype == "BF16":  # The upper half of an F32.
-                    yield (values.astype(np.uint32) << 16).view(np.float32)
-                else:
-                    yield values.astype(np.float32)
+                yield gguf.dequantize(np.frombuffer(data, np.uint8), kind).reshape(-1, *rest)
 
     def equals(self, other: "StoredTensor") -> bool:
         alike = (self.dtype, self.shape) == (other.dtype, other.shape)

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-Value = bool | int | float | str | list[int] | list[str]
-Metadata = dict[str, Value]
+Metadata = dict[str, bool | int | float | str | list[int] | list[str]]
 
 # Bounded, so that a wrong config.json is refused before anything of that size is built.
 Dimension = Annotated[int, Field(gt=0, le=2**24)]

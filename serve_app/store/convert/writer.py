@@ -23,13 +23,6 @@ _FILE_TYPES = {
     "F16": gguf.LlamaFileType.MOSTLY_F16,
     "BF16": gguf.LlamaFileType.MOSTLY_BF16,
 }
-_VALUE_TYPES = {
-    bool: gguf.GGUFValueType.BOOL,
-    int: gguf.GGUFValueType.UINT32,
-    float: gguf.GGUFValueType.FLOAT32,
-    str: gguf.GGUFValueType.STRING,
-    list: gguf.GGUFValueType.ARRAY,
-}
 
 
 def convert(
@@ -56,7 +49,10 @@ def convert(
     }
     writer = gguf.GGUFWriter(target, spec.architecture)
     for key, value in (general | spec.metadata).items():
-        writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
+        if type(value) is int:  # gguf would infer a signed type, which llama.cpp refuses.
+            writer.add_uint32(key, value)
+        else:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     kinds = ["F32" if t.exact or len(t.shape) == 1 else dtype for t in spec.tensors]
     for tensor, kind in zip(spec.tensors, kinds, strict=True):
         size = math.prod(tensor.shape) * FLOAT_TYPES[kind].itemsize
