@@ -89,20 +89,19 @@ class HubResolver:
             for commit, time in self.cache.commits().items()
             if "main" in (self.cache.fetched_as(commit) or ["main"]) or self.revision != "main"
         }
-        made = [entry for entry in self.conversions.entries() if self.may_convert]
-        mine = {
+        converted = {
             str(entry.facts.get("version")): entry.created
-            for entry in reversed(made)
-            if entry.facts.get("revision") == self.revision
+            for entry in reversed(self.conversions.entries())
+            if self.may_convert and entry.facts.get("revision") == self.revision
         }
         named = self.cache.ref(self.revision)
         if self.revision == "main":
-            times |= mine
+            times |= converted
         elif named:
             return [named]
         else:
             short = re.fullmatch(r"[0-9a-f]{7,}", self.revision)
-            times = {c: t for c, t in times.items() if short and c.startswith(short[0])} | mine
+            times = {c: t for c, t in times.items() if short and c.startswith(short[0])} | converted
         newest = sorted(times, key=lambda commit: -times[commit])
         return list(dict.fromkeys([named, *newest] if named else newest))
 

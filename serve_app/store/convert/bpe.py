@@ -126,18 +126,17 @@ def _special_tokens(folder: Path, file: TokenizerFile, vocabulary: Vocabulary) -
     if add_bos and bos is None:
         raise unsupported("tokenizer_config.json sets add_bos_token but names no such token")
 
-    # With no id given, llama.cpp would take token 11 for the start token.
-    roles = {"bos": eos if bos is None else bos, "eos": eos}
-    roles |= _further_stops(vocabulary, eos, generation.stops or config.stops)
     added = {token.content: number for number, token in vocabulary.added.items()}
-    return vocabulary.metadata(
-        {
-            **roles,
-            "unknown": vocabulary.special("unk"),
-            "padding": vocabulary.special("pad"),
-            **{role: _first(*map(added.get, names)) for role, names in _FILL_IN_THE_MIDDLE.items()},
-        }
-    ) | {
+    roles = {
+        # With no id given, llama.cpp would take token 11 for the start token.
+        "bos": eos if bos is None else bos,
+        "eos": eos,
+        **_further_stops(vocabulary, eos, generation.stops or config.stops),
+        "unknown": vocabulary.special("unk"),
+        "padding": vocabulary.special("pad"),
+        **{role: _first(*map(added.get, names)) for role, names in _FILL_IN_THE_MIDDLE.items()},
+    }
+    return vocabulary.metadata(roles) | {
         "tokenizer.ggml.add_bos_token": before is not None if add_bos is None else add_bos,
         "tokenizer.ggml.add_eos_token": after is not None if add_eos is None else add_eos,
     }
