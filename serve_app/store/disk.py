@@ -63,7 +63,7 @@ def new_folder(folder: Path) -> None:
         folder.chmod(stat.S_IMODE(folder.parent.stat().st_mode) | stat.S_IRWXU)
 
 
-def seal(file: Path, mask: int = 0o644) -> None:
+def sync_and_chmod(file: Path, mask: int = 0o644) -> None:
     """Flush a file to the disk, and give it its folder's permissions."""
     with file.open("rb") as handle:
         os.fsync(handle.fileno())
@@ -80,7 +80,7 @@ def write_text(path: Path, text: str) -> None:
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         draft.write_text(text)
-        seal(draft, 0o666)
+        sync_and_chmod(draft, 0o666)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -98,10 +98,10 @@ def read_record(path: Path) -> dict[str, Any] | None:
 
 def discard(folder: Path) -> None:
     """Rename a folder and then delete it, so that no reader sees it half deleted."""
-    shutil.rmtree(set_aside(folder), ignore_errors=True)
+    shutil.rmtree(move_to_trash(folder), ignore_errors=True)
 
 
-def set_aside(folder: Path) -> Path:
+def move_to_trash(folder: Path) -> Path:
     return folder.rename(folder.with_name(f".trash-{uuid.uuid4().hex}"))
 
 

@@ -34,7 +34,7 @@ class Malformed(Exception):
     """The bytes are not a GGUF header."""
 
 
-class CutOff(Malformed):
+class Truncated(Malformed):
     """The file ends inside its header."""
 
 
@@ -130,12 +130,12 @@ class _Cursor:
 
     def _skip(self, count: int) -> None:
         if self._file.tell() + count > self._size:
-            raise CutOff
+            raise Truncated
         self._file.seek(count, os.SEEK_CUR)
 
     def _take(self, count: int) -> bytes:
         if len(data := self._file.read(count)) < count:
-            raise CutOff
+            raise Truncated
         return data
 
 

@@ -44,11 +44,11 @@ class HubResolver:
 
     def _find(self) -> ModelFiles:
         pins, key = self.request.pins, pin_key(self.source)
-        fixed = self.revision if is_commit(self.revision) else None
-        if pins is not None and not fixed:
-            fixed = pins.get(key)
-        commit, found = (fixed, None) if fixed else self._best_commit()
-        if pins is not None and not fixed and (winner := pins.claim(key, commit)) != commit:
+        pinned = self.revision if is_commit(self.revision) else None
+        if pins is not None and not pinned:
+            pinned = pins.get(key)
+        commit, found = (pinned, None) if pinned else self._best_commit()
+        if pins is not None and not pinned and (winner := pins.claim(key, commit)) != commit:
             commit, found = winner, None
         if not found and not self.request.refresh:
             found = self._stored(commit)
@@ -62,20 +62,20 @@ class HubResolver:
             for commit in self._cached_commits():
                 if (found := self._stored(commit)) or self._can_convert(commit):
                     return commit, found
-            if (known := self.cache.ref(self.revision)) and self._still_serves(known):
+            if (known := self.cache.ref(self.revision)) and self._keeps_commit(known):
                 return known, None
-        commit, names = self._ask(self.revision)
-        self._check(names)  # before the commit is pinned, so that a mended repository recovers
+        commit, names = self._query_hub(self.revision)
+        self._check(names)  # before pinning, so that a later fix to the repository is picked up
         return commit, None
 
-    def _still_serves(self, commit: str) -> bool:
+    def _keeps_commit(self, commit: str) -> bool:
         """Whether to stay at a branch's cached commit, which normally only `drover pull` moves.
 
         False if main's cached commit has left the Hub or lacks the file.
         """
         try:
             remembered = self.cache.listing(commit) if offline_switch() else None
-            self._check(remembered or self._ask(commit)[1])
+            self._check(remembered or self._query_hub(commit)[1])
         except ModelError as error:
             if error.code != choice.ABSENT or self.revision != "main":
                 raise
@@ -126,7 +126,7 @@ class HubResolver:
         return None
 
     def _can_convert(self, commit: str) -> bool:
-        """Whether this commit has an earlier release's conversion, or its weights are here."""
+        """Whether this commit was converted by an earlier release, or its weights are cached."""
         if not self.may_convert:
             return False
         if any(entry.facts.get("version") == commit for entry in self.conversions.entries()):
@@ -153,7 +153,7 @@ class HubResolver:
         try:
             return self.conversions.obtain(commit, sources, revision=self.revision)
         except ModelError as error:
-            # A commit never changes, so once all its files are known a refusal is final.
+            # A commit never changes, so once all its files are known a retry cannot help.
             if error.code == "unsupported_model" and self._known_listing(commit):
                 raise ConfigError(f"{self.source}: {error}", code=error.code) from None
             raise
@@ -180,7 +180,7 @@ class HubResolver:
         return self.listings.get(commit) or self.cache.listing(commit)
 
     def _listing(self, commit: str) -> list[str]:
-        names = self._known_listing(commit) or self._ask(commit)[1]
+        names = self._known_listing(commit) or self._query_hub(commit)[1]
         self.cache.remember(commit, self.revision, names)
         return names
 
@@ -242,7 +242,7 @@ class HubResolver:
             what = f"{self.source.repo} ({', '.join(missing or wanted)})"
             self._client(what).download(commit, wanted)
 
-    def _ask(self, revision: str) -> tuple[str, list[str]]:
+    def _query_hub(self, revision: str) -> tuple[str, list[str]]:
         at = "" if self.revision == "main" else f" at revision {self.revision}"
         commit, names = self._client(f"{self.source}{at}").resolve(revision)
         self.listings[commit] = names

@@ -73,7 +73,7 @@ class RepoCache:
         return self._listed(commit, "revisions")
 
     def remember(self, commit: str, revision: str, names: list[str]) -> None:
-        """Store a commit's file list. Errors are ignored, since a read-only cache still serves."""
+        """Store a commit's file list. Errors are ignored, so that a read-only cache works."""
         revisions = sorted({revision, *(self.fetched_as(commit) or ())})
         if (self.fetched_as(commit), self.listing(commit)) != (revisions, names):
             with suppress(OSError):
@@ -91,7 +91,7 @@ class RepoCache:
         return disk.make_folder(self.root, self.folder / "blobs") / etag
 
     def link(self, blob: Path, file: Path) -> None:
-        """Give a blob its name in a snapshot, in one step."""
+        """Link a blob into a snapshot atomically."""
         draft = disk.make_folder(self.root, file.parent) / f".{uuid.uuid4().hex}.tmp"
         try:
             draft.symlink_to(os.path.relpath(blob, file.parent))

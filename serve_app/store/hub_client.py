@@ -106,7 +106,7 @@ class HubClient:
             return path
 
         path = self._call(file.name, attempt).replace(scratch / file.etag)
-        disk.seal(path)
+        disk.sync_and_chmod(path)
         return path
 
     def _call(self, what: str, call: Callable[[], T]) -> T:
@@ -145,8 +145,8 @@ class HubClient:
 
     def _rate_limited(self, error: errors.HfHubHTTPError) -> ModelError:
         headers = error.response.headers
-        said = f"t={headers.get('Retry-After')};{headers.get('RateLimit')}"
-        wait = int(match[1]) if (match := re.search(r"\bt=(\d+)", said)) else None
+        limits = f"t={headers.get('Retry-After')};{headers.get('RateLimit')}"
+        wait = int(match[1]) if (match := re.search(r"\bt=(\d+)", limits)) else None
         return ModelError(
             f"the Hub's rate limit stopped the download of {self._repo}; try again "
             f"{f'in {wait} s' if wait else 'later'}"

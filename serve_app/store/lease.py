@@ -63,17 +63,17 @@ def is_abandoned(folder: Path) -> bool:
 
 
 def _acquire(work: Path, key: str, waiting: Callable[[str], None]) -> Path:
-    told, pause = False, _POLL_S
+    reported, pause = False, _POLL_S
     while True:
-        held = sorted(work.glob(f"{key}.*.lease"))
-        if not held or is_abandoned(held[-1]):
-            number = int(held[-1].name.split(".")[-2]) + 1 if held else 0
+        leases = sorted(work.glob(f"{key}.*.lease"))
+        if not leases or is_abandoned(leases[-1]):
+            number = int(leases[-1].name.split(".")[-2]) + 1 if leases else 0
             with suppress(FileExistsError):
                 disk.new_folder(folder := work / f"{key}.{number:06}.lease")
                 return folder
-        elif not told and (owner := disk.read_record(held[-1] / _OWNER)):
+        elif not reported and (owner := disk.read_record(leases[-1] / _OWNER)):
             waiting(str(owner.get("host")))
-            told = True
+            reported = True
         time.sleep(pause)
         pause = min(pause * 1.1, 1)
 

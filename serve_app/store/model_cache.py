@@ -85,7 +85,7 @@ class CacheEntry:
             except BlockingIOError:
                 time.sleep(0.05)  # Another process is listing or removing it, which is brief.
             except OSError:
-                break  # A mount without locks must still serve.
+                break  # Models must still load from a mount that has no locks.
         return self.is_complete()
 
     def in_use(self) -> bool:
@@ -101,7 +101,7 @@ class CacheEntry:
             with self._exclusive() as free:
                 if not free:
                     return False
-                trash = disk.set_aside(self.folder)
+                trash = disk.move_to_trash(self.folder)
         except OSError:
             return False
         shutil.rmtree(trash, ignore_errors=True)  # only now: NFS keeps a file while it is open
@@ -164,7 +164,7 @@ class ModelCache:
         """Move the scratch folder that holds these files into the cache, already locked."""
         scratch, sizes = files[0].parent, {file.name: file.stat().st_size for file in files}
         for file in files:
-            disk.seal(file)
+            disk.sync_and_chmod(file)
         record = {"source": source, "created": time.time(), "files": sizes, "facts": facts}
         disk.write_record(scratch / MANIFEST, record)
         CacheEntry(scratch, source, 0, sizes, facts).lock(locks)

@@ -20,7 +20,7 @@ from serve_app.store.parts import ModelPart, parts_of
 from serve_app.store.remote import find_remote
 from serve_app.store.request import FetchRequest, ModelFiles, Pins, offline_switch
 from serve_app.store.source import HubSource, LocalSource, Source
-from serve_app.store.staging import Stager
+from serve_app.store.staging import StagingFolder
 from serve_app.store.verify import unreadable
 
 __all__ = ["Pins", "PreparedModel", "prepare"]
@@ -93,7 +93,7 @@ def prepare(
     bundle = active_bundle()
     if bundle and (missing := missing_parts(bundle, parts.all)):
         raise bundle.lacks(missing)
-    stager = Stager(config.staging) if config.staging else None
+    staging = StagingFolder(config.staging) if config.staging else None
     found: dict[ModelPart, ModelFiles] = {}
 
     with ExitStack() as locks:
@@ -103,7 +103,7 @@ def prepare(
                 part.role, part.with_projector, quantize, pins, refresh, progress, report, locks
             )
             find = partial(find_bundled, bundle, part) if bundle else partial(_find, part.source)
-            found[part] = stager.get(part.source, request, find) if stager else find(request)
+            found[part] = staging.get(part.source, request, find) if staging else find(request)
             return found[part]
 
         model = get(parts.model)
@@ -131,7 +131,7 @@ def prepare(
             header=header,
             size_bytes=sum(sizes.values()),
             draft_header=header_of(draft) if draft else None,
-            staged=stager is not None and all(map(stager.has, sizes)),
+            staged=staging is not None and all(map(staging.has, sizes)),
             content=content,
             found=found,
         )

@@ -59,7 +59,7 @@ def _download(
         files, projector = client.locate(request.role, request.with_projector)
         version = digest(*((file.name, file.size, file.stamp) for file in files))
         facts = {"version": version, "projector": projector}
-        # With no stamp from the server, only a download can show whether the file has changed.
+        # With no ETag or date from the server, only a download shows whether the file changed.
         stamped = all(file.stamp for file in files)
         newest = cache.acquire(source_key, request.locks) if stamped else None
         if newest and newest.facts == facts:

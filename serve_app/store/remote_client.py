@@ -28,7 +28,7 @@ class RemoteFile(NamedTuple):
     name: str
     size: int | None
     stamp: str | None
-    """Changes when the content does."""
+    """The ETag, checksum or date, which changes when the content does."""
 
 
 class RemoteClient:
@@ -137,7 +137,7 @@ class RemoteClient:
 
     def _explain(self, error: BaseException, url: str) -> tuple[str, bool]:
         """The message for a failure, and whether another try may cure it."""
-        # fsspec reports every failure over HTTP as a missing file, with the truth as its cause.
+        # fsspec reports every failure over HTTP as a missing file, caused by the real error.
         if self._is_web and error.__cause__:
             error = error.__cause__
         status = getattr(error, "status", None) or getattr(error, "code", None)

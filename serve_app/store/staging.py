@@ -29,7 +29,7 @@ def staging_cache(folder: str | Path) -> ModelCache:
     return ModelCache(path, path, "`staging.dir`")
 
 
-class Stager:
+class StagingFolder:
     def __init__(self, settings: Staging) -> None:
         self._cache, self._cap = staging_cache(settings.dir), settings.max_size
 
@@ -104,7 +104,7 @@ class Stager:
 
 
 def _find_cached(find: Find, request: FetchRequest) -> ModelFiles:
-    """What the origin has ready. A stalled mount may never answer, so a thread asks it."""
+    """Look up the origin's cached files, in a thread, since a stalled mount may never answer."""
     answer, locks = Future[ModelFiles](), ExitStack()
 
     def ask() -> None:

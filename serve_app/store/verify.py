@@ -9,7 +9,7 @@ from pathlib import Path
 
 from serve_app.errors import ConfigError, ModelError
 from serve_app.store.choice import Role, shards
-from serve_app.store.gguf_file import MAGIC, CutOff, GgufFile, Malformed, read_gguf
+from serve_app.store.gguf_file import MAGIC, GgufFile, Malformed, Truncated, read_gguf
 
 Shards = tuple[GgufFile, ...]
 
@@ -44,7 +44,7 @@ def verify_file(path: Path) -> GgufFile:
             found = read_gguf(path, file, status.st_size)
     except OSError as error:
         raise unreadable(path, error) from None
-    except CutOff:
+    except Truncated:
         raise ModelError(f"{path} is cut off or damaged inside its header; {_AGAIN}") from None
     except Malformed as error:
         raise ModelError(f"{path} is not a usable GGUF file: {error}; {_AGAIN}") from None

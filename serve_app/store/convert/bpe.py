@@ -117,7 +117,7 @@ def _steps(step: object) -> list[tuple[object, ...]]:
 def _special_tokens(folder: Path, file: TokenizerFile, vocabulary: Vocabulary) -> Metadata:
     config = required(_TokenIds, folder, "config.json")
     generation = optional(_TokenIds, folder, "generation_config.json")
-    before, after = _frame(file)
+    before, after = _surrounding_tokens(file)
     bos = _first(before, vocabulary.special("bos"), config.bos_token_id)
     eos = _first(after, vocabulary.special("eos"), *generation.stops, *config.stops)
     if eos is None:
@@ -142,9 +142,9 @@ def _special_tokens(folder: Path, file: TokenizerFile, vocabulary: Vocabulary) -
     }
 
 
-def _frame(file: TokenizerFile) -> tuple[int | None, int | None]:
+def _surrounding_tokens(file: TokenizerFile) -> tuple[int | None, int | None]:
     """The token that the tokenizer puts before a text, and the one that it puts after."""
-    match file.frame():
+    match file.token_layout():
         case [None]:
             return None, None
         case [int(before), None]:

@@ -28,10 +28,10 @@ Doubles = NDArray[np.float64]
 
 _WORDS, _POSITIONS, _TYPES = "token_embd.weight", "position_embd.weight", "token_types.weight"
 _CONSTANT = 4096.0
-_STEP = 1 / 32  # Of the position signal: above 8-bit noise, far below the constant.
+_STEP = 1 / 32  # The signal per position: above 8-bit noise, far below the constant.
 _LAST_POSITION = 511
 _QUERY_GAIN, _KEY_GAIN = 8, 14  # As sharp as can be with every score inside F16's range.
-_MOST_LOST = 0.005  # Of the embeddings' energy.
+_MOST_LOST = 0.005  # The share of the embeddings' energy that the signals may displace.
 
 
 class SegmentLayer:

@@ -49,16 +49,16 @@ class PostProcessor(JsonFields):
     cls: tuple[str, NonNegativeInt] | None = None
     sep: tuple[str, NonNegativeInt] | None = None
 
-    def frame(self) -> list[int | None]:
+    def token_layout(self) -> list[int | None]:
         """The ids of the special tokens around a text. None marks the place of the text."""
         if self.type == "ByteLevel":
             return [None]
         if self.type == "BertProcessing" and self.cls and self.sep:
             return [self.cls[1], None, self.sep[1]]
         if self.type == "Sequence":
-            frames = [frame for step in self.processors if (frame := step.frame()) != [None]]
-            if len(frames) <= 1:
-                return frames[0] if frames else [None]
+            layouts = [ids for step in self.processors if (ids := step.token_layout()) != [None]]
+            if len(layouts) <= 1:
+                return layouts[0] if layouts else [None]
         if self.type == "TemplateProcessing":
             return [token for item in self.single for token in self._ids(item)]
         raise unsupported(f"its tokenizer's post-processor is {quoted(self.type)}")
@@ -79,8 +79,8 @@ class TokenizerFile(JsonFields):
     pre_tokenizer: Step | None = None
     post_processor: PostProcessor | None = None
 
-    def frame(self) -> list[int | None]:
-        return self.post_processor.frame() if self.post_processor else [None]
+    def token_layout(self) -> list[int | None]:
+        return self.post_processor.token_layout() if self.post_processor else [None]
 
 
 class SpecialTokens(JsonFields):

@@ -49,7 +49,7 @@ def wordpiece_metadata(folder: Path, size: int) -> Metadata:
         if token.single_word or (token.normalized and not token.special):
             raise unsupported(f"llama.cpp would miss its added word {quoted(token.content)}")
 
-    match file.frame():
+    match file.token_layout():
         case [int(start), None, int(end)] if model.unk_token in vocabulary.ids:
             roles = {"bos": start, "eos": end, "seperator": end}
         case _:
@@ -74,7 +74,7 @@ def pair_separator(folder: Path) -> int | None:
     """The token after which a pair's tokens are of type 1, or None if all are of type 0."""
     file = required(TokenizerFile, folder, "tokenizer.json")
     inputs = optional(TokenizerConfig, folder, "tokenizer_config.json").model_input_names
-    separator = file.frame()[-1] if inputs is None or "token_type_ids" in inputs else None
+    separator = file.token_layout()[-1] if inputs is None or "token_type_ids" in inputs else None
     processor = file.post_processor
     if processor and processor.type == "BertProcessing":
         return separator
