@@ -61,7 +61,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out/profiles"))
     options = parser.parse_args()
     engine, results = assets.binary(), Results()
-    base = [*engine.command(), "-m", assets.gguf(assets.CHAT), "-np", "4", "-c", "8192"]
+    base = [engine.path, "-m", assets.gguf(assets.CHAT), "-np", "4", "-c", "8192"]
     plain = os.environ | engine.env | {"OMP_NUM_THREADS": options.threads}
     for _ in range(options.rounds):
         for name in options.only:

@@ -54,4 +54,4 @@ def _bare_twin(cluster, name):
     for private in ("--host", "--slot-save-path"):
         del flags[flags.index(private) : flags.index(private) + 2]
     taskset = ["taskset", "--cpu-list", ",".join(map(str, engine.cpu_affinity()))]
-    return rivals.bare([*taskset, *assets.binary().command(), *flags], engine.environ())
+    return rivals.bare([*taskset, assets.binary().path, *flags], engine.environ())

@@ -67,7 +67,7 @@ class Engine:
             self._args = await asyncio.to_thread(arguments, plan, self.folder, self.gpus)
             if self.failed.done():
                 raise EngineLost("the engine was stopped")
-            command, env = [*plan.binary.command(), *self._args], environment(plan, os.environ)
+            command, env = [str(plan.binary.path), *self._args], environment(plan, os.environ)
             self.process = Process(command, env, plan.cores, self.folder, self.log)
         except OSError as error:
             raise EngineError(f"cannot start {plan.binary.path}: {error}") from None

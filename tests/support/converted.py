@@ -61,7 +61,7 @@ class Server:
 def serving(engine, model, *args):
     with tempfile.TemporaryDirectory(prefix="drover-") as folder:
         socket, log = Path(folder, "e.sock"), Path(folder, "log")
-        argv = [*engine.command(), "-m", model, "--host", socket, "-t", "1", "-np", "1"]
+        argv = [engine.path, "-m", model, "--host", socket, "-t", "1", "-np", "1"]
         with log.open("wb") as output:
             process = subprocess.Popen(
                 [*argv, "-c", "512", "--no-warmup", *args],

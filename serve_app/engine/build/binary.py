@@ -45,8 +45,6 @@ class Binary:
 
     def tool(self, name: str) -> Path:
         """Another program of the same build."""
-        if name == "llama-server":
-            return self.path
         real = self.path.resolve().parent
         # A system-wide Debian package keeps the RPC server out of PATH.
         folders = (real, self.path.parent, *real.parent.glob("libexec/*/llama/bin"))
@@ -60,9 +58,6 @@ class Binary:
             f"DROVER_LLAMA_SERVER to a build that has it{option}, such as Debian's or one of "
             "llama.cpp's release archives"
         )
-
-    def command(self, name: str = "llama-server") -> list[str]:
-        return [str(self.tool(name))]
 
 
 @dataclass(frozen=True)
@@ -120,7 +115,7 @@ def parse_flags(text: str) -> frozenset[str]:
 
 def devices(binary: Binary, env: Mapping[str, str]) -> list[Device]:
     """The GPUs that the build finds when `env` is added to the environment."""
-    argv = [*binary.command(), "--list-devices"]
+    argv = [str(binary.path), "--list-devices"]
     return parse_devices(run(argv, " ".join(argv), env=tool_env({**env, **binary.env})))
 
 
@@ -174,7 +169,7 @@ def vector_warning(binary: Binary) -> str | None:
 def _system_info(binary: Binary) -> str:
     """llama-server names its features only as it starts, so start it with no model to load."""
     # The names are relative because a socket's path must be short.
-    argv = [*binary.command(), "-m", "absent.gguf", "--host", "./probe.sock"]
+    argv = [str(binary.path), "-m", "absent.gguf", "--host", "./probe.sock"]
     argv += ["--verbose"] if "--verbose" in binary.flags else []
     deadline = time.monotonic() + _FEATURES_TIMEOUT_S
     with tempfile.TemporaryDirectory(prefix="drover-probe-") as name:

@@ -21,7 +21,7 @@ def quantize(binary: Binary, source: Path, target: Path, kind: str) -> None:
             raise EngineError(f"{lacking.message}. No managed one can stand in: {error}") from None
     draft = target.absolute().with_name(f".{uuid.uuid4().hex[:8]}.{target.name}")
     threads = str(max(1, int(usable_cpus())))
-    argv = [*binary.command("llama-quantize"), str(source.absolute()), str(draft), kind, threads]
+    argv = (binary.tool("llama-quantize"), source.absolute(), draft, kind, threads)
     try:
         run(argv, f"quantizing {source.name} to {kind}", env=tool_env(binary.env), timeout_s=None)
         draft.replace(target)

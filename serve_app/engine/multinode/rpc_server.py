@@ -97,7 +97,7 @@ class RpcServer:
             options.append("--cache")
         scratch, log = Scratch(), EngineLog(f"{plan.name} on {self.node}")
         self._cleanup.callback(scratch.remove)
-        command = [*plan.binary.command("rpc-server"), "--host", host, "--port", str(port)]
+        command = [str(plan.binary.tool("rpc-server")), "--host", host, "--port", str(port)]
         process = self._process = Process([*command, *options], env, plan.cores, scratch.path, log)
         try:
             async with asyncio.timeout(plan.config.stall_timeout_s):

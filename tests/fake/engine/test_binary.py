@@ -97,7 +97,7 @@ def test_the_rpc_server_is_found_under_any_name_through_a_link(server, tmp_path,
     with pytest.raises(EngineError, match=r"has no rpc-server.*GGML_RPC"):
         binary.tool("rpc-server")
     rpc = program(tmp_path / place)
-    assert binary.command("rpc-server") == [str(rpc)]
+    assert binary.tool("rpc-server") == rpc
 
 
 def test_a_failed_quantization_leaves_nothing(server, tmp_path):

@@ -46,7 +46,7 @@ def shape(props):
 async def bare_shape(binary, words):
     scratch = Scratch()
     socket = str(scratch.path / "bare.sock")
-    command = [*binary.command(), *words.split(), "--host", socket, "--no-warmup"]
+    command = [binary.path, *words.split(), "--host", socket, "--no-warmup"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = subprocess.Popen(command, env=os.environ | binary.env, **quiet)
 

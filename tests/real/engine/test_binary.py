@@ -62,7 +62,7 @@ def capital_of_france(port):
 
 
 def serving(binary, model, port, *extra):
-    argv = [*binary.command(), "-m", model, "-c", "256", "-t", "1", "--port", str(port), *extra]
+    argv = [binary.path, "-m", model, "-c", "256", "-t", "1", "--port", str(port), *extra]
     return running(argv, dict(binary.env), port)
 
 
@@ -90,7 +90,7 @@ def test_each_build_quantizes(each_engine, embed_gguf, tmp_path):
 
 
 def test_debians_build_keeps_to_its_threads(debian, chat_gguf):
-    argv = [*debian.command("llama-bench"), "-m", chat_gguf, "-t", "1", "-p", "32", "-n", "2"]
+    argv = [debian.tool("llama-bench"), "-m", chat_gguf, "-t", "1", "-p", "32", "-n", "2"]
     # BLAS takes its threads from the environment that Drover gives every engine.
     env = environment(make_plan(debian, plan={"threads": 1}), os.environ | {"OMP_NUM_THREADS": "8"})
     process = psutil.Popen([*argv, "-r", "1", "--no-warmup"], env=env, stdout=subprocess.DEVNULL)
@@ -130,7 +130,7 @@ def test_an_export_runs_read_only_from_path_on_its_own_libraries(
 
 def test_debians_rpc_server_computes_for_its_llama_server(debian, chat_gguf):
     rpc_port = free_port()
-    rpc = [*debian.command("rpc-server"), "-H", "127.0.0.1", "-p", str(rpc_port), "-t", "1"]
+    rpc = [debian.tool("rpc-server"), "-H", "127.0.0.1", "-p", str(rpc_port), "-t", "1"]
     with running(rpc, {}, rpc_port) as worker:
         port = free_port()
         with serving(debian, chat_gguf, port, "--rpc", f"127.0.0.1:{rpc_port}", "-ngl", "99"):

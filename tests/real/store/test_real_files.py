@@ -42,7 +42,7 @@ def serving(engine, weights):
             with suppress(OSError):
                 return call("/health").get("status") == "ok"
 
-        argv, env = [*engine.command(), *flags], {**os.environ, **engine.env}
+        argv, env = [engine.path, *flags], {**os.environ, **engine.env}
         with log.open("w") as out, subprocess.Popen(argv, env=env, stderr=out) as process:
             try:
                 until(ready, timeout_s=120)
@@ -79,7 +79,7 @@ def test_a_split_model_from_the_hub_loads_and_its_memory_is_foreseen(
     (folder := tmp_path / "split").mkdir()
     split = ["--split-max-size", "60M", "--no-tensor-first-split", chat_gguf, folder / "m-Q8_0"]
     env = {**os.environ, **engine.env}
-    subprocess.run([*engine.command("llama-gguf-split"), *split], env=env, check=True)
+    subprocess.run([engine.tool("llama-gguf-split"), *split], env=env, check=True)
     shards = sorted(folder.iterdir())
     assert len(shards) >= 3
     hub.publish("org/repo", {f"Q8_0/{shard.name}": shard for shard in shards})
