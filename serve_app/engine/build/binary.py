@@ -38,7 +38,8 @@ class Binary:
     """Where it was found, such as PATH or debian."""
     build: str
     """The version that it reports, which is the same wherever the build is copied."""
-    flags: frozenset[str] = field(repr=False)
+    flags: Mapping[str, frozenset[str]] = field(repr=False, hash=False)
+    """Each flag that it has, with every form of that option: short, long and negated."""
     help: str = field(repr=False)
     env: Mapping[str, str] = field(default_factory=dict, hash=False)
     """What to add to the environment of this build's programs."""
@@ -106,11 +107,13 @@ def library_env(path: Path) -> dict[str, str]:
     return {name: os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))}
 
 
-def parse_flags(text: str) -> frozenset[str]:
-    """The flags that start each entry of --help, but not those that a description mentions."""
+def parse_flags(text: str) -> Mapping[str, frozenset[str]]:
+    """Each flag that starts an entry of --help, with all the spellings in that entry."""
     flag = r"--?[A-Za-z][\w.-]*"
+    # Lines that are indented further continue a description, which may mention other flags.
     heads = re.findall(rf"(?m)^[ \t]{{0,8}}({flag}(?:,[ \t]*{flag})*)", text)
-    return frozenset(name for head in heads for name in re.split(r",\s*", head))
+    entries = [frozenset(re.split(r",\s*", head)) for head in heads]
+    return {name: entry for entry in entries for name in entry}
 
 
 def devices(binary: Binary, env: Mapping[str, str]) -> list[Device]:

@@ -11,13 +11,13 @@ from serve_app.config.model import ModelConfig
 from serve_app.engine.build.binary import Binary, Device
 from serve_app.engine.multinode.layer_split import DeviceMemory, free_memory, split
 from serve_app.engine.options.plan import Plan
-from serve_app.engine.options.user_args import spellings, split_options, user_options
+from serve_app.engine.options.user_args import split_options, user_options
 from serve_app.errors import ConfigError, DroverError, EngineError
 
 logger = logging.getLogger("drover.engine")
 T = TypeVar("T")
 
-_SPLITTING = ("--device", "--n-gpu-layers", "--tensor-split", "--split-mode")
+_SPLITTING = {"--device", "--n-gpu-layers", "--tensor-split", "--split-mode"}
 _LOADING = {"-lm", "--load-mode", "--mmap", "--no-mmap"}
 _STOP_S = 10
 
@@ -54,7 +54,7 @@ def check_group(binary: Binary, config: ModelConfig) -> None:
             "archives"
         )
     for flag, *_ in split_options(config.engine_args):
-        if not spellings(binary, flag).isdisjoint(_SPLITTING):
+        if _SPLITTING & binary.flags.get(flag, {flag}):
             raise ConfigError(
                 f"engine_args: {flag} is not allowed with `nodes`: Drover divides the layers"
             )

@@ -10,12 +10,7 @@ from serve_app.engine.build.binary import Device, devices
 from serve_app.engine.options import gpu, wordpiece
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.options.template import built_in_templates
-from serve_app.engine.options.user_args import (
-    refused_variable,
-    spellings,
-    split_options,
-    user_options,
-)
+from serve_app.engine.options.user_args import refused_variable, split_options, user_options
 from serve_app.errors import ConfigError
 
 SOCKET = "engine.sock"
@@ -47,7 +42,7 @@ def arguments(plan: Plan, folder: Path, gpus: Sequence[Device] = ()) -> list[str
     """llama-server's arguments. `folder` is private, and holds SOCKET and TEMPLATE."""
     binary = plan.binary
     given = [*user_options(binary, plan.config.engine_args), *split_options(plan.extra_args)]
-    overridden = {form for option in given for form in spellings(binary, option[0])}
+    overridden = {form for option in given for form in binary.flags.get(option[0], option[:1])}
 
     flags = _required(plan, folder)
     for flag in flags:

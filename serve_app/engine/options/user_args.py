@@ -3,7 +3,6 @@
 import difflib
 import re
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 
 from serve_app.engine.build.binary import Binary
 from serve_app.errors import ConfigError
@@ -63,7 +62,6 @@ _VARIABLES = {
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]*)(?:[=\s]\s*(.*))?", re.DOTALL)
 _LONG_DASH = re.compile(r"\s*-?[\u2010-\u2015\u2212]+-?\w")
-_HELP_ENTRY = re.compile(r"^--?[A-Za-z][\w.-]*(?:,\s+--?[A-Za-z][\w.-]*)*", re.MULTILINE)
 _OLD_LOADING = {
     "--mmap": "mmap",
     "--no-mmap": "no-mmap",
@@ -127,17 +125,6 @@ def user_options(binary: Binary, args: Sequence[str]) -> list[Option]:
             advice = f"did you mean {close[0]}?" if close else "see `llama-server --help`"
             raise ConfigError(f"engine_args: llama-server {binary.build} has no {flag}; {advice}")
     return options
-
-
-def spellings(binary: Binary, flag: str) -> frozenset[str]:
-    """Every form of this option: short, long and negated."""
-    return _synonyms(binary.help).get(flag) or frozenset({flag})
-
-
-@lru_cache(maxsize=8)
-def _synonyms(help_text: str) -> dict[str, frozenset[str]]:
-    groups = [frozenset(re.split(r",\s+", entry)) for entry in _HELP_ENTRY.findall(help_text)]
-    return {flag: group for group in groups for flag in group}
 
 
 def _refusal(flag: str) -> str | None:

@@ -30,7 +30,7 @@ def calls(tmp_path, monkeypatch):
 def test_a_binary_is_asked_once_until_it_changes(server, calls):
     for _ in range(2):
         binary = probe(server, "PATH")
-        assert (binary.build, binary.flags) == ("1 (stub)", {"-m", "--model"})
+        assert (binary.build, set(binary.flags)) == ("1 (stub)", {"-m", "--model"})
         assert cpu_features(binary) == {"SSE3"}
     assert calls() == ["--version", "--help", "-m"]
     program(server, server_script("2 (stub)"))

@@ -22,7 +22,8 @@ def test_flags_are_the_spellings_that_open_an_entry():
   -t, --threads N     indented
 """
     expected = "-h --help --usage -kvo --kv-offload -nkvo --no-kv-offload --fim-1.5b -t --threads"
-    assert parse_flags(text) == set(expected.split())
+    assert set(parse_flags(text)) == set(expected.split())
+    assert parse_flags(text)["--help"] == {"-h", "--help", "--usage"}
 
 
 def test_only_gpus_are_devices():

@@ -6,7 +6,7 @@ from tests.support.engines import make_plan
 
 
 def test_entries_are_keyed_by_content_build_and_cache_settings(tmp_path):
-    binary = Binary(tmp_path, "test", "1", frozenset(), "")
+    binary = Binary(tmp_path, "test", "1", {}, "")
     (tmp_path / "lora").write_text("adapter")
     base = fingerprint(make_plan(binary))
     assert base == fingerprint(make_plan(binary, "/elsewhere", engine_args="-t 8", cpus=8))

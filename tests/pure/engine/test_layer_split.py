@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from serve_app.config.model import ModelConfig
-from serve_app.engine.build.binary import Binary, Device
+from serve_app.engine.build.binary import Binary, Device, parse_flags
 from serve_app.engine.multinode.group import check_group, group_flags
 from serve_app.engine.multinode.layer_split import (
     DeviceMemory,
@@ -28,8 +28,7 @@ HELP = """--rpc SERVERS
 --device-draft LIST
 --no-mmproj-offload
 """
-FLAGS = frozenset(word.strip(",") for word in HELP.split() if word[0] == "-")
-BINARY = Binary(Path("/bin/llama-server"), "test", "1", FLAGS, HELP)
+BINARY = Binary(Path("/bin/llama-server"), "test", "1", parse_flags(HELP), HELP)
 
 
 def model(tensors=None, **config):

@@ -67,7 +67,7 @@ def serving(binary, model, port, *extra):
 
 
 def test_each_build_describes_itself(each_engine):
-    assert {"-m", "--model", "--ctx-size", "-np", "--list-devices"} <= each_engine.flags
+    assert {"-m", "--model", "--ctx-size", "-np", "--list-devices"} <= set(each_engine.flags)
     assert all(each_engine.tool(name).is_file() for name in TOOLS)
     assert cpu_features(each_engine) & {"SSE3", "NEON"}
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from gguf import GGUFWriter
 
-from serve_app.engine.options.user_args import check_engine_args, refused_variable, spellings
+from serve_app.engine.options.user_args import check_engine_args, refused_variable
 from serve_app.errors import ConfigError, EngineError
 from tests.support import assets
 from tests.support.engines import (
@@ -270,7 +270,7 @@ def test_every_form_of_a_refused_flag_is_refused(each_engine):
     checked = [(flag, entry) for flag, entry in flagged if refused(flag)]
     assert len(checked) > 40
     for flag, entry in checked:
-        assert all(refused(f) or "no-" in f for f in spellings(each_engine, flag)), flag
+        assert all(refused(f) or "no-" in f for f in each_engine.flags[flag]), flag
         for variable in re.findall(r"\(env: (LLAMA\w+)\)", entry):
             assert refused_variable(variable), variable
     assert all(refused(flag) for flag, entry in flagged if "untrusted environments" in entry)
