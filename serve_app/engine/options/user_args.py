@@ -62,15 +62,8 @@ _VARIABLES = {
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]*)(?:[=\s]\s*(.*))?", re.DOTALL)
 _LONG_DASH = re.compile(r"\s*-?[\u2010-\u2015\u2212]+-?\w")
-_OLD_LOADING = {
-    "--mmap": "mmap",
-    "--no-mmap": "no-mmap",
-    "--mlock": "mlock",
-    "-dio": "dio",
-    "--direct-io": "dio",
-    "-ndio": "no-dio",
-    "--no-direct-io": "no-dio",
-}
+_DIRECT_IO = {"-dio", "--direct-io"}
+_OLD_LOADING = {"--mmap", "--no-mmap", "--mlock", "-ndio", "--no-direct-io", *_DIRECT_IO}
 _LOAD_MODES = {
     "auto": (),
     "none": ("--no-mmap",),
@@ -144,7 +137,7 @@ def _translate_load_mode(binary: Binary, options: list[Option]) -> list[Option]:
         if flag in binary.flags:
             kept.append(option)
         elif flag in _OLD_LOADING and "--load-mode" in binary.flags:
-            asked.add(_OLD_LOADING[flag])
+            asked.add(flag)
         elif flag in ("-lm", "--load-mode") and "--no-mmap" in binary.flags:
             if len(option) != 2 or option[1] not in _LOAD_MODES:
                 raise ConfigError(f"engine_args: {flag} takes one of {', '.join(_LOAD_MODES)}")
@@ -153,12 +146,12 @@ def _translate_load_mode(binary: Binary, options: list[Option]) -> list[Option]:
             kept += [(s,) for s in switches if s != "--mmap" or s in binary.flags]
         else:
             kept.append(option)
-    if "dio" in asked:
+    if asked & _DIRECT_IO:
         kept.append(("--load-mode", "dio"))
-    elif "no-mmap" in asked:
-        kept.append(("--load-mode", "mlock" if "mlock" in asked else "none"))
-    elif asked & {"mmap", "mlock"}:
-        kept.append(("--load-mode", "mmap+mlock" if "mlock" in asked else "mmap"))
+    elif "--no-mmap" in asked:
+        kept.append(("--load-mode", "mlock" if "--mlock" in asked else "none"))
+    elif asked & {"--mmap", "--mlock"}:
+        kept.append(("--load-mode", "mmap+mlock" if "--mlock" in asked else "mmap"))
     return kept
 
 
