@@ -11,6 +11,7 @@ from typing import Any
 import orjson
 
 from serve_app.engine.build.binary import Device
+from serve_app.engine.build.commands import describe_exit
 from serve_app.engine.calls import Facts
 from serve_app.engine.multinode.group import Peer, RpcGroup
 from serve_app.engine.options.arguments import (
@@ -26,7 +27,7 @@ from serve_app.engine.options.template import template_source
 from serve_app.engine.options.user_args import split_options
 from serve_app.engine.process.child import Process
 from serve_app.engine.process.client import Client, Exchange
-from serve_app.engine.process.diagnosis import describe_exit, start_failure, with_log
+from serve_app.engine.process.diagnosis import start_failure, with_log
 from serve_app.engine.process.log import EngineLog
 from serve_app.engine.process.scratch import Scratch
 from serve_app.errors import ConfigError, DroverError, EngineError, EngineLost

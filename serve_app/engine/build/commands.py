@@ -37,11 +37,11 @@ def run(
     output = done.stdout.decode(errors="replace")
     if done.returncode:
         tail = "".join(f"\n  {line[:300]}" for line in output.strip().splitlines()[-20:])
-        raise EngineError(f"{what} {_ending(done.returncode)}{tail}")
+        raise EngineError(f"{what} {describe_exit(done.returncode)}{tail}")
     return output
 
 
-def _ending(code: int) -> str:
-    if code > 0:
+def describe_exit(code: int) -> str:
+    if code >= 0:
         return f"exited with code {code}"
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"was ended by signal {-code} ({signal.strsignal(-code)})"

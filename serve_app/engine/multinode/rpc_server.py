@@ -8,13 +8,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from serve_app.engine.build.binary import Binary
+from serve_app.engine.build.commands import describe_exit
 from serve_app.engine.hardware.pinning import CpuGrant
 from serve_app.engine.multinode.layer_split import DeviceMemory, free_memory
 from serve_app.engine.multinode.tensor_cache import TensorCache
 from serve_app.engine.options.arguments import environment, granted_gpus
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.process.child import Process
-from serve_app.engine.process.diagnosis import describe_exit, with_log
+from serve_app.engine.process.diagnosis import with_log
 from serve_app.engine.process.log import EngineLog
 from serve_app.engine.process.scratch import Scratch
 from serve_app.errors import ConfigError, EngineError

@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+from serve_app.engine.build.commands import describe_exit
 from serve_app.engine.options.plan import Plan
 from serve_app.errors import ConfigError, DroverError, EngineError
 
@@ -29,12 +30,6 @@ _BY_CODE = {
     126: "the engine is not executable; check its mode and that its mount allows programs",
     127: "the engine, or a program it needs, is missing on this node",
 }
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    return f"was ended by signal {-code} ({signal.strsignal(-code)})"
 
 
 def start_failure(plan: Plan, code: int, tail: str) -> DroverError:
