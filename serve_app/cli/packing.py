@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from serve_app.config.bundle import FORMAT, MANIFEST, BundledModel, File, Manifest, this_platform
 from serve_app.engine.build.binary import Binary
-from serve_app.engine.install.find import export_engine
+from serve_app.engine.install.export import export_engine
 from serve_app.errors import ConfigError, DroverError
 from serve_app.store import disk
 from serve_app.store.bundled import bundle_key

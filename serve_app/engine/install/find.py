@@ -21,11 +21,8 @@ from serve_app.config.variables import variable
 from serve_app.engine.build.binary import Binary, probe
 from serve_app.engine.build.records import cached_probe, write_record
 from serve_app.engine.install import debian
-from serve_app.engine.install.export import export_engine
 from serve_app.engine.install.folder import Report, engines_folder, install_once, installed, locked
 from serve_app.errors import EngineError
-
-__all__ = ["default_engine", "export_engine", "find_engine", "managed_engine"]
 
 Kind = Literal["debian", "conda-forge"]
 _KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -76,13 +73,13 @@ def default_engine(*, report: Report = logger.info, install: bool = True) -> Bin
         if not (binary := _any_installed()):
             raise _missing("llama.cpp", engines_folder())
         return _save_choice(choice, binary) if install else binary
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(locked(choice, report))
-        except EngineError:
-            if binary := _any_installed():  # DROVER_HOME may be read-only.
-                return binary
-            raise
+    try:
+        lock = locked(choice, report)
+    except EngineError:
+        if binary := _any_installed():  # DROVER_HOME may be read-only.
+            return binary
+        raise
+    with lock:
         return _save_choice(choice, _chosen(choice) or _first_that_installs(report))
 
 

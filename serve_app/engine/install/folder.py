@@ -5,7 +5,7 @@ import shutil
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,28 +54,23 @@ def installed(folder: Path) -> Path | None:
     return executable
 
 
-@contextmanager
-def locked(path: Path, report: Report) -> Iterator[None]:
-    """Hold the lock for `path`. The kernel drops it when its holder dies."""
+def locked(path: Path, report: Report) -> AbstractContextManager[object]:
+    """Take the lock for `path`, until the returned context ends or this process dies."""
     from filelock import FileLock, Timeout
 
     lock = FileLock(path.with_name(f".{path.name}.lock"), mode=0o666)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire(timeout=0)
+            return lock.acquire(timeout=0)
         except Timeout:
             report("Waiting for another process to finish installing llama.cpp")
-            lock.acquire()
+            return lock.acquire()
     except OSError as error:
         raise EngineError(
             f"cannot install llama.cpp in {path.parent}: {error.strerror}; make DROVER_HOME "
             "writable, or set DROVER_LLAMA_SERVER to a llama-server binary"
         ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def install_once(folder: Path, fill: Callable[[Path, Path], Contents], report: Report) -> Path:

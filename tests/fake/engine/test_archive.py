@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from serve_app.engine.install.find import export_engine, find_engine
+from serve_app.engine.install.export import export_engine
+from serve_app.engine.install.find import find_engine
 from serve_app.errors import EngineError
 from tests.support.installs import isolate, pack, program, server_script, sha256
 

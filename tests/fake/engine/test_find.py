@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from serve_app.engine.install import debian
-from serve_app.engine.install.find import export_engine, find_engine, managed_engine
+from serve_app.engine.install.export import export_engine
+from serve_app.engine.install.find import find_engine, managed_engine
 from serve_app.engine.install.folder import MANIFEST, engines_folder, install_once
 from serve_app.errors import EngineError
 from tests.support.installs import conda_channel, isolate, program, stub_installer
