@@ -6,13 +6,13 @@ from contextlib import suppress
 
 
 class Flock:
-    """Owns a descriptor until it is released. A forked child does not inherit the lock."""
+    """Owns a descriptor until it is closed. A forked child does not inherit the lock."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         _held.add(self)
 
-    def release(self) -> None:
+    def close(self) -> None:
         with suppress(KeyError):
             _held.remove(self)
             os.close(self._descriptor)
@@ -24,18 +24,18 @@ def try_flock(descriptor: int) -> Flock | None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        lock.release()
+        lock.close()
         if isinstance(error, BlockingIOError):
             return None
         raise
     return lock
 
 
-def _release_all() -> None:
+def _close_all() -> None:
     # exec closes them anyway, but a plain fork would keep a dead parent's locks held.
     for lock in list(_held):
-        lock.release()
+        lock.close()
 
 
 _held: set[Flock] = set()
-os.register_at_fork(after_in_child=_release_all)
+os.register_at_fork(after_in_child=_close_all)

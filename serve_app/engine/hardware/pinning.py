@@ -6,8 +6,8 @@ A claim is an flock on one file per core, which the kernel drops when its holder
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence, Set
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence, Set
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -36,7 +36,7 @@ class CpuGrant:
 
     def release(self) -> None:
         for lock in self._locks:
-            lock.release()
+            lock.close()
 
 
 def default_claims_folder() -> Path:
@@ -57,7 +57,7 @@ def claim_cpus(cpus: float, node_cpus: float, folder: Path) -> CpuGrant:
         return grant
     free: dict[Core, Flock] = {}
     try:
-        with _claiming(folder):
+        with closing(_wait_for_turn(folder)):
             try:
                 for core in host.cores:
                     if lock := _try_lock(folder / f"core-{core.id}"):
@@ -68,7 +68,7 @@ def claim_cpus(cpus: float, node_cpus: float, folder: Path) -> CpuGrant:
                 return replace(grant, _locks=tuple(map(free.pop, chosen)))
             finally:
                 for lock in free.values():
-                    lock.release()
+                    lock.close()
     except OSError as error:
         return CpuGrant(grant.threads, None, f"not pinned: cannot claim cores: {error}")
 
@@ -121,8 +121,7 @@ def _pack(free: Sequence[Core], wanted: int, by_thread: bool) -> tuple[Core, ...
     return tuple(order[:count])
 
 
-@contextmanager
-def _claiming(folder: Path) -> Iterator[None]:
+def _wait_for_turn(folder: Path) -> Flock:
     """Let one process claim at a time, since it briefly locks every free core to find them."""
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
@@ -132,10 +131,7 @@ def _claiming(folder: Path) -> Iterator[None]:
         if time.monotonic() > deadline:
             raise TimeoutError(f"another process has stalled while holding {folder / 'turn'}")
         time.sleep(0.002)
-    try:
-        yield
-    finally:
-        lock.release()
+    return lock
 
 
 def _try_lock(path: Path) -> Flock | None:

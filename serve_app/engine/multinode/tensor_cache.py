@@ -51,7 +51,7 @@ class TensorCache:
     def release(self) -> None:
         with suppress(OSError):
             os.utime(self.path)
-        self._lock.release()
+        self._lock.close()
 
     def _sizes(self) -> dict[str, int]:
         return {file.name: file.stat().st_size for file in self.path.glob("rpc/*")}
@@ -67,6 +67,6 @@ def _free_space(root: Path, wanted: int) -> None:
         stale = time.time() - used > _KEEP_S
         if (stale or short()) and (lock := try_flock(os.open(folder, os.O_RDONLY))):
             shutil.rmtree(folder, ignore_errors=True)
-            lock.release()
+            lock.close()
     if short():
         raise OSError(f"{root} has no room for {wanted / 2**30:.1f} GiB more")

@@ -32,7 +32,7 @@ class Scratch:
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
         if self._lock:
-            self._lock.release()
+            self._lock.close()
 
 
 def _remove_abandoned(parent: Path) -> None:
@@ -42,4 +42,4 @@ def _remove_abandoned(parent: Path) -> None:
             old = info.st_uid == os.getuid() and time.time() - info.st_mtime > _JUST_MADE_S
             if old and (lock := try_flock(os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW))):
                 shutil.rmtree(path, ignore_errors=True)
-                lock.release()
+                lock.close()

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -151,8 +150,7 @@ class KvStoreClient:
                 self._warn(f"cannot use {self._files.folder}: {error.strerror}")
             finally:
                 self._threads.release()
-                with suppress(RuntimeError):  # the loop has closed
-                    future.set_result(result)
+                future.set_result(result)
 
         threading.Thread(target=run, daemon=True).start()
         return asyncio.wrap_future(future)
