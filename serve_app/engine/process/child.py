@@ -21,6 +21,7 @@ read -r pid
 read -r dismissed || { kill -9 "$pid"; rm -rf -- "$1"; }"""
 # The child sends the guard its pid before it execs the engine, so the engine never runs unguarded.
 _REPORT_PID = 'echo $$ >&0 && exec "$@" </dev/null'
+_DRAIN_S = 2
 
 
 class Process:
@@ -104,7 +105,8 @@ class Process:
     def _wait(self) -> None:
         code = self._child.wait()
         self._guard.communicate(b"\n\n")
-        self._log_reader.join(0.1)
+        # The last lines say why it ended. The wait is bounded, as its children may hold the pipe.
+        self._log_reader.join(_DRAIN_S)
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self.exited.set_result, code)
 

@@ -1,16 +1,19 @@
 import asyncio
 import logging
 import os
+import select
 import signal
 import stat
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
+from serve_app.engine.process.log import EngineLog
 from serve_app.engine.process.scratch import Scratch
 from serve_app.engine.supervisor import Supervisor
 from serve_app.errors import BadRequest, ConfigError, EngineError, EngineLost, Unavailable
@@ -78,6 +81,22 @@ async def test_a_failed_start_says_why(fake, weights, config, kind, words, monke
     with pytest.raises(kind, match=words):
         await supervisor.start()
     assert supervisor.snapshot().pid is None
+
+
+async def test_a_slow_log_is_read_to_its_end_before_an_exit_is_explained(
+    fake, weights, monkeypatch
+):
+    drain = EngineLog.drain
+
+    def late(log, pipe):
+        select.select([pipe], [], [])
+        time.sleep(0.5)
+        drain(log, pipe)
+
+    monkeypatch.setattr(EngineLog, "drain", late)
+    plan = make_plan(fake, weights, engine_args="--fake-exit 1 --fake-log bad_alloc")
+    with pytest.raises(EngineError, match="memory ran out"):
+        await Supervisor(plan).start()
 
 
 async def test_a_gpu_replica_is_fitted_to_its_share(fake, monkeypatch):
