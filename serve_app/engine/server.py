@@ -164,7 +164,7 @@ class Engine:
             ) from None
         usable = plan.context
         if plan.config.total_context is not None:
-            # The engine divides it among the slots. An encoder's input must also fit a batch.
+            # The engine divides the total among the slots. An encoder's input must fit a batch too.
             usable = context if plan.task == "generate" else min(context, usable)
         if context < usable or slots < plan.config.slots:
             raise ConfigError(

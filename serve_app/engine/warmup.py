@@ -50,7 +50,7 @@ async def cache_prompts(engine: Engine, manager: SlotManager | None) -> None:
             elif manager:
                 await _fill_slots(engine, manager, prompt, range(index % slots, slots, slots))
             else:
-                # Left to choose, the engine moves the ones that have no slot to its RAM cache.
+                # With no slot named, the engine keeps the prompts that it evicts in its RAM cache.
                 await _post(engine, _CHAT, _chat(prompt))
         except _Refused as error:
             raise ConfigError(f"warmup.{index}: {engine.plan.name} refused it: {error}") from None

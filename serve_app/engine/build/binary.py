@@ -188,7 +188,7 @@ def _system_info(binary: Binary) -> str:
             )
         try:
             while time.monotonic() < deadline:
-                # The log is written by a thread of its own, so it may trail the socket.
+                # The line is logged before the socket opens, but may reach the file a little later.
                 if socket.exists():
                     deadline = min(deadline, time.monotonic() + 0.25)
                 ended = process.poll() is not None

@@ -27,7 +27,7 @@ class Core:
     """A physical core."""
 
     id: int
-    """Its lowest logical CPU, usable or not, so that every process calls it the same."""
+    """Its lowest logical CPU, even if this process can't use it, so all processes agree on it."""
     cpus: tuple[int, ...]
     """Its logical CPUs that this process may use."""
     numa_node: int = 0
@@ -113,7 +113,7 @@ def _macos_flags() -> frozenset[str]:
 def _memory_limits(root: Path) -> Iterator[tuple[Path, int]]:
     for group in _cgroups("memory", root):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if limit.isdigit() and int(limit) < 1 << 62:  # Version 1 writes "none" as a huge number.
+        if limit.isdigit() and int(limit) < 1 << 62:  # In cgroup v1, a huge number means no limit.
             yield group, int(limit)
 
 
@@ -127,7 +127,7 @@ def _memory_used(group: Path) -> int:
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """The folders of this process's cgroup and its visible ancestors, in both versions."""
+    """The folders of this process's cgroup and its visible ancestors, in cgroup v1 and v2."""
     own = {}
     for names, path in re.findall(r"(?m)^\d+:([^:\n]*):(.*)$", _read(root / "proc/self/cgroup")):
         if not names or controller in names.split(","):

@@ -49,7 +49,7 @@ def managed_engine(
     kind: Kind, *, gpu: bool = False, report: Report = logger.info, install: bool = True
 ) -> Binary:
     """One particular managed build, installed first if need be."""
-    cuda = gpu and sys.platform != "darwin"  # The one macOS build has Metal.
+    cuda = gpu and sys.platform != "darwin"  # The only macOS build already has Metal.
     folder = engines_folder() / (f"{kind}-cuda" if cuda else kind)
     if path := installed(folder):
         return probe(path, kind)

@@ -92,7 +92,7 @@ def install_once(folder: Path, fill: Callable[[Path, Path], Contents], report: R
 
 @contextmanager
 def work_folder(folder: Path) -> Iterator[Path]:
-    """A folder beside `folder`, with a new name: a killed install's children may still write."""
+    """A temporary folder beside `folder`. Its name is unique, as a killed install may linger."""
     work = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         work.mkdir(parents=True)

@@ -61,7 +61,7 @@ def divide(blocks: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...] | Non
     the division that comes closest to filling them all equally.
     """
     ends = [0, *accumulate(blocks)]
-    # By the number of blocks placed so far: memories left empty, cost, counts.
+    # For each number of blocks placed, the best way: (memories left empty, cost, counts).
     best: dict[int, tuple[int, float, tuple[int, ...]]] = {0: (0, 0.0, ())}
     for size in sizes:
         before, best = best, {}

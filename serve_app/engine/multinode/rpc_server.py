@@ -24,7 +24,7 @@ logger = logging.getLogger("drover.engine")
 
 
 class RpcServer:
-    """The `Peer` itself, which runs on its own node. Each `start` makes a new process."""
+    """Implements `Peer` on the node that holds the layers. Each `start` makes a new process."""
 
     def __init__(self, node: str, binary: Binary, grant: CpuGrant) -> None:
         self.node = node
@@ -77,7 +77,7 @@ class RpcServer:
 
     def _local_plan(self, plan: Plan) -> Plan:
         grant = self._grant
-        config = plan.config.model_copy(update={"engine_args": ()})  # They are llama-server's.
+        config = plan.config.model_copy(update={"engine_args": ()})  # Only for llama-server.
         return replace(
             plan, binary=self._binary, config=config, threads=grant.threads, cores=grant.cores
         )

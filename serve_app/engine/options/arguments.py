@@ -70,7 +70,7 @@ def arguments(plan: Plan, folder: Path, gpus: Sequence[Device] = ()) -> list[str
 def environment(plan: Plan, environ: Mapping[str, str]) -> dict[str, str]:
     """The user's environment, without secrets or variables that act as refused flags."""
     env = {
-        # The default cache is small, and in a home folder that a container loses.
+        # CUDA's default kernel cache is small, and in a home folder that a container loses.
         "CUDA_CACHE_PATH": str(drover_home() / "cuda-kernels"),
         "CUDA_CACHE_MAXSIZE": str(4 * 2**30),
         # An engine that aborts would run a debugger, whose output buries the cause.

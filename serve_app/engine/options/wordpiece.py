@@ -15,7 +15,7 @@ import orjson
 
 from serve_app.engine.options.plan import Plan
 
-# Builds that lack this key only decompose, which leaves text that is already decomposed alone.
+# Builds without this key strip no accents. They only decompose, which `normalise` has done already.
 KEEP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents=bool:false"
 
 _TEXTS = {

@@ -80,7 +80,7 @@ class KvFiles:
             file.write(header)
         # The new entry contains the earlier turns of its conversation, so theirs can go.
         superseded = [key for key in keys[-17:-1] if self._entry(key).exists()]
-        # Follow-ups and edits match a long prefix, and other chats on one document the first.
+        # Index a few late prefixes for follow-ups and edits, and the first for other chats.
         sampled = [keys[-back] for back in (1, 2, 3, 5, 9, 17, 33) if back <= len(keys)]
         for key in {keys[0], *sampled, *superseded}:
             with self._replacing(self._ref(key)) as file:
