@@ -39,7 +39,7 @@ def planned(chat_gguf, tmp_path, monkeypatch, engine):
         monkeypatch.setattr(resources, "available_memory", lambda: (266 + free) * MIB)
         args = {"nodes": 3, "trusted_network": True, "context": 512, "slots": 1} | args
         config = ModelConfig(source=str(chat_gguf), prompt_cache=0, cpus=0.5, **args)
-        return plan_engine("m", config, node_cpus=1, pins=None, report=print, held=held)
+        return plan_engine("m", config, node_cpus=1, pins=None, report=print, cleanup=held)
 
     with ExitStack() as held:
         yield plan
