@@ -6,14 +6,14 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
-from serve_app.errors import BadRequest, ConfigError
+from serve_app.errors import ConfigError
 from serve_app.jobs.endpoint import EndpointConfig
 from serve_app.jobs.entries import open_input
 from serve_app.jobs.index import BatchIndex
 from serve_app.jobs.items import BatchItem
 from serve_app.jobs.journal import Journal
 from serve_app.jobs.progress import BatchProgress
-from serve_app.jobs.requests import BatchReply, BatchRequest
+from serve_app.jobs.requests import BatchReply, BatchRequest, Outcome
 from serve_app.jobs.results import result_line
 from serve_app.jobs.sender import Sender, SendLimits
 
@@ -50,11 +50,12 @@ class Batch:
             if isinstance(item.request, BatchRequest):
                 yield item, item.request
             else:
-                self._record(item, item.request)
+                code, message = item.request.code, item.request.message
+                self._record(item, BatchReply(Outcome.INVALID, code=code, message=message))
 
-    def _record(self, item: BatchItem, outcome: BatchReply | BadRequest) -> None:
-        self._journal.append(result_line(item, outcome))
-        self.progress.count(item.line, outcome)
+    def _record(self, item: BatchItem, reply: BatchReply) -> None:
+        self._journal.append(result_line(item, reply))
+        self.progress.count(item.line, reply)
 
     async def _keep_syncing(self) -> None:
         while True:

@@ -5,9 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-from serve_app.errors import BadRequest
-from serve_app.jobs.requests import BatchReply
-from serve_app.jobs.results import is_failure
+from serve_app.jobs.requests import BatchReply, Outcome
 
 _RECENT_S = 30
 _EXAMPLES = 5
@@ -36,15 +34,15 @@ class BatchProgress:
     def done(self) -> int:
         return self.succeeded + self.failed
 
-    def count(self, line: int, outcome: BatchReply | BadRequest) -> None:
+    def count(self, line: int, reply: BatchReply) -> None:
         self._ended = time.monotonic()
-        if is_failure(outcome):
+        if reply.outcome is not Outcome.DONE:
             self.failed += 1
             if len(self.examples) < _EXAMPLES:
-                self.examples.append(f"line {line}: {outcome.message:.300}")
-        elif isinstance(outcome, BatchReply):
+                self.examples.append(f"line {line}: {reply.message:.300}")
+        else:
             self.succeeded += 1
-            read, made = outcome.tokens
+            read, made = reply.tokens
             self.tokens_read += read
             self.tokens_made += made
 

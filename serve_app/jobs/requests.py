@@ -44,7 +44,7 @@ class BatchRequest:
 class Outcome(enum.Enum):
     DONE = enum.auto()
     INVALID = enum.auto()
-    """The server rejected this request's content, so a retry cannot help."""
+    """The request's content is wrong, so a retry cannot help."""
     BUSY = enum.auto()
     REFUSED = enum.auto()
     """Its model or route is unknown or not allowed, whatever else the request says."""

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from serve_app.errors import BadRequest
 from serve_app.jobs.items import BatchItem
 from serve_app.jobs.requests import BatchReply, Outcome
 
@@ -25,18 +24,14 @@ class ResultLine(NamedTuple):
     failed: bool
 
 
-def result_line(item: BatchItem, outcome: BatchReply | BadRequest) -> bytes:
+def result_line(item: BatchItem, reply: BatchReply) -> bytes:
     response: dict[str, Any] | None = None
     error = None
-    if isinstance(outcome, BatchReply) and outcome.status:
-        response = {
-            "status_code": outcome.status,
-            "request_id": outcome.request_id,
-            "body": outcome.body,
-        }
-    if is_failure(outcome):
-        message = f"line {item.line}: {outcome.message}"
-        error = {"code": outcome.code, "message": message, "line": item.line}
+    if reply.status:
+        response = {"status_code": reply.status, "request_id": reply.request_id, "body": reply.body}
+    if reply.outcome is not Outcome.DONE:
+        message = f"line {item.line}: {reply.message}"
+        error = {"code": reply.code, "message": message, "line": item.line}
     line = {
         "id": f"batch_req_drover{VERSION}_{item.key.hex()}",
         "custom_id": item.custom_id,
@@ -49,10 +44,6 @@ def result_line(item: BatchItem, outcome: BatchReply | BadRequest) -> bytes:
         for character in "\x85\u2028\u2029":
             data = data.replace(character.encode(), b"\\u%04x" % ord(character))
     return data
-
-
-def is_failure(outcome: BatchReply | BadRequest) -> bool:
-    return isinstance(outcome, BadRequest) or outcome.outcome is not Outcome.DONE
 
 
 def read_result(line: bytes) -> ResultLine | None:
