@@ -75,7 +75,7 @@ def _export(file: ServeFile, folder: Path) -> None:
                 found.update(model.found)
         if faults:
             raise type(faults[0])("\n".join(map(str, faults)))
-        pack(folder, dict(sorted(engines.items())), found, say)
+        pack(folder, dict(sorted(engines.items())), found)
 
 
 def _verify(file: ServeFile, bundle: Bundle) -> None:

@@ -4,12 +4,13 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from serve_app.cli.output import say
 from serve_app.config.bundle import FORMAT, MANIFEST, BundledModel, File, Manifest, this_platform
 from serve_app.engine.build.binary import Binary
 from serve_app.engine.install.export import export_engine
@@ -21,7 +22,6 @@ from serve_app.store.request import ModelFiles
 from serve_app.store.verify import Shards
 
 SUMS = "SHA256SUMS"
-Report = Callable[[str], None]
 
 
 def check_target(target: Path) -> None:
@@ -33,10 +33,7 @@ def check_target(target: Path) -> None:
 
 
 def pack(
-    target: Path,
-    engines: Mapping[str, Binary],
-    found: Mapping[ModelPart, ModelFiles],
-    report: Report,
+    target: Path, engines: Mapping[str, Binary], found: Mapping[ModelPart, ModelFiles]
 ) -> None:
     """`engines` is keyed by `cpu` and `gpu`."""
     with _draft_folder(target) as work:
@@ -46,9 +43,9 @@ def pack(
             for file in one.shards + one.projector
         }
         disk.require_space(work, sum(sizes.values()), "the copy of the models")
-        servers = _copy_engines(work, engines, report)
-        models = _copy_models(work, found, report)
-        report("computing checksums")
+        servers = _copy_engines(work, engines)
+        models = _copy_models(work, found)
+        say("computing checksums")
         names = contents(work)
         links = {
             name: str((work / name).readlink()) for name in names if (work / name).is_symlink()
@@ -102,19 +99,17 @@ def _draft_folder(target: Path) -> Iterator[Path]:
         ) from None
 
 
-def _copy_engines(work: Path, engines: Mapping[str, Binary], report: Report) -> dict[str, str]:
+def _copy_engines(work: Path, engines: Mapping[str, Binary]) -> dict[str, str]:
     copies: dict[Path, str] = {}
     for kind, binary in engines.items():
         if binary.path not in copies:
-            report(f"copying llama.cpp {binary.build} ({binary.origin})")
+            say(f"copying llama.cpp {binary.build} ({binary.origin})")
             server = export_engine(binary, work / "engines" / kind)
             copies[binary.path] = str(server.relative_to(work))
     return {kind: copies[binary.path] for kind, binary in engines.items()}
 
 
-def _copy_models(
-    work: Path, found: Mapping[ModelPart, ModelFiles], report: Report
-) -> dict[str, BundledModel]:
+def _copy_models(work: Path, found: Mapping[ModelPart, ModelFiles]) -> dict[str, BundledModel]:
     copies: dict[tuple[Path, ...], list[str]] = {}
 
     def copy(shards: Shards) -> list[str]:
@@ -124,7 +119,7 @@ def _copy_models(
             folder = Path("models", str(len(copies) + 1))
             (work / folder).mkdir(parents=True)
             for file in shards:
-                report(f"copying {file.path.name} ({disk.human(file.size)})")
+                say(f"copying {file.path.name} ({disk.human(file.size)})")
                 shutil.copyfile(file.path, work / folder / file.path.name)
             copies[same] = [str(folder / file.path.name) for file in shards]
         return copies.get(same, [])

@@ -23,8 +23,8 @@ class Variables:
     def text(self, name: str, default: str = "") -> str:
         return _unquoted(self._environ.get(name, "")) or default
 
-    def flag(self, name: str, default: bool) -> bool:
-        return self.choice(name, ("on", "off"), "on" if default else "off") == "on"
+    def flag(self, name: str) -> bool:
+        return self.choice(name, ("on", "off"), "off") == "on"
 
     def choice(self, name: str, choices: Collection[str], default: str) -> str:
         """Where `on` and `off` are choices, any way to say yes or no stands for them."""
@@ -56,7 +56,7 @@ def _unquoted(value: str) -> str:
     return value[1:-1].strip() if _QUOTED.fullmatch(value) else value
 
 
-def whole_number(name: str, text: str, low: int, high: int = 2**31 - 1) -> int:
+def whole_number(name: str, text: str, low: int, high: int) -> int:
     match = re.fullmatch(r"([+-]?[0-9]{1,12})\s*(k?)", text.strip().lower())
     if match and low <= (value := int(match[1]) * (1024 if match[2] else 1)) <= high:
         return value

@@ -45,11 +45,9 @@ class ConcurrencyLimiter:
         self._reopening: asyncio.TimerHandle | None = None
 
     async def enter(self) -> None:
-        if self.open < self.limit and not self._waiting:
-            self.open += 1
-            return
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiting.append(turn)
+        self._admit()
         await turn
 
     def leave(self) -> None:

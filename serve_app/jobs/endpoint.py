@@ -25,9 +25,7 @@ def locate(url: str | None = None, address: str | None = None) -> str:
         raise ConfigError("give the endpoint's URL or a Ray address, not both")
     if not address and (url := url or variable("DROVER_URL")):
         return _base_url(url)
-    if _in_ray():
-        return _ask_cluster("auto")
-    address = ray_address(address)
+    address = "auto" if _in_ray() else ray_address(address)
     return _ask_cluster(address) if address else DEFAULT_URL
 
 

@@ -58,7 +58,7 @@ def from_environment(environ: Mapping[str, str], machine: Machine) -> Setup:
     args |= {"autoscaling": {"min_replicas": 1, "max_replicas": 1}, "engine_args": line.rest()}
     name = model.name_for(args["source"])
     ingress: dict[str, Any] = {"default_model": name, "any_model_name": True}
-    if variables.flag(OPEN, False) and "DROVER_API_KEYS" not in given:
+    if variables.flag(OPEN) and "DROVER_API_KEYS" not in given:
         ingress["allow_unauthenticated"] = True
     host = "0.0.0.0" if machine.container else "127.0.0.1"
     port = variables.number("PORT", space.PORT if is_space else 8000, 1, 65535)

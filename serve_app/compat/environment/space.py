@@ -31,8 +31,8 @@ def options(variables: Variables, machine: Machine) -> list[Option]:
         values["--reasoning"] = reasoning
     return [
         *((flag, str(value)) for flag, value in values.items()),
-        ("--mmap" if variables.flag("MMAP", False) else "--no-mmap",),
-        ("--no-warmup" if variables.flag("NO_WARMUP", False) else "--warmup",),
+        ("--mmap" if variables.flag("MMAP") else "--no-mmap",),
+        ("--no-warmup" if variables.flag("NO_WARMUP") else "--warmup",),
     ]
 
 
