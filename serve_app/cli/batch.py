@@ -1,11 +1,11 @@
 """`drover batch`"""
 
 import asyncio
-import contextlib
 import resource
 import signal
 import time
 from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +13,8 @@ import typer
 from rich.progress import BarColumn, Progress, TextColumn
 
 from serve_app.cli.output import console, results, say
-from serve_app.config.file import ServeFile, load
+from serve_app.cli.session import serving, stop_signals
+from serve_app.config.file import load
 from serve_app.errors import ConfigError, DroverError
 from serve_app.jobs.endpoint import EndpointConfig, find_key, locate, ray_address
 
@@ -68,7 +69,8 @@ def batch(
             progress, limits = runner.progress, SendLimits(concurrency, patience, timeout)
             # Even with nothing to do, a killed run's models may be left on a shared cluster.
             if progress.done < progress.total or (file and address):
-                with _endpoint(file, url, address) as found:
+                endpoint = serving(file, address) if file else nullcontext(locate(url, address))
+                with endpoint as found:
                     _run(runner, EndpointConfig(found, key), limits, out)
             else:
                 _summarise(progress, out)
@@ -79,16 +81,6 @@ def batch(
             f"{progress.failed:,} of {progress.total:,} failed; see `error` in {out}. "
             "Add --retry-failed to do those again."
         )
-
-
-def _endpoint(
-    file: ServeFile | None, url: str | None, address: str | None
-) -> contextlib.AbstractContextManager[str]:
-    if file is None:
-        return contextlib.nullcontext(locate(url, address))
-    from serve_app.cli.session import serving
-
-    return serving(file, address)
 
 
 def _run(runner: "Batch", endpoint: EndpointConfig, limits: "SendLimits", out: Path) -> None:
@@ -115,7 +107,7 @@ async def _watched(run: Coroutine[Any, Any, None], progress: "BatchProgress") ->
     task.result()
 
 
-@contextlib.contextmanager
+@contextmanager
 def _display(progress: "BatchProgress") -> Iterator[Callable[[], None]]:
     """A bar on a terminal. Elsewhere, such as in a job's log, a plain line now and then."""
     if not console.is_interactive:
@@ -150,22 +142,19 @@ class _ThrottledLog:
 
 
 def _log(text: str) -> None:
-    with contextlib.suppress(OSError):  # An overnight run outlives its terminal.
+    with suppress(OSError):  # An overnight run outlives its terminal.
         say(text)
 
 
 def _summarise(progress: "BatchProgress", out: Path) -> None:
     counts, *rest = progress.summary()
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         results.print("\n".join([f"{out}: {counts}", *rest]))
 
 
-@contextlib.contextmanager
+@contextmanager
 def _on_signals(handler: Callable[[int, Any], Any]) -> Iterator[None]:
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it on purpose.
-        numbers.append(signal.SIGHUP)
-    before = {number: signal.signal(number, handler) for number in numbers}
+    before = {number: signal.signal(number, handler) for number in stop_signals()}
     try:
         yield
     finally:
@@ -177,5 +166,5 @@ def _allow_more_sockets() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
     if 0 <= soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
+        with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

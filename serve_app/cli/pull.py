@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from serve_app.cli.fetch import fetch
 from serve_app.cli.from_env import export_store_variables
 from serve_app.cli.output import say
 from serve_app.config.file import load
@@ -28,8 +29,6 @@ def pull(
     address: Annotated[str, typer.Option(help="The Ray cluster for --stage.")] = "auto",
 ) -> None:
     """Fetch a model, or all of a config's, and the engine. Prints each local path."""
-    from serve_app.cli.fetch import fetch
-
     if _is_config(target):
         if revision:
             raise ConfigError("--revision goes with a source; in a config, set `revision`")

@@ -12,6 +12,8 @@ from typing import Annotated
 import typer
 
 from serve_app.cli import from_env
+from serve_app.cli.session import serving
+from serve_app.cluster.launcher.local_node import free_port
 from serve_app.config.text import read_text
 from serve_app.config.variables import Variables
 from serve_app.errors import ConfigError
@@ -71,9 +73,6 @@ def run_worker(*arguments: str, url: str | None = None, logs: bool = False) -> N
 
 @contextlib.contextmanager
 def _own_endpoint(logs: bool) -> Iterator[str]:
-    from serve_app.cli.session import serving
-    from serve_app.cluster.launcher.local_node import free_port
-
     file = from_env.load_setup().file
     from_env.export_store_variables(file)
     os.environ.pop("DROVER_API_KEY", None)  # It would be the key to some other endpoint.

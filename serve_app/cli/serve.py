@@ -14,6 +14,7 @@ import typer
 from serve_app.cli import from_env
 from serve_app.cli.output import results, say, warn
 from serve_app.cli.runpod import ON_RUNPOD, run_worker
+from serve_app.cli.session import serving
 from serve_app.compat.environment.model import name_for
 from serve_app.compat.environment.setup import is_configured
 from serve_app.config.file import ServeFile, from_apps, load
@@ -36,8 +37,6 @@ def serve(
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Print Ray's logs too.")] = False,
 ) -> None:
     """Serve a config, one model, or what the environment describes."""
-    from serve_app.cli.session import serving
-
     if config and (model or gpus):
         raise ConfigError("give a config or --model, not both; --gpus goes with --model")
     if config:

@@ -18,6 +18,12 @@ from serve_app.engine.install.find import find_engine
 from serve_app.errors import ConfigError, DroverError
 
 
+def stop_signals() -> list[signal.Signals]:
+    """The signals that ask a command to stop."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
+
+
 class _Signals:
     """The first signal unwinds the command. A second stops it waiting for running requests."""
 
@@ -25,9 +31,8 @@ class _Signals:
         self.count = 0
 
     def install(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, self._received)
+        for number in stop_signals():
+            signal.signal(number, self._received)
 
     def _received(self, number: int, frame: FrameType | None) -> None:
         self.count += 1

@@ -6,22 +6,21 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 from urllib.parse import quote, urlsplit
 
 import typer
 from rich.live import Live
 from rich.text import Text
 
+from serve_app.api.status.document import Status
 from serve_app.cli.output import results, warn
+from serve_app.cli.status_table import Rates, table
 from serve_app.config.variables import variable
 from serve_app.errors import ConfigError, DroverError
 from serve_app.jobs.endpoint import find_key, locate, ray_address
 
-if TYPE_CHECKING:
-    from serve_app.api.status.document import Status
-
-Reader = Callable[[], "Status"]
+Reader = Callable[[], Status]
 _EVERY_S = 1
 _TIMEOUT_S = 10
 _REMEDY = "Start it with `drover serve`, or say where it runs with --address or --url"
@@ -40,8 +39,6 @@ def status(
     ] = None,
 ) -> None:
     """Show each model's state, load and replicas. It wakes no model."""
-    from serve_app.cli.status_table import table
-
     if url and address:
         raise ConfigError("give --url or --address, not both")
     with _reader(url, address) as read:
@@ -55,7 +52,7 @@ def status(
             results.print(table(first))
 
 
-def _following(first: "Status", read: Reader) -> Iterator["Status | DroverError"]:
+def _following(first: Status, read: Reader) -> Iterator[Status | DroverError]:
     """Yields a reading each second. An error is yielded too, so an outage does not end it."""
     yield first
     while True:
@@ -66,7 +63,7 @@ def _following(first: "Status", read: Reader) -> Iterator["Status | DroverError"
             yield error
 
 
-def _watch_json(readings: Iterator["Status | DroverError"]) -> None:
+def _watch_json(readings: Iterator[Status | DroverError]) -> None:
     for reading in readings:
         if isinstance(reading, DroverError):
             warn(reading.message)
@@ -74,13 +71,10 @@ def _watch_json(readings: Iterator["Status | DroverError"]) -> None:
             print(reading.model_dump_json(), flush=True)
 
 
-def _watch_table(readings: Iterator["Status | DroverError"]) -> None:
-
-    from serve_app.cli.status_table import Rates, table
-
+def _watch_table(readings: Iterator[Status | DroverError]) -> None:
     rates = Rates()
 
-    def frame(reading: "Status | DroverError") -> Text:
+    def frame(reading: Status | DroverError) -> Text:
         if isinstance(reading, DroverError):
             return Text(f"{reading.message}\nTrying again.", "red")
         return table(reading, rates.update(reading, time.monotonic()))
@@ -111,7 +105,7 @@ def _reader(url: str | None, address: str | None) -> Iterator[Reader]:
         deploy.disconnect()
 
 
-def _through_ray() -> "Status":
+def _through_ray() -> Status:
     from serve_app.cluster.launcher import deploy
     from serve_app.cluster.state import discovery
     from serve_app.cluster.state.serve_details import cause
@@ -126,9 +120,7 @@ def _through_ray() -> "Status":
     return status_of(cluster)
 
 
-def _over_http(url: str, key: str | None) -> "Status":
-    from serve_app.api.status.document import Status
-
+def _over_http(url: str, key: str | None) -> Status:
     code, body = _get(f"{url}/status", key)
     if code == 401:
         problem = "refused the API key" if key else "needs an API key"

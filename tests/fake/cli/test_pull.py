@@ -15,10 +15,9 @@ from serve_app.errors import EngineError
 def test_the_name_that_nodes_report_holds_no_credentials(monkeypatch):
     url, sent = "https://me:SECRET@models.test/m.gguf?sig=SECRET", {}
     prepared = SimpleNamespace(weights=Path("m.gguf"), release=lambda: None)
-    fetching = SimpleNamespace(fetch=lambda config, **_: prepared)
     prefetch = SimpleNamespace(prepare_on_nodes=lambda models, **_: sent.update(models))
     deploy = SimpleNamespace(connect=lambda address: None)
-    monkeypatch.setitem(sys.modules, "serve_app.cli.fetch", fetching)
+    monkeypatch.setattr("serve_app.cli.pull.fetch", lambda config, **_: prepared)
     monkeypatch.setitem(sys.modules, "serve_app.cluster.launcher.prefetch", prefetch)
     monkeypatch.setattr(serve_app.cluster.launcher, "deploy", deploy, raising=False)
     pull(url, stage=True)
@@ -56,7 +55,7 @@ def test_a_file_that_is_no_gguf_is_a_config(monkeypatch, capsys, tmp_path, name,
     def fetched(config, **_):
         return SimpleNamespace(weights=config.source, release=lambda: None)
 
-    monkeypatch.setattr(fetch, "fetch", fetched)
+    monkeypatch.setattr("serve_app.cli.pull.fetch", fetched)
     file, config = tmp_path / name, from_apps("c", "127.0.0.1", 8000, {"m": {"source": "a/b"}}, {})
     file.write_text(start + json.dumps(config.data))
     pull(str(file))

@@ -1,8 +1,6 @@
 """Finding the endpoint and its key, from the command and from Python."""
 
 import contextlib
-import sys
-from types import SimpleNamespace
 
 import pytest
 
@@ -67,7 +65,7 @@ def test_a_config_is_served_only_while_it_is_needed(batch, endpoint, monkeypatch
         yield endpoint.url
         events.append(batch.written())
 
-    monkeypatch.setitem(sys.modules, "serve_app.cli.session", SimpleNamespace(serving=serving))
+    monkeypatch.setattr("serve_app.cli.batch.serving", serving)
     (config := tmp_path / "serve.yaml").write_text(CONFIG)
     batch.write(*prompts(2))
     assert "without --config" in batch.run("--config", str(config), status=2).err

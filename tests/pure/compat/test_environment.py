@@ -187,7 +187,8 @@ def launches(monkeypatch):
         raise KeyboardInterrupt
         yield
 
-    monkeypatch.setattr("serve_app.cli.session.serving", serving)
+    monkeypatch.setattr("serve_app.cli.serve.serving", serving)
+    monkeypatch.setattr("serve_app.cli.runpod.serving", serving)
     monkeypatch.setattr(from_env, "this_machine", lambda: BOX)
     return seen
 
