@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 __all__ = ["add_completions", "add_embeddings", "build_ingress", "build_model", "connect"]
 
 # Loaded on first use: a replica or a CLI command should not pay for what it never calls.
-_HOMES = {
+_MODULES = {
     "add_completions": "serve_app.jobs.stages",
     "add_embeddings": "serve_app.jobs.stages",
     "build_ingress": "serve_app.app",
@@ -21,6 +21,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'serve_app' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)

@@ -18,7 +18,7 @@ from serve_app.engine.options.user_args import check_engine_args
 from serve_app.errors import ConfigError
 from serve_app.store.source import parse_source
 
-# Neither deployment ever blocks its loop, so Serve's extra threads would only add hand-overs.
+# Neither deployment ever blocks its loop, so Serve's extra threads would only add latency.
 _ONE_LOOP = ("RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP")
 _ROUTER: dict[str, Any] = {
     "request_router_class": "serve_app.cluster.routing.router:CacheRouter",
@@ -68,14 +68,14 @@ def build_model(args: dict[str, Any]) -> serve.Application:
         **_placement(config),
         **_lifecycle(config.drain_timeout_s),
     )
-    root = serve.deployment(
+    model = serve.deployment(
         Model,
         name="Model",
         user_config={MARK: args},
         autoscaling_config={"min_replicas": 0, "max_replicas": 1},
         ray_actor_options={"num_cpus": 0},
     )
-    return root.bind(replica.bind(args))
+    return model.bind(replica.bind(args))
 
 
 def check_model(config: ModelConfig) -> None:

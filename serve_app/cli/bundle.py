@@ -62,7 +62,7 @@ def _export(file: ServeFile, folder: Path) -> None:
 
     check_target(folder)
     engines, found, faults = {}, dict[ModelPart, ModelFiles](), list[DroverError]()
-    with ExitStack() as held:
+    with ExitStack() as stack:
         for name, config in file.models.items():
             gpu = config.gpus > 0
             try:
@@ -71,7 +71,7 @@ def _export(file: ServeFile, folder: Path) -> None:
             except DroverError as error:
                 faults.append(type(error)(f"{file.at(name, 'args', 'source')}: {error}"))
             else:
-                held.callback(model.release)
+                stack.callback(model.release)
                 found.update(model.found)
         if faults:
             raise type(faults[0])("\n".join(map(str, faults)))

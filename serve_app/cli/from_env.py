@@ -10,7 +10,7 @@ from serve_app.compat.environment.setup import OPEN, Setup, from_environment
 from serve_app.config.file import ServeFile, parse
 from serve_app.errors import ConfigError
 
-_STORE = ("HF_", "HUGGINGFACE_", "DROVER_HOME", "DROVER_OFFLINE", "DROVER_LLAMA_SERVER")
+_STORE_PREFIXES = ("HF_", "HUGGINGFACE_", "DROVER_HOME", "DROVER_OFFLINE", "DROVER_LLAMA_SERVER")
 
 
 def load_setup() -> Setup:
@@ -28,7 +28,7 @@ def export_store_variables(file: ServeFile) -> None:
     """Export the cache variables that all models share, so the launcher fetches to their cache."""
     envs = [_env_vars(app) for app in file.apps if app["name"] in file.models]
     for name, value in envs[0].items() if envs else ():
-        if name.startswith(_STORE) and all(env.get(name) == value for env in envs):
+        if name.startswith(_STORE_PREFIXES) and all(env.get(name) == value for env in envs):
             os.environ[name] = value
 
 
@@ -55,7 +55,7 @@ def require_access(file: ServeFile) -> None:
 
 
 def _env_vars(app: dict[str, object]) -> dict[str, str]:
-    # Serve's schema has not seen the file yet.
+    # The file has not been checked against Serve's schema yet, so these may be of any type.
     runtime_env = app.get("runtime_env")
     env = runtime_env.get("env_vars") if isinstance(runtime_env, dict) else None
     return {str(name): str(value) for name, value in env.items()} if isinstance(env, dict) else {}

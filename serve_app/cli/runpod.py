@@ -75,8 +75,8 @@ def run_worker(*arguments: str, url: str | None = None, logs: bool = False) -> N
 def _own_endpoint(logs: bool) -> Iterator[str]:
     file = from_env.load_setup().file
     from_env.export_store_variables(file)
-    os.environ.pop("DROVER_API_KEY", None)  # It would be the key to some other endpoint.
-    # RunPod checks its callers, and the worker fetches their jobs, so no port is opened.
+    os.environ.pop("DROVER_API_KEY", None)  # That key is for another endpoint, not this one.
+    # The worker fetches its jobs from RunPod, so only it needs to reach the endpoint.
     file = from_env.with_address(file, "127.0.0.1", free_port())
     with serving(file, None, logs=logs) as url:
         yield url

@@ -110,7 +110,7 @@ def _watch(file: ServeFile) -> None:
     """Tells of each change in a model's state, and ends if the cluster does."""
     from serve_app.cluster.state import discovery
 
-    told: dict[str, str] = {}
+    last_printed: dict[str, str] = {}
     last_seen, had_ingress = time.monotonic(), True
     while True:
         try:
@@ -127,7 +127,7 @@ def _watch(file: ServeFile) -> None:
                 now = cluster.models[name].model
                 line = f"{name}: {now.state}, replicas: {now.replicas}"
                 line += f" ({now.reason})" if now.reason else ""
-                if told.setdefault(name, line) != line:
-                    told[name] = line
+                if last_printed.setdefault(name, line) != line:
+                    last_printed[name] = line
                     say(line)
         time.sleep(4)

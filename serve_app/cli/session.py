@@ -104,9 +104,9 @@ def _fetch_all(file: ServeFile) -> None:
     faults: list[DroverError] = []
     for name, config in file.models.items():
         try:
-            with contextlib.ExitStack() as held:
+            with contextlib.ExitStack() as stack:
                 model = fetch(config, refresh=False)
-                held.callback(model.release)
+                stack.callback(model.release)
                 check_fit(config, model)
         except DroverError as error:
             faults.append(type(error)(f"{file.at(name, 'args', 'source')}: source: {error}"))

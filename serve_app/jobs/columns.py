@@ -61,7 +61,7 @@ class _Column:
         return replies
 
     def _extended(self, batch: pa.Table, cells: Sequence[Cell], kind: pa.DataType) -> pa.Table:
-        # Stated types, so that a block with no errors has the same schema as any other.
+        # The types are explicit, so that a block with no errors has the same schema as any other.
         batch = batch.append_column(self.output, pa.array([cell[0] for cell in cells], kind))
         errors = pa.array([cell[1] for cell in cells], pa.string())
         return batch.append_column(f"{self.output}_error", errors)

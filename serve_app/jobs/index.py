@@ -34,7 +34,7 @@ class BatchIndex:
         self._model = model
         self._requests = 0
         self.total = self.succeeded = self.failed = 0
-        self._db = sqlite3.connect("")  # Unlinked at once, so a kill leaves nothing.
+        self._db = sqlite3.connect("")  # A temporary file that even a kill cannot leave behind.
 
     def close(self) -> None:
         self._db.close()
@@ -79,8 +79,8 @@ class BatchIndex:
                     elif result.custom_id is not None:
                         unknown_line = unknown_line or line
                     continue
-                tick = "UPDATE items SET done = 1 WHERE key = ? AND NOT done"
-                if not self._db.execute(tick, (result.key,)).rowcount:
+                mark_done = "UPDATE items SET done = 1 WHERE key = ? AND NOT done"
+                if not self._db.execute(mark_done, (result.key,)).rowcount:
                     why = self._mismatch(result.key, result.custom_id, result.failed)
                     raise ConfigError(f"{journal.path}:{line}: {why}")
                 self.failed += result.failed

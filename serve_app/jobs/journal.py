@@ -45,7 +45,7 @@ class Journal:
                     raise DroverError(
                         f"another `drover batch` is writing {self.path}; wait for it or stop it"
                     ) from None
-                # Its last holder may have replaced or removed the file before letting go.
+                # The run that last had the lock may have replaced or removed the file.
                 if _is_at(fd, path):
                     undo.pop_all()
                     return fd

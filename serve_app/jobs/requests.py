@@ -124,5 +124,5 @@ def _seconds(text: str) -> float:
 
 
 def _printable(text: str) -> str:
-    # It goes to terminals and logs, and may quote what the input said.
+    # A reply's text goes to terminals and logs, and may quote control codes from the input.
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)

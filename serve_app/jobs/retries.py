@@ -108,7 +108,7 @@ class Retries:
         """When to stop probing: soon if nothing ever answered, since that suggests a mistake."""
         brief_s = min(self._patience_s, _FIRST_CONTACT_S)
         if self._is_unknown(target, failure):
-            # Not at once: the ingress hears of a new model a moment after it is deployed.
+            # Wait briefly: the ingress hears of a new model a moment after it is deployed.
             return self._began + brief_s
         hopeless = failure.outcome is Outcome.UNREACHABLE or failure.code == "model_unavailable"
         return since + (brief_s if hopeless and not self._answered else self._patience_s)

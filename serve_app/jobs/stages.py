@@ -61,7 +61,7 @@ def add_embeddings(
 
 
 def _endpoint(url: str | None) -> EndpointConfig:
-    # Found here, so that a mistake is reported before any task starts.
+    # Looked up in the driver, so that a mistake is reported before any task starts.
     return EndpointConfig(locate(url), find_key())
 
 

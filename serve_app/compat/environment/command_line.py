@@ -38,7 +38,7 @@ _SPELLINGS = (
     "--threads-batch -tb",
 )
 _USUAL = {form: forms.split()[0] for forms in _SPELLINGS for form in forms.split()}
-# llama-server's own variables for those options. It still reads the others itself.
+# llama-server's own variables for the options that Drover takes over. The engine reads the rest.
 _VARIABLES = {
     "LLAMA_ARG_MODEL": "--model",
     "LLAMA_ARG_MODEL_URL": "--model-url",

@@ -54,7 +54,7 @@ def _gpus() -> int:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         count = min(count, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
     if count:
-        # A CPU build ignores the GPUs. One that is yet to be installed will be a GPU build.
+        # A CPU build ignores the GPUs. With no engine yet, a GPU build will be installed.
         with suppress(EngineError):
             count = min(count, len(devices(find_engine(gpu=True, install=False), os.environ)))
     return count

@@ -12,7 +12,7 @@ from serve_app.store.source import parse_source, redacted
 
 _AUTO_SLOTS = 4
 _SPARE_HTTP_THREADS = 4
-_PAIRS = {"MODEL_NAME": "MODEL_FILE", "LLAMA_CACHED_MODEL": "LLAMA_CACHED_GGUF_PATH"}
+_REPO_TO_FILE = {"MODEL_NAME": "MODEL_FILE", "LLAMA_CACHED_MODEL": "LLAMA_CACHED_GGUF_PATH"}
 
 
 def name_for(source: str) -> str:
@@ -22,23 +22,23 @@ def name_for(source: str) -> str:
     return "model" if name == "ingress" else name
 
 
-def files(variables: Variables, line: CommandLine) -> dict[str, Any]:
+def files(variables: Variables, options: CommandLine) -> dict[str, Any]:
     """The weights, and whatever is loaded with them."""
     found: dict[str, str] = {}
-    for repo, file in _PAIRS.items():
+    for repo, file in _REPO_TO_FILE.items():
         if repo in variables:
             found[repo] = _in_repo(variables.text(repo), variables.text(file))
         elif file in variables:
             raise ConfigError(f"{file} is set, so set {repo} to the repository that holds it")
-    path, hub_file = line.value("--model"), line.value("--hf-file")
-    if hub := line.value("--hf-repo"):
-        found[line.origin("--hf-repo")] = _in_repo(hub, hub_file)
+    path, hub_file = options.value("--model"), options.value("--hf-file")
+    if hub := options.value("--hf-repo"):
+        found[options.origin("--hf-repo")] = _in_repo(hub, hub_file)
     elif hub_file:
-        raise ConfigError(f"{line.origin('--hf-file')} needs -hf, the repository that holds it")
-    if url := line.value("--model-url"):
-        found[line.origin("--model-url")] = url
+        raise ConfigError(f"{options.origin('--hf-file')} needs -hf, the repository that holds it")
+    if url := options.value("--model-url"):
+        found[options.origin("--model-url")] = url
     if path and not (hub or url):  # With -hf or a URL, -m is only the download's path.
-        found[line.origin("--model")] = _path(path)
+        found[options.origin("--model")] = _path(path)
     if not found:
         raise ConfigError(f"{NAME} names no model; add -hf or -m, or set LLAMA_CACHED_MODEL")
     if len(found) > 1:
@@ -49,58 +49,60 @@ def files(variables: Variables, line: CommandLine) -> dict[str, Any]:
     except ConfigError as error:
         raise ConfigError(f"{origin}: {error}") from None
 
-    aliases = [name.strip() for names in line.values("--alias") for name in names.split(",")]
+    aliases = [name.strip() for names in options.values("--alias") for name in names.split(",")]
     args = {
         "source": source,
         "aliases": list(dict.fromkeys(filter(None, [*aliases, redacted(source)]))),
-        "mmproj": _either(line.value("--mmproj-url"), line.value("--mmproj")),
-        "draft": _either(line.value("--hf-repo-draft"), line.value("--model-draft")),
-        "lora": [_path(one) for paths in line.values("--lora") for one in paths.split(",")],
-        "chat_template": _either(line.value("--chat-template"), line.value("--chat-template-file")),
+        "mmproj": _either(options.value("--mmproj-url"), options.value("--mmproj")),
+        "draft": _either(options.value("--hf-repo-draft"), options.value("--model-draft")),
+        "lora": [_path(one) for paths in options.values("--lora") for one in paths.split(",")],
+        "chat_template": _either(
+            options.value("--chat-template"), options.value("--chat-template-file")
+        ),
     }
     # llama-server looks for a projector only with -hf.
-    none = line.switch("--no-mmproj") or not (hub or args["mmproj"])
+    no_mmproj = options.switch("--no-mmproj") or not (hub or args["mmproj"])
     return {key: value for key, value in args.items() if value} | (
-        {"mmproj": False} if none else {}
+        {"mmproj": False} if no_mmproj else {}
     )
 
 
-def sizes(line: CommandLine, machine: Machine, concurrency: int) -> dict[str, Any]:
+def sizes(options: CommandLine, machine: Machine, concurrency: int) -> dict[str, Any]:
     """The settings that decide memory use, with llama-server's defaults."""
-    slots = line.number("--parallel", -1, 256) or -1
+    slots = options.number("--parallel", -1, 256) or -1
     if slots < 0:
         # With no slot count given, llama-server always uses a unified KV cache.
         slots = min(_AUTO_SLOTS, concurrency)
-        line.switch("--no-kv-unified")
-        line.switch("--kv-unified")
-        line.add("--kv-unified")
+        options.switch("--no-kv-unified")
+        options.switch("--kv-unified")
+        options.add("--kv-unified")
     args: dict[str, Any] = {
-        "total_context": line.number("--ctx-size", 0) or 0,
+        "total_context": options.number("--ctx-size", 0) or 0,
         "slots": slots,
-        "profile": "throughput",  # It has llama-server's batch sizes.
+        "profile": "throughput",  # This profile has llama-server's default batch sizes.
         "cpus": machine.cores,
     }
-    if (threads := line.number("--threads", -1, 4096) or 0) > 0:
+    if (threads := options.number("--threads", -1, 4096) or 0) > 0:
         args["cpus"] = max(machine.cores, min(threads, machine.cpus))
-        line.add("--threads", str(threads))
-    if (http := line.number("--threads-http", -1, 4096) or 0) > 0:
+        options.add("--threads", str(threads))
+    if (http := options.number("--threads-http", -1, 4096) or 0) > 0:
         # With too few, health checks would wait behind a reply and the engine would seem stuck.
-        line.add("--threads-http", str(max(http, slots + _SPARE_HTTP_THREADS)))
-    if (cache := line.number("--cache-ram", -1)) is not None:
+        options.add("--threads-http", str(max(http, slots + _SPARE_HTTP_THREADS)))
+    if (cache := options.number("--cache-ram", -1)) is not None:
         args["prompt_cache"] = f"{cache if cache >= 0 else machine.memory // 4 // 2**20}MiB"
-    if (idle_s := line.number("--sleep-idle-seconds", -1) or 0) > 0:
+    if (idle_s := options.number("--sleep-idle-seconds", -1) or 0) > 0:
         args["sleep_after_s"] = idle_s
     for flag, task in (("--embeddings", "embed"), ("--reranking", "rerank")):
-        if line.switch(flag):
+        if options.switch(flag):
             args["task"] = task
     return args
 
 
-def gpus(line: CommandLine, available: int, notes: list[str]) -> int:
+def gpus(options: CommandLine, available: int, notes: list[str]) -> int:
     """Like llama-server, take every GPU unless told otherwise."""
-    layers, device = line.value("--n-gpu-layers"), line.value("--device")
+    layers, device = options.value("--n-gpu-layers"), options.value("--device")
     if layers and not re.fullmatch(r"-?[0-9]+|auto|all", layers):
-        origin = line.origin("--n-gpu-layers")
+        origin = options.origin("--n-gpu-layers")
         raise ConfigError(f"{origin} is {layers!r}, but must be a number, auto or all")
     if layers == "0" or device == "none":
         return 0
@@ -110,7 +112,7 @@ def gpus(line: CommandLine, available: int, notes: list[str]) -> int:
         return 0
     for flag, value in (("--n-gpu-layers", layers), ("--device", device)):
         if value:
-            line.add(flag, value)
+            options.add(flag, value)
     return available
 
 

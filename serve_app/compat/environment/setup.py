@@ -14,7 +14,7 @@ from serve_app.config.variables import Variables
 from serve_app.errors import ConfigError
 
 OPEN = "DROVER_ALLOW_UNAUTHENTICATED"
-_SIGNS = (NAME, "LLAMA_CACHED_MODEL", "LLAMA_CACHED_GGUF_PATH", "MODEL_NAME", "MODEL_FILE")
+_MODEL_VARS = (NAME, "LLAMA_CACHED_MODEL", "LLAMA_CACHED_GGUF_PATH", "MODEL_NAME", "MODEL_FILE")
 _IGNORED = {
     "--host": "`drover serve --host` says where Drover listens",
     "--slot-save-path": "clients cannot save slots; see `kv_store`",
@@ -33,7 +33,7 @@ class Setup:
 
 
 def is_configured(environ: Mapping[str, str]) -> bool:
-    return any(name in Variables(environ) for name in _SIGNS)
+    return any(name in Variables(environ) for name in _MODEL_VARS)
 
 
 def from_environment(environ: Mapping[str, str], machine: Machine) -> Setup:
@@ -44,18 +44,22 @@ def from_environment(environ: Mapping[str, str], machine: Machine) -> Setup:
         )
     variables = Variables(environ)
     is_space = "MODEL_NAME" in variables
-    line = CommandLine(variables, space.options(variables, machine) if is_space else ())
-    if line.switch("--port"):
+    options = CommandLine(variables, space.options(variables, machine) if is_space else ())
+    if options.switch("--port"):
         raise ConfigError(f"{NAME}: --port is not allowed; remove it, and set PORT instead")
     notes = [
-        f"{NAME}: {flag} is ignored: {why}" for flag, why in _IGNORED.items() if line.switch(flag)
+        f"{NAME}: {flag} is ignored: {why}"
+        for flag, why in _IGNORED.items()
+        if options.switch(flag)
     ]
-    given = _secrets(variables, line)
+    given = _secrets(variables, options)
     concurrency = variables.number("MAX_CONCURRENCY", 8, 1)
 
-    args = model.files(variables, line) | model.sizes(line, machine, concurrency)
-    args["gpus"] = model.gpus(line, machine.gpus if NAME in variables or not is_space else 0, notes)
-    args |= {"autoscaling": {"min_replicas": 1, "max_replicas": 1}, "engine_args": line.rest()}
+    args = model.files(variables, options) | model.sizes(options, machine, concurrency)
+    args["gpus"] = model.gpus(
+        options, machine.gpus if NAME in variables or not is_space else 0, notes
+    )
+    args |= {"autoscaling": {"min_replicas": 1, "max_replicas": 1}, "engine_args": options.rest()}
     name = model.name_for(args["source"])
     ingress: dict[str, Any] = {"default_model": name, "any_model_name": True}
     if variables.flag(OPEN) and "DROVER_API_KEYS" not in given:
@@ -77,14 +81,14 @@ def from_environment(environ: Mapping[str, str], machine: Machine) -> Setup:
     )
 
 
-def _secrets(variables: Variables, line: CommandLine) -> dict[str, dict[str, str]]:
+def _secrets(variables: Variables, options: CommandLine) -> dict[str, dict[str, str]]:
     """For each variable that Drover reads a secret from, its values by where they were found."""
     if "," in variables.text("API_PASSWORD"):
         raise ConfigError("API_PASSWORD holds a comma, which separates keys; choose one without")
     keys = {name: variables.text(name) for name in ("DROVER_API_KEYS", "API_PASSWORD")}
-    keys[line.origin("--api-key")] = ",".join(line.values("--api-key"))
-    if path := line.value("--api-key-file"):
-        origin = line.origin("--api-key-file")
+    keys[options.origin("--api-key")] = ",".join(options.values("--api-key"))
+    if path := options.value("--api-key-file"):
+        origin = options.origin("--api-key-file")
         try:
             rows = [row.strip() for row in read_text(Path(path)).splitlines()]
         except ConfigError as error:
@@ -96,11 +100,11 @@ def _secrets(variables: Variables, line: CommandLine) -> dict[str, dict[str, str
     for origin, value in keys.items():
         if not all(key.isascii() and key.strip().isprintable() for key in value.split(",")):
             raise ConfigError(f"{origin} must be printable ASCII; look for curly quotes")
-    token = line.value("--hf-token")
+    token = options.value("--hf-token")
     found = {
         "DROVER_API_KEYS": keys,
         "HF_TOKEN": (
-            {line.origin("--hf-token"): token}
+            {options.origin("--hf-token"): token}
             if token
             else {"HF_TOKEN": variables.text("HF_TOKEN")}
         ),

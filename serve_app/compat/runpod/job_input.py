@@ -8,7 +8,7 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 MODELS = "/v1/models"
 ROUTES = (CHAT, COMPLETIONS, "/v1/embeddings", "/v1/rerank", "/v1/responses", "/v1/messages")
-"""Those that take a body. A job reaches these and MODELS, and no other path."""
+"""The routes that take a body. A job reaches these and MODELS, and no other path."""
 
 
 class JobCall(NamedTuple):

@@ -40,24 +40,24 @@ class Worker:
         call = parse_job(job.get("input"))
         body = call.body if call.method == "POST" else None
         # The ingress and RunPod both have time limits of their own.
-        patience = aiohttp.ClientTimeout(total=None, sock_connect=30)
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=30)
         async with (
-            aiohttp.ClientSession(headers=self._headers, timeout=patience) as session,
+            aiohttp.ClientSession(headers=self._headers, timeout=timeout) as session,
             session.request(call.method, self._url + call.route, json=body) as response,
         ):
             if response.status != 200:
                 text = await response.text(errors="replace")
-                raise DroverError(_complaint(text) or f"Drover answered {response.status}.")
+                raise DroverError(_error_message(text) or f"Drover answered {response.status}.")
             if response.content_type != "text/event-stream":
                 yield await response.json()
                 return
             async for event in whole_events(response.content.iter_any()):
-                if complaint := _complaint(event.partition("data: ")[2]):
-                    raise DroverError(complaint)
+                if message := _error_message(event.partition("data: ")[2]):
+                    raise DroverError(message)
                 yield event
 
 
-def _complaint(text: str) -> str:
+def _error_message(text: str) -> str:
     """The message of a reply or an event that is an error."""
     try:
         return str(json.loads(text)["error"]["message"]) if '"error"' in text else ""

@@ -12,7 +12,7 @@ _DAY_S = 86400
 
 
 class Pace:
-    """Each ingress replica keeps to an equal share."""
+    """Spaces out searches. Each ingress replica keeps to an equal share of the limits."""
 
     def __init__(self) -> None:
         self._sent: deque[float] = deque()
