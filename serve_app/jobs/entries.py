@@ -53,7 +53,11 @@ class InputFile:
         for mark, what in _NOT_TEXT.items():
             if start.startswith(mark):
                 raise ConfigError(f"{path} is {what}")
-        self._text = io.TextIOWrapper(file, json.detect_encoding(start), "drover-mark")
+        encoding = json.detect_encoding(start)
+        if encoding == "utf-32-be":
+            # With no byte-order mark, leading zeros are more likely damage in a UTF-8 file.
+            encoding = "utf-8"
+        self._text = io.TextIOWrapper(file, encoding, "drover-mark")
 
     def __iter__(self) -> Iterator[InputEntry]:
         try:

@@ -40,6 +40,7 @@ def items(found):
 
 SAVED = {
     "bom": CLEAN.encode("utf-8-sig"),
+    "big-endian utf-32": f"\ufeff{CLEAN}".encode("utf-32-be"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "blank lines": "\n \n" + CLEAN.replace("\n", " \t\n\n"),
@@ -89,6 +90,13 @@ def test_bytes_that_are_not_text_spoil_only_their_line(read):
     )
     assert "save the file as UTF-8" in fault.message
     assert json.loads(last.body)["prompt"] == "c"
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 4096])
+def test_zeros_at_the_start_of_a_utf8_file_spoil_only_its_first_line(read, count):
+    first, *rest = items(read(bytes(count) + CLEAN.encode()))
+    assert first[2].code == "invalid_json"
+    assert rest == items(read(CLEAN))[1:]
 
 
 def test_an_overlong_line_is_skipped_whole(read, monkeypatch):
