@@ -56,9 +56,8 @@ def from_environment(environ: Mapping[str, str], machine: Machine) -> Setup:
     concurrency = variables.number("MAX_CONCURRENCY", 8, 1)
 
     args = model.files(variables, options) | model.sizes(options, machine, concurrency)
-    args["gpus"] = model.gpus(
-        options, machine.gpus if NAME in variables or not is_space else 0, notes
-    )
+    available_gpus = machine.gpus if NAME in variables or not is_space else 0
+    args["gpus"] = model.gpus(options, available_gpus, notes)
     args |= {"autoscaling": {"min_replicas": 1, "max_replicas": 1}, "engine_args": options.rest()}
     name = model.name_for(args["source"])
     ingress: dict[str, Any] = {"default_model": name, "any_model_name": True}
