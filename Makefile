@@ -5,9 +5,11 @@ UV := $(or $(shell command -v uv),.uv/bin/uv)
 # Bytecode halves the time that a worker takes to start.
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode
 TOGETHER := --no-print-directory --jobs 2 --output-sync=target
+NO_CLUSTER := --ignore tests/real/cluster --ignore tests/real/launcher
+EVERY_CORE := --numprocesses auto --dist loadscope
 INSTALLED := tests/real/launcher/test_installed.py
 
-.PHONY: serve setup test test-installed test-cluster test-local lint soak bench lock clean
+.PHONY: serve setup quick check test test-installed test-cluster test-local lint soak bench lock clean
 
 # exec, so that a signal sent to make reaches Drover and not a shell.
 serve: .venv/.serve
@@ -19,7 +21,13 @@ setup: .venv/.dev
 	$(BIN)/python -m tests.support.browser
 	$(BIN)/python -m tests.support.hadolint
 
-# Tests with a cluster mostly wait, so other work runs beside them. The first run is timed, and alone.
+quick: setup lint
+	$(BIN)/pytest -q $(EVERY_CORE) --ignore tests/real
+
+check: setup lint
+	$(BIN)/pytest -q $(EVERY_CORE) $(NO_CLUSTER)
+
+# Tests with a cluster mostly wait, so other work runs beside them. Only one cluster runs at a time.
 test: setup
 	@$(MAKE) $(TOGETHER) lint test-installed
 	@$(MAKE) $(TOGETHER) test-cluster test-local
@@ -32,7 +40,7 @@ test-cluster:
 	$(BIN)/pytest -q tests/real/cluster
 
 test-local:
-	$(BIN)/pytest -q --ignore tests/real/cluster --ignore tests/real/launcher
+	$(BIN)/pytest -q $(NO_CLUSTER)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

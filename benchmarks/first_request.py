@@ -14,7 +14,7 @@ STARTS = 5
 def measure(results):
     plan = make_plan(assets.binary(), assets.gguf(assets.CHAT))
     ratio = statistics.median(asyncio.run(first_over_later(plan)) for _ in range(STARTS))
-    results.add("first request's CPU time, times a later one's", "Drover", ratio)
+    results.add("first request's CPU time, times a later one's", "Drover", ratio, most=1.5)
 
 
 async def first_over_later(plan):

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import yaml
 
+from benchmarks import first_request
 from benchmarks.on_drover import deployed
 from serve_app.cluster.launcher.local_node import free_port
 from tests.support.api_clients import TEXT, Clients
@@ -22,6 +23,7 @@ WORDS = ["river", "stone", "cloud", "apple", "house", "green", "light", "water",
 
 
 def on_the_default_config(results):
+    first_request.measure(results)
     with _launcher() as (process, clients):
         first, *later = (_decode_steps(clients, seed) for seed in range(8))
         name = "the first request over a later uncached one"

@@ -110,7 +110,7 @@ class FakeBackend:
 
     def __init__(self, *models):
         self.listed, self.ingresses = list(models or [model()]), 1
-        self.calls, self.avoided, self.woken = [], [], []
+        self.calls, self.avoided, self.woken, self.exchanges = [], [], [], []
         self.errors = []  # What each next call raises. None lets one through.
         self.running, self.takes_at_once, self.queued_s = 0, False, 0.0
         self._routes = Routes({"alias": "/secret/m.gguf"})
@@ -145,6 +145,7 @@ class FakeBackend:
         self.running += 1
         try:
             with TemporaryDirectory() as folder, closing(Exchange()) as exchange:
+                self.exchanges.append(exchange)
                 with closing(await listen(lambda: Connection(self._routes), f"{folder}/s")):
                     await Client(f"{folder}/s").send(exchange, call.path, call.body)
                     head = Head(await exchange.head(), self.queued_s)

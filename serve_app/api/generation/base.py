@@ -1,7 +1,10 @@
 """What every kind of generation keeps track of, across however many engines it takes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import groupby
+from operator import itemgetter
 
 import orjson
 
@@ -155,3 +158,9 @@ class Generation(ABC):
         timings = self.timings or {}
         cached = max(0, timings.get("cache_n", 0))
         return cached + timings.get("prompt_n", 0), cached
+
+
+def by_index(pieces: Iterable[Json]) -> list[list[Json]]:
+    """The pieces of each choice or tool call, in the order in which they came."""
+    index = itemgetter("index")
+    return [list(group) for _, group in groupby(sorted(pieces, key=index), index)]

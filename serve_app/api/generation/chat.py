@@ -1,13 +1,12 @@
 """A chat reply as OpenAI's chunks, without the fields that they all share."""
 
 import json
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from serve_app.api.body import Json
 from serve_app.api.generation import logprobs
-from serve_app.api.generation.base import Generation
+from serve_app.api.generation.base import Generation, by_index
 from serve_app.api.generation.filters import CallReader, StopReader
 from serve_app.api.parsing.conversation import is_prefilled, without_late_system
 from serve_app.api.request.engine_errors import TEMPLATE_REFUSED
@@ -184,17 +183,14 @@ class ChatGeneration(Generation):
 
 def merge_chat(events: list[Json]) -> list[Json]:
     """The choices of a whole reply."""
-    by_index = defaultdict(list)
-    for event in events:
-        by_index[event["index"]].append(event)
     choices = []
-    for index, pieces in sorted(by_index.items()):
+    for pieces in by_index(events):
         scores = [
             x for piece in pieces if "logprobs" in piece for x in piece["logprobs"]["content"]
         ]
         choices.append(
             {
-                "index": index,
+                "index": pieces[0]["index"],
                 "message": _message([piece["delta"] for piece in pieces]),
                 "logprobs": {"content": scores, "refusal": None} if scores else None,
                 "finish_reason": pieces[-1]["finish_reason"],
@@ -207,12 +203,9 @@ def _message(deltas: list[Json]) -> Json:
     message: Json = {"role": "assistant", "content": _joined(deltas, "content")}
     if reasoning := _joined(deltas, "reasoning_content"):
         message["reasoning_content"] = reasoning
-    calls = defaultdict(list)
-    for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
-        calls[call["index"]].append(call)
-    if calls:
+    if calls := by_index(call for delta in deltas for call in delta.get("tool_calls", ())):
         message["content"] = message["content"] or None
-        message["tool_calls"] = [_tool_call(pieces) for pieces in calls.values()]
+        message["tool_calls"] = [_tool_call(pieces) for pieces in calls]
     return message
 
 

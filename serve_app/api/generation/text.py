@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from serve_app.api.body import Json
 from serve_app.api.generation import logprobs
-from serve_app.api.generation.base import Generation
+from serve_app.api.generation.base import Generation, by_index
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
 from serve_app.errors import BadRequest
 
@@ -117,11 +117,8 @@ class NativeGeneration(_PromptGeneration):
 
 def merge_text(events: list[Json]) -> list[Json]:
     """The choices of a whole reply."""
-    by_index = defaultdict(list)
-    for event in events:
-        by_index[event["index"]].append(event)
     choices = []
-    for _, pieces in sorted(by_index.items()):
+    for pieces in by_index(events):
         scores = [piece["logprobs"] for piece in pieces if piece["logprobs"]]
         merged = (
             {name: [x for each in scores for x in each[name]] for name in scores[0]}

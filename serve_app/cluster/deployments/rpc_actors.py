@@ -47,7 +47,7 @@ class RpcActor:
 
 
 class RemotePeer:
-    """The replica's end of a RpcActor."""
+    """The replica's end of an RpcActor."""
 
     def __init__(self, config: ModelConfig, bundle: int) -> None:
         group = ray.util.get_current_placement_group()

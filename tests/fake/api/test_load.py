@@ -144,13 +144,13 @@ def test_a_client_that_leaves_cancels_its_call(api, begin, stream, queued):
     script.hold, script.plan = queued, [Raw(200, [b"".join(script.recite(CHAT)[:4]), None])]
     connection = begin(api, stream=stream)
     soon(lambda: api.backend.running == 1)
-    flowing = stream and not queued
-    if flowing:
-        assert status(connection) == 200
+    if not queued:
+        soon(lambda: any(exchange.pieces for exchange in api.backend.exchanges))
+        assert not stream or status(connection) == 200
     connection.close()
     (record,) = soon(lambda: api.records)
     assert (record.status, record.code, record.model) == (499, "client_left", "m")
-    assert record.generated_tokens == (2 if flowing else 0)
+    assert record.generated_tokens == (0 if queued else 2)
     assert (api.backend.running, api.service.buffered) == (0, 0)
     assert api.open_requests() == 0
 

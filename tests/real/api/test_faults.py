@@ -103,7 +103,7 @@ def test_a_whole_reply_stops_when_its_client_leaves_beside_a_stream(small_batche
 
 
 def test_progress_events_reach_only_a_client_that_asks(small_batches):
-    ask = {"prompt": " internationalization" * 400, "max_tokens": 1}
+    ask = {"prompt": "-" * 8200, "max_tokens": 1}
     assert len(small_batches.stream(TEXT, **ask).choices()) == 2
     for wanted in (False, True):
         events = small_batches.events("/completion", **ask, return_progress=wanted)

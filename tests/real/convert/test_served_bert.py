@@ -30,7 +30,7 @@ TEXTS = MARKED_TEXT + MIXED_TEXT + ODD_TEXT
 def planned(binary, weights, **args):
     config = ModelConfig(source=str(weights), cpus=0.5, slots=1, **args)
     with ExitStack() as held:
-        plan = plan_engine("m", config, node_cpus=1, pins=None, report=print, held=held)
+        plan = plan_engine("m", config, node_cpus=1, pins=None, report=print, cleanup=held)
     return replace(plan, binary=binary)
 
 
