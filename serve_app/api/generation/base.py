@@ -14,6 +14,7 @@ from serve_app.errors import DroverError
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}, "timings_per_token": True}
 _MOST_WITHHELD = 32
+_OTHER_LIMITS = ("n_indent", "t_max_predict_ms")
 _LONG_PROMPT_BYTES = 8192
 
 
@@ -112,6 +113,10 @@ class Generation(ABC):
         ]
         if "limit" not in reasons and "length" not in reasons:
             return None
+        # The engine reports these other limits in the same words.
+        if event.get("truncated") or any(self.call.body.get(name, 0) > 0 for name in _OTHER_LIMITS):
+            return None
+        # Without the engine's own count, `sent` is only a guess.
         counted = self.sent == (self.timings or {}).get("predicted_n", 0)
         missing = self.call.body.get("max_tokens", 0) - self._earlier - self.sent
         if not counted or not 0 < missing <= _MOST_WITHHELD or self.obstacle():

@@ -4,7 +4,7 @@ from serve_app.api.body import Json
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
 
 PIECE = 128
-"""The engine can't stream these, so it finishes a call even if its client has left."""
+"""Texts in one call. The engine finishes a call that it can't stream, even if its client left."""
 _FIELDS = {"/v1/embeddings": ("input", "data"), "/v1/rerank": ("documents", "results")}
 
 

@@ -7,12 +7,14 @@ from dataclasses import replace
 from serve_app.api.body import Json
 from serve_app.api.generation.base import Generation
 from serve_app.api.request.engine_errors import REPLACEMENT, StrayByte, from_engine, parse_reply
-from serve_app.api.request.retry import retrying
+from serve_app.api.request.retry import RetryPolicy, retrying
 from serve_app.api.request.stages import EngineRequest
 from serve_app.api.sse import EventParser
 from serve_app.errors import BadRequest, DroverError, EngineLost
 
 MAX_STRAY_BYTES = 16
+WITHHELD_WAIT_S = 1.0
+"""How long a finished reply may wait for a slot in which to write its last characters again."""
 
 
 async def stream(
@@ -107,15 +109,15 @@ class _Attempts:
         return None
 
     async def _insert_withheld(self, call: EngineRequest, out: list[Json]) -> None:
-        generation = self.generation
-        first_token_s = generation.request.record.first_token_s
-        generation.request.retries.renew()
+        generation, request = self.generation, self.generation.request
+        # A record of its own keeps this call out of the request's usage and times.
+        record = replace(request.record)
+        retries = RetryPolicy(request.model, record, WITHHELD_WAIT_S)
+        brief = replace(request, record=record, retries=retries)
         try:
-            again, _ = await collect(replace(generation, call=call))
+            again, _ = await collect(replace(generation, request=brief, call=call))
         except DroverError:
             return  # The reply is worth more than the last few characters of it.
-        finally:
-            generation.request.record.first_token_s = first_token_s
         text = again.text()
         if text and not any(stop in text for stop in generation.call.body["stop"]):
             generation.insert(text, out)
@@ -145,7 +147,7 @@ class _Attempts:
         generation, self._stray = self.generation, None
         if self._whole:
             # Nothing has gone to the client, so any reply can start again.
-            self.generation, self.collected = replace(generation), []
+            self.generation, self.collected, self._strays = replace(generation), [], 0
             return False
         # One of several choices may have ended with no text at all.
         if (generation.sent or generation.finished) and (obstacle := generation.obstacle()):

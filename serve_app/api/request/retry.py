@@ -27,18 +27,19 @@ DYING_S = 0.1
 class RetryPolicy:
     """How long one request may wait for an engine, and how many engines it may lose."""
 
-    def __init__(self, model: ModelInfo, record: RequestRecord) -> None:
+    def __init__(self, model: ModelInfo, record: RequestRecord, wait_s: float) -> None:
         self.avoid: frozenset[str] = frozenset()
         """The replicas that have failed under this request."""
         self._model = model
         self._record = record
+        self._wait_s = wait_s
         self._last_loss = "", 0.0
         self._losses_in_a_row = 0
         self.renew()
 
     def renew(self) -> None:
-        """Give the next call a whole `queue_timeout_s`, since the last one did get a slot."""
-        self._deadline = time.monotonic() + self._model.config.queue_timeout_s
+        """Give the next call the whole time to wait, since the last one did reach an engine."""
+        self._deadline = time.monotonic() + self._wait_s
         self._pauses = 0
 
     def time_left(self) -> float:

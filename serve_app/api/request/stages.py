@@ -78,7 +78,7 @@ class ResolvedRequest(ApiRequest):
     async def admit(self) -> "AdmittedRequest":
         """Take a place in the model's queue, and start the model if it has never run."""
         model, service, began = self.model, self.service, time.monotonic()
-        retries = RetryPolicy(model, self.record)
+        retries = RetryPolicy(model, self.record, model.config.queue_timeout_s)
         queue, shared = service.queue(model.name), len(service.keys) > 1
         try:
             if self.record.background:

@@ -58,12 +58,17 @@ class PrefixIndex:
         return Preference(order, own_cache=has_history)
 
 
+def suitable(candidate: Candidate, avoid: Collection[str]) -> bool:
+    """A replica that is not suitable gets the call only if no other is."""
+    return candidate.id not in avoid and candidate.state != "restarting"
+
+
 def choose(
     ranked: Sequence[Candidate], own_cache: bool, slots: int, avoid: Collection[str]
 ) -> Candidate:
     """The first of `ranked` that can start the call now, or else the one with the least queue."""
     usable = (
-        [c for c in ranked if c.id not in avoid and c.state != "restarting"]
+        [c for c in ranked if suitable(c, avoid)]
         or [c for c in ranked if c.state != "restarting"]
         or list(ranked)
     )

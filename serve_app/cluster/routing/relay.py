@@ -57,7 +57,9 @@ class Relay:
             self._due.set()
         self._drained.set()
         head, self._head = self._head, None
-        self._eager -= 1
+        # Progress events come before the first token, which must still go at once.
+        if self._eager > 0 and b'"prompt_progress":' not in body:
+            self._eager -= 1
         last = reader.done() and not self._buffer
         return ReplyMessage(body, head, reader.result() if last else None, last, self._replica)
 

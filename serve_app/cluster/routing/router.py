@@ -9,7 +9,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
 from serve_app.cluster.ray_compat.handles import BaseRouter
 from serve_app.cluster.routing.messages import ReplicaRequest
-from serve_app.cluster.routing.ranking import Candidate, PrefixIndex, choose
+from serve_app.cluster.routing.ranking import Candidate, PrefixIndex, choose, suitable
 
 _PICK_LIFE_S = 0.05
 _PROBED = 4
@@ -54,7 +54,7 @@ class CacheRouter(BaseRouter):
         chosen = replicas[best.id]
         if best.load >= chosen.max_ongoing_requests:
             # Every replica is full, so the call goes to whichever has capacity first.
-            return [[r for r in replicas.values() if r is chosen or _usable(r, request)]]
+            return [[replicas[c.id] for c in ranked if c is best or suitable(c, request.avoid)]]
         self._picks[chosen.replica_id].append(time.monotonic())
         return [[chosen]]
 
@@ -113,8 +113,3 @@ class CacheRouter(BaseRouter):
 
 def _replica_request(request: PendingRequest) -> ReplicaRequest | None:
     return request.args[0] if request.args and isinstance(request.args[0], ReplicaRequest) else None
-
-
-def _usable(replica: RunningReplica, request: ReplicaRequest) -> bool:
-    name = replica.replica_id.unique_id
-    return name not in request.avoid and request.unready.get(name) != "restarting"

@@ -1,6 +1,7 @@
 """Decides, at each poll, which caps to set and lift so that a waiting model gets resources."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from serve_app.cluster.scaling.eviction import (
@@ -27,15 +28,16 @@ class Decisions:
 class Evictor:
     """One runs in each ingress replica. They see the same state, and so decide alike."""
 
-    def __init__(self, owner: str) -> None:
+    def __init__(self, owner: str, clock: Callable[[], float] = time.monotonic) -> None:
         self._owner = owner
+        self._clock = clock
         self._pending_since: dict[str, float] = {}
         self._obeyed_since: dict[str, float] = {}
 
     def decide(self, cluster: ClusterState, local: Mapping[str, Demand], now: float) -> Decisions:
-        """`local` is the demand that this ingress replica sees."""
-        demands = self._demands(cluster, local, now)
-        decided = Decisions(self._to_lift(cluster, demands, now))
+        """`local` is the demand that this ingress replica sees, and `now` the time of day."""
+        demands = self._demands(cluster, local, self._clock())
+        decided = Decisions(self._to_lift(cluster, demands, self._clock()))
         claimants = [m for m in cluster.models.values() if lacks_resources(m, demands[m.name])]
         for claimant in sorted(claimants, key=lambda m: -demands[m.name].pending_s):
             if any(_being_evicted(model, claimant.name) for model in cluster.models.values()):

@@ -118,7 +118,8 @@ class SlotManager:
         """Work out from the end of the reply what the slot holds now."""
         slot.busy = False
         tail = exchange.tail or b""
-        still_reading = b'"prompt_progress":' in tail.rpartition(b"\ndata: ")[2]
+        last_event = tail.partition(b'\ndata: {"error":')[0].rpartition(b"\ndata: ")[2]
+        still_reading = b'"prompt_progress":' in last_event
         # Before the first token there is no telling how much of this prompt the slot holds.
         if exchange.status != 200 or not exchange.pieces or still_reading:
             return

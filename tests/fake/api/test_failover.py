@@ -287,3 +287,25 @@ def test_an_engine_error_in_mid_stream_is_one_error_event_in_each_dialect(api):
         list(api.anthropic.messages.create(model="m", max_tokens=9, stream=True, **ASK[CHAT]))
     api.wait_until_idle()
     assert [(r.status, r.code) for r in api.records] == [(500, "engine_error")] * 4
+
+
+def withholding(api):
+    """A reply that reaches its limit of three tokens, of which the last is never sent."""
+    api.backend.script.tokens = [("content", text) for text in ("a", "b", "")]
+    return {"prompt": "go", "max_tokens": 3, "stop": "c!"}
+
+
+def test_withheld_text_waits_only_briefly_for_a_slot(api):
+    ask = withholding(api)
+    arm(api, api.backend.script.tokens, Unavailable("no slot", code="queue_timeout"))
+    response = api.post(TEXT, **ask)
+    assert response.json()["choices"][0]["text"] == "ab"
+    first, second = api.backend.calls
+    assert second.timeout_s <= 1 < first.timeout_s
+    assert (api.record(response).replica, api.record(response).generated_tokens) == ("r0", 3)
+
+
+@pytest.mark.parametrize("other_limit", ["n_indent", "t_max_predict_ms"])
+def test_nothing_is_added_to_a_reply_that_another_limit_may_have_ended(api, other_limit):
+    assert api.post(TEXT, **withholding(api), **{other_limit: 4}).status_code == 200
+    assert len(api.backend.calls) == 1

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from serve_app.api.app import PROTOCOLS
 from serve_app.api.protocol import Route
+from serve_app.errors import BadRequest
 from tests.support.api_clients import CHAT, TEXT, error_of, user
 from tests.support.api_samples import SAMPLES, places
 from tests.support.fake_script import STREAM, Raw
@@ -29,10 +30,13 @@ def image(url):
 
 @pytest.mark.parametrize("body", [b"{bad", b"", b"[]", b"null", b'{"a":"\xff"}', b'{"a":NaN}'])
 def test_a_body_that_is_no_json_object_is_a_400(api, body):
-    for route in (r for each in PROTOCOLS for r in each.routes if isinstance(r, Route)):
-        response = api.http.post(route.path, content=body)
-        assert response.status_code == 400
-        assert response.json()["error"]["type"] == "invalid_request_error"
+    error = api.http.post(CHAT, content=body).json()["error"]
+    assert (error["type"], error["code"]) == ("invalid_request_error", "invalid_json")
+    for protocol in PROTOCOLS:
+        shaped = protocol.render_error(BadRequest(error["message"], code="invalid_json"))
+        for route in (route for route in protocol.routes if isinstance(route, Route)):
+            response = api.http.post(route.path, content=body)
+            assert (response.status_code, response.json()) == (400, shaped)
 
 
 def test_models_are_found_by_name_alias_or_default(serve):

@@ -9,6 +9,7 @@ from tests.support.engines import (
     chat,
     fake_binary,
     make_plan,
+    post,
     raw,
     running,
     until,
@@ -133,3 +134,14 @@ async def test_warmup_prompts_beyond_the_slots_come_from_the_store_for_any_tenan
         for name in "abca":
             call = chat("hi", system=document(name), call={"tenant": name})
             assert await cached(supervisor, call) >= 300
+
+
+@pytest.mark.parametrize("ending", ["", 'data: {"error":{"code":500}}\n\n'])
+async def test_a_prompt_that_was_only_partly_read_is_not_saved(serve, entries, ending):
+    progress = 'data: {"timings":{"cache_n":0,"prompt_n":290},"prompt_progress":{}}\n\n'
+    async with serve(slots=1) as supervisor:
+        await ask(supervisor, chat(document("a")))
+        plan = [{"status": 200, "chunks": [progress, progress, ending]}]
+        await ask(supervisor, post("/fake", {"plan": plan}, slots=0))
+        await raw(supervisor, chat(document("b"), stream=True))
+    assert len(entries()) == 1

@@ -14,6 +14,14 @@ def full(*models, **more):
     return cluster(*models, total={"CPU": 2}, **more)
 
 
+def over_time(state, local, seconds):
+    """One evictor's decisions, this many seconds after its first."""
+    evictor, decided = Evictor("me", lambda: seconds[len(decided)]), []
+    for passed in seconds:
+        decided.append(evictor.decide(state, local, NOW + passed))
+    return decided
+
+
 def test_an_idle_model_is_capped_for_one_that_waits():
     state = full(model("old", running()), model("new", PENDING))
     assert Evictor("me").decide(state, WAITING, NOW) == Decisions([], {"old": CAP})
@@ -40,19 +48,24 @@ def test_only_its_owner_lifts_a_cap_and_only_when_the_claimant_is_placed_or_gone
 
 
 def test_a_cap_that_brought_the_claimant_nothing_is_lifted():
-    evictor, state = Evictor("me"), full(model("old", cap=CAP), model("new", PENDING))
-    lifted = [evictor.decide(state, WAITING, NOW + n * STARTUP_S).lifted for n in range(4)]
-    assert lifted == [[], [], [], ["old"]]
+    state = full(model("old", cap=CAP), model("new", PENDING))
+    decided = over_time(state, WAITING, [n * STARTUP_S for n in range(4)])
+    assert [each.lifted for each in decided] == [[], [], [], ["old"]]
 
 
 def test_a_busy_model_keeps_its_replica_for_a_turn():
-    evictor, busy = Evictor("me"), WAITING | {"old": Demand(in_flight=1)}
+    busy = WAITING | {"old": Demand(in_flight=1)}
     state = full(model("old", running(ready=NOW)), model("new", PENDING))
-    capped = [bool(evictor.decide(state, busy, NOW + s).caps) for s in (0, 19, 20)]
-    assert capped == [False, False, True]
+    assert [bool(each.caps) for each in over_time(state, busy, (0, 19, 20))] == [False, False, True]
 
 
 def test_an_outdated_replica_is_retired_when_its_replacement_cannot_start():
     old = running(outdated=True)
-    evictor, state = Evictor("me"), full(model("m", old, ReplicaView("next")))
-    assert [evictor.decide(state, {}, NOW + s).retired for s in (0, 4)] == [[], [old.id]]
+    state = full(model("m", old, ReplicaView("next")))
+    assert [each.retired for each in over_time(state, {}, (0, 4))] == [[], [old.id]]
+
+
+def test_a_step_in_the_time_of_day_retires_nothing():
+    state = full(model("m", running(outdated=True), ReplicaView("next")))
+    evictor = Evictor("me", lambda: 0)
+    assert [evictor.decide(state, {}, NOW + s) for s in (0, 3600)] == [NOTHING, NOTHING]

@@ -45,6 +45,14 @@ async def test_the_first_chunks_and_the_end_go_at_once_and_the_rest_together():
         assert [(m.body, m.last) async for m in messages] == [(b"abc", True)]
 
 
+async def test_progress_events_do_not_delay_the_first_token():
+    engine = Engine()
+    async with engine.messages() as messages:
+        for text in (*[b'data: {"prompt_progress":{}}'] * 5, b"role", b"first"):
+            engine.queue.put_nowait(text)
+            assert (await anext(messages)).body == text
+
+
 async def test_a_reply_that_no_client_reads_along_is_one_message():
     async with Engine(b"role", b"a", b"b", None).messages(buffered=True) as messages:
         assert [(m.body, m.head, m.last) async for m in messages] == [(b"roleab", Head(200), True)]

@@ -108,3 +108,13 @@ def test_progress_events_reach_only_a_client_that_asks(small_batches):
     for wanted in (False, True):
         events = small_batches.events("/completion", **ask, return_progress=wanted)
         assert any("prompt_progress" in event for event in events) == wanted
+
+
+@pytest.mark.parametrize("n_indent", [1, 4, 8])
+def test_n_indent_cuts_a_whole_reply_as_the_engine_does(api, n_indent):
+    prompt = "def add(a, b):\n    c = a + b\n    return c\n\ndef sub(a, b):\n    c = a"
+    ask = {"prompt": prompt, "n_indent": n_indent, "n_predict": 24, "temperature": 0}
+    engine = Client(option(api.backend.snapshot("chat").pid, "--host"))
+    direct = json.loads(run(engine.fetch("/completion", ask))[1])
+    assert direct["tokens_predicted"] < 24
+    assert api.post("/completion", **ask, stop=["never"]).json()["content"] == direct["content"]

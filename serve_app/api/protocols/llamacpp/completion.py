@@ -1,5 +1,6 @@
 """/completion and /infill."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,18 +66,22 @@ def _parse(fields: Fields, path: str, given: Json, opening: Prompt) -> Parsed:
         call = EngineRequest(path, sampling.fitted(settings, request), 1, digests)
         return NativeGeneration(request, call, timings)
 
-    return Parsed(prepare, lambda _: NativeRenderer(wanted, fields.flag("return_tokens")), stream)
+    renderer = NativeRenderer(wanted, fields.flag("return_tokens"), settings.get("n_indent", 0))
+    return Parsed(prepare, lambda _: renderer, stream)
 
 
 @dataclass(frozen=True)
 class NativeRenderer(Renderer):
     response_fields: list[str]
     return_tokens: bool
+    n_indent: int
 
     def reply(self, events: list[Json]) -> Json:
         reply: Json = events[-1] | {
             "content": "".join(event.get("content", "") for event in events)
         }
+        if self.n_indent and reply.get("stop_type") == "limit":
+            reply["content"] = _before_dedent(reply["content"], self.n_indent)
         if "generation_settings" in reply:
             # The engine echoes how Drover asked, and Drover always streams from it.
             reply["generation_settings"] |= {"stream": False, "timings_per_token": False}
@@ -88,6 +93,12 @@ class NativeRenderer(Renderer):
 
     def stream(self, events: list[Json]) -> bytes:
         return data_events([_picked(event, self.response_fields) for event in events])
+
+
+def _before_dedent(text: str, n_indent: int) -> str:
+    """The engine streams the line that `n_indent` stops at, but cuts it from a whole reply."""
+    starts = re.finditer(r"\n([ \t]*)(?=[^ \t])", text)
+    return next((text[: start.end()] for start in starts if len(start[1]) < n_indent), text)
 
 
 def _picked(reply: Json, paths: list[str]) -> Json:
