@@ -1,4 +1,4 @@
-"""The engines and models that the tests use. Run as a module, it downloads them all."""
+"""The engines and models that the tests use. Run as a module, it gets them all."""
 
 from functools import cache, partial
 
@@ -37,11 +37,17 @@ def onnx_reference():
 
 
 def main():
+    from tests.support import lavapipe, shapes
+
     for build in BUILDS:
         print(binary(build).path)
     for source in (CHAT, EMBED, RERANK):
         print(gguf(source))
     print(onnx_reference())
+    for name in shapes.SHAPES:
+        print(shapes.path(name))
+    print(shapes.lora())
+    print(lavapipe.environment()["VK_ICD_FILENAMES"])
 
 
 if __name__ == "__main__":
