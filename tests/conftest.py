@@ -10,6 +10,7 @@ from tests.support import assets, fake_engine
 os.environ.update(QUIET)
 # Threads that spin while they wait would cost the tests beside them far more than they gain.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["DROVER_LLAMA_RELEASES"] = "off"  # No test may reach for GitHub.
 # The developer's own cluster and keys are none of the tests' business.
 for name in ("RAY_ADDRESS", "DROVER_API_KEYS", "DROVER_API_KEY", "DROVER_URL", "DROVER_BUNDLE"):
     os.environ.pop(name, None)

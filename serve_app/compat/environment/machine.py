@@ -1,14 +1,13 @@
 """What a config made from the environment depends on, besides the variables."""
 
 import os
-import re
-import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from serve_app.engine.build.binary import devices
 from serve_app.engine.hardware import resources
+from serve_app.engine.hardware.gpus import find_gpus
 from serve_app.engine.install.find import find_engine
 from serve_app.errors import EngineError
 
@@ -46,13 +45,8 @@ def this_machine() -> Machine:
 
 
 def _gpus() -> int:
-    try:
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=30).stdout
-    except (OSError, subprocess.SubprocessError):
-        return 0
-    count = len(re.findall(rb"(?m)^GPU \d+:", listed))
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        count = min(count, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
+    # The workers and Spaces that Drover stands in for use only NVIDIA's.
+    count = sum(gpu.back_end == "cuda" and not gpu.problem for gpu in find_gpus())
     if count:
         # A CPU build ignores the GPUs. With no engine yet, a GPU build will be installed.
         with suppress(EngineError):

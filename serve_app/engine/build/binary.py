@@ -16,8 +16,10 @@ from serve_app.engine.build.records import cached_probe
 from serve_app.engine.hardware.resources import cpu_flags
 from serve_app.errors import EngineError
 
-TOOLS = ("llama-server", "llama-quantize", "llama-gguf-split", "llama-bench")
+TOOLS = ("llama-server", "llama-quantize", "llama-gguf-split", "llama-bench", "llama-fit-params")
 RPC_NAMES = ("ggml-rpc-server", "rpc-server", "llama-rpc-server")
+# A shallow clone counts only its own commits, and no program named llama-server is older than this.
+_LEAST_REAL_BUILD = 3000
 _MIB = 1 << 20
 _FEATURES_TIMEOUT_S = 60
 # The kernel's name for a vector unit, llama.cpp's name, and the one that people know.
@@ -96,6 +98,12 @@ def read_version(path: Path) -> str:
     if match := re.search(r"(?m)^version: *(\S.*?)\s*$", output):
         return match[1]
     raise EngineError(f"{path} is not llama-server: --version printed {output.strip()[:200]!r}")
+
+
+def build_number(build: str) -> int | None:
+    """The number in "9222 (...)" or "0.7.0 (build 11669, ...)", unless it cannot be a true one."""
+    match = re.search(r"\(build (\d+)", build) or re.match(r"b?(\d+)(?![\d.])", build)
+    return int(match[1]) if match and int(match[1]) >= _LEAST_REAL_BUILD else None
 
 
 def library_env(path: Path) -> dict[str, str]:
@@ -210,5 +218,6 @@ def _run_with_flag(path: Path, flag: str) -> str:
 
 def tool_env(extra: Mapping[str, str]) -> dict[str, str]:
     # LLAMA_ARG_* variables act as flags, and one could make a probe download a model.
-    merged = {**os.environ, **extra}
+    # The user's llama.cpp/config.ini acts in the same way.
+    merged = {**os.environ, **extra, "XDG_CONFIG_HOME": os.devnull}
     return {name: value for name, value in merged.items() if not name.startswith("LLAMA_ARG_")}

@@ -1,1 +1,1 @@
-"""The cores and memory of this machine, and which cores each replica gets."""
+"""The cores, memory and GPUs of this machine, and which cores each replica gets."""

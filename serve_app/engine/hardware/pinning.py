@@ -44,15 +44,18 @@ def default_claims_folder() -> Path:
     return Path("/tmp/drover-cores-1")
 
 
-def claim_cpus(cpus: float, node_cpus: float, folder: Path) -> CpuGrant:
-    """Turn Ray's grant of `cpus`, on a node that has `node_cpus`, into threads and cores."""
+def claim_cpus(cpus: float, node_cpus: float, folder: Path, *, several: bool = False) -> CpuGrant:
+    """Turn Ray's grant of `cpus`, on a node that has `node_cpus`, into threads and cores.
+
+    `several` says that more replicas of this size may follow, and will need cores too.
+    """
     host = Host(
         resources.topology(),
         resources.cpu_quota(),
         in_pod="KUBERNETES_SERVICE_HOST" in os.environ,
         can_pin=sys.platform == "linux",
     )
-    grant = choose_cores(cpus, node_cpus, host, taken=set())
+    grant = choose_cores(cpus, node_cpus, host, taken=set(), several=several)
     if not grant.cores:
         return grant
     free: dict[Core, Flock] = {}
@@ -63,7 +66,7 @@ def claim_cpus(cpus: float, node_cpus: float, folder: Path) -> CpuGrant:
                     if lock := _try_lock(folder / f"core-{core.id}"):
                         free[core] = lock
                 taken = {core.id for core in host.cores if core not in free}
-                grant = choose_cores(cpus, node_cpus, host, taken)
+                grant = choose_cores(cpus, node_cpus, host, taken, several=several)
                 chosen = [core for core in free if core.cpus[0] in (grant.cores or ())]
                 return replace(grant, _locks=tuple(map(free.pop, chosen)))
             finally:
@@ -73,7 +76,9 @@ def claim_cpus(cpus: float, node_cpus: float, folder: Path) -> CpuGrant:
         return CpuGrant(grant.threads, None, f"not pinned: cannot claim cores: {error}")
 
 
-def choose_cores(cpus: float, node_cpus: float, host: Host, taken: Set[int]) -> CpuGrant:
+def choose_cores(
+    cpus: float, node_cpus: float, host: Host, taken: Set[int], *, several: bool = False
+) -> CpuGrant:
     """The threads and cores for a grant, while the cores with the ids in `taken` are claimed."""
     logical = sum(len(core.cpus) for core in host.cores)
     threads = max(1, int(min(cpus, logical, host.quota or logical)))
@@ -82,7 +87,12 @@ def choose_cores(cpus: float, node_cpus: float, host: Host, taken: Set[int]) -> 
     # Ray counts hardware threads unless told otherwise. Then a core is worth all of its threads.
     by_thread = node_cpus > len(host.cores)
     free = [core for core in host.cores if core.id not in taken]
-    if not (chosen := _pack(free, threads, by_thread)):
+    all_fast = [core for core in host.cores if core.performance] or host.cores
+    fast = [core for core in all_fast if core.id not in taken]
+    if threads == len(fast) == len(all_fast) and not several:
+        by_thread = False  # It is sized for the whole machine: one thread on each core.
+    free.sort(key=lambda core: not core.performance)
+    if not (chosen := _pack(fast, threads, by_thread) or _pack(free, threads, by_thread)):
         return CpuGrant(threads, None, "not pinned: too few cores are free")
     count = f"{len(chosen)} physical core{'s' if len(chosen) > 1 else ''}"
     nodes = ", ".join(map(str, sorted({core.numa_node for core in chosen})))

@@ -31,6 +31,8 @@ class Core:
     cpus: tuple[int, ...]
     """Its logical CPUs that this process may use."""
     numa_node: int = 0
+    performance: bool = True
+    """False for the efficiency cores of a CPU that has both kinds."""
 
 
 def usable_cores() -> tuple[int, ...]:
@@ -46,12 +48,22 @@ def usable_cpus() -> float:
     return min(count, cpu_quota() or count)
 
 
+def performance_cores() -> int:
+    """How many threads an engine runs best with when it has this machine to itself."""
+    if sys.platform == "darwin":
+        text = sysctl("hw.perflevel0.physicalcpu") or sysctl("hw.physicalcpu")
+        return int(text) if text.isdigit() else len(usable_cores())
+    cores = topology()
+    count = sum(core.performance for core in cores) or len(cores)
+    return max(1, int(min(count, cpu_quota() or count)))
+
+
 def cpu_quota(root: Path = _ROOT) -> float | None:
     """The tightest CPU quota of this process's cgroup and those above it."""
     quotas = []
     for group in _cgroups("cpu", root):
-        v1 = (_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us"))
-        quota, _, period = (_read(group / "cpu.max") or " ".join(v1)).partition(" ")
+        v1 = (read_text(group / "cpu.cfs_quota_us"), read_text(group / "cpu.cfs_period_us"))
+        quota, _, period = (read_text(group / "cpu.max") or " ".join(v1)).partition(" ")
         if quota.isdigit() and period.isdigit():
             quotas.append(int(quota) / int(period))
     return min(quotas, default=None)
@@ -78,13 +90,31 @@ def topology(cpus: Iterable[int] | None = None, root: Path = _ROOT) -> tuple[Cor
     nodes = {
         cpu: int(node.name.removeprefix("node"))
         for node in system.glob("node/node[0-9]*")
-        for cpu in parse_cpu_list(_read(node / "cpulist"))
+        for cpu in parse_cpu_list(read_text(node / "cpulist"))
     }
     cores: dict[int, list[int]] = {}
     for cpu in sorted(usable_cores() if cpus is None else cpus):
-        siblings = parse_cpu_list(_read(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))
+        siblings = parse_cpu_list(read_text(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))
         cores.setdefault(min(siblings, default=cpu), []).append(cpu)
-    return tuple(Core(key, tuple(own), nodes.get(own[0], 0)) for key, own in sorted(cores.items()))
+    slow = _efficiency_cpus(root)
+    return tuple(
+        Core(key, tuple(own), nodes.get(own[0], 0), own[0] not in slow)
+        for key, own in sorted(cores.items())
+    )
+
+
+def _efficiency_cpus(root: Path) -> set[int]:
+    capacities = {
+        int(file.parent.name.removeprefix("cpu")): int(text)
+        for file in root.glob("sys/devices/system/cpu/cpu[0-9]*/cpu_capacity")
+        if (text := read_text(file)).isdigit()
+    }
+    if fast := parse_cpu_list(read_text(root / "sys/devices/cpu_core/cpus")):
+        every = root.glob("sys/devices/system/cpu/cpu[0-9]*")
+        return {int(cpu.name.removeprefix("cpu")) for cpu in every} - set(fast)
+    # Cores of one kind differ a little in capacity, and some Arm chips have three kinds.
+    least, most = min(capacities.values(), default=0), max(capacities.values(), default=0)
+    return {cpu for cpu, own in capacities.items() if own < min((least + most) / 2, 0.8 * most)}
 
 
 def parse_cpu_list(text: str) -> list[int]:
@@ -97,30 +127,36 @@ def cpu_flags(root: Path = _ROOT) -> frozenset[str]:
     """The CPU's features, by the Linux kernel's names."""
     if sys.platform == "darwin":
         return _macos_flags()
-    match = re.search(r"(?m)^(?:flags|Features)\s*:(.*)$", _read(root / "proc/cpuinfo"))
+    match = re.search(r"(?m)^(?:flags|Features)\s*:(.*)$", read_text(root / "proc/cpuinfo"))
     return frozenset(match[1].split() if match else ())
 
 
 def _macos_flags() -> frozenset[str]:
-    try:
-        output = subprocess.check_output(["/usr/sbin/sysctl", "hw.optional"], text=True, timeout=10)
-    except (OSError, subprocess.SubprocessError):
-        return frozenset()
-    present = re.findall(r"(?m)^hw\.optional\.(\S+): 1$", output)
+    present = re.findall(r"(?m)^hw\.optional\.(\S+): 1$", sysctl("hw.optional"))
     return frozenset(_MACOS_FLAGS[name] for name in present if name in _MACOS_FLAGS)
+
+
+def sysctl(name: str) -> str:
+    """A macOS setting's value, or the lines of a group of them. Empty if there is none."""
+    argv = ["/usr/sbin/sysctl", name]
+    try:
+        output = subprocess.check_output(argv, text=True, stderr=subprocess.DEVNULL, timeout=10)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return output.removeprefix(f"{name}:").strip()
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[Path, int]]:
     for group in _cgroups("memory", root):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        limit = read_text(group / "memory.max") or read_text(group / "memory.limit_in_bytes")
         if limit.isdigit() and int(limit) < 1 << 62:  # In cgroup v1, a huge number means no limit.
             yield group, int(limit)
 
 
 def _memory_used(group: Path) -> int:
     """A cgroup's use, less the file cache that the kernel would give up."""
-    used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or "0"
-    stat = dict(re.findall(r"(?m)^(\w+) (\d+)$", _read(group / "memory.stat")))
+    used = read_text(group / "memory.current") or read_text(group / "memory.usage_in_bytes") or "0"
+    stat = dict(re.findall(r"(?m)^(\w+) (\d+)$", read_text(group / "memory.stat")))
     names = ("active_file", "inactive_file")
     cache = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in names)
     return max(0, int(used) - cache)
@@ -129,11 +165,13 @@ def _memory_used(group: Path) -> int:
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """The folders of this process's cgroup and its visible ancestors, in cgroup v1 and v2."""
     own = {}
-    for names, path in re.findall(r"(?m)^\d+:([^:\n]*):(.*)$", _read(root / "proc/self/cgroup")):
+    for names, path in re.findall(
+        r"(?m)^\d+:([^:\n]*):(.*)$", read_text(root / "proc/self/cgroup")
+    ):
         if not names or controller in names.split(","):
             own["cgroup" if names else "cgroup2"] = PurePosixPath(path)
     mount = r"(?m)^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$"
-    for top, point, kind, options in re.findall(mount, _read(root / "proc/self/mountinfo")):
+    for top, point, kind, options in re.findall(mount, read_text(root / "proc/self/mountinfo")):
         if kind not in own or (kind == "cgroup" and controller not in options.split(",")):
             continue
         # A container may have only its own part of the tree mounted.
@@ -147,7 +185,8 @@ def _unescape(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """The file's text, or nothing if it cannot be read."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

@@ -57,9 +57,17 @@ def checksum_error(source: Path | str, actual: str, expected: str) -> EngineErro
 def install(
     target: Path, scratch: Path, report: Report, *, source: Path | str, sha256: str
 ) -> Contents:
-    file = source if isinstance(source, Path) else _download(source, scratch / "archive", report)
+    file = source if isinstance(source, Path) else scratch / "archive"
+    if isinstance(source, str):
+        report(f"Downloading {redacted(source)}")
+        download(source, file, "DROVER_LLAMA_SERVER")
     if (actual := sha256_of(file)) != sha256:
         raise checksum_error(source, actual, sha256)
+    unpack(file, target, source)
+    return Contents("archive", find_server(target, source), {"sha256": sha256})
+
+
+def unpack(file: Path, target: Path, source: Path | str) -> None:
     try:
         extract(file, target)
     except _UNPACK_ERRORS as error:
@@ -67,20 +75,23 @@ def install(
             f"cannot unpack {redacted(source)}: {error}; use a .tar.gz or .zip from llama.cpp's "
             "releases"
         ) from None
+
+
+def find_server(target: Path, source: Path | str) -> Path:
     servers = [path for path in target.rglob("llama-server") if path.is_file()]
     if not servers:
         raise EngineError(
             f"{redacted(source)} holds no llama-server; use the binary release for this platform"
         )
-    return Contents("archive", min(servers, key=lambda p: (len(p.parts), p)), {"sha256": sha256})
+    return min(servers, key=lambda p: (len(p.parts), p))
 
 
-def _download(url: str, file: Path, report: Report) -> Path:
+def download(url: str, file: Path, setting: str) -> Path:
+    """`setting` is the variable that errors tell the user to check."""
     if urlsplit(url).username:
         raise EngineError(
-            "DROVER_LLAMA_SERVER cannot carry a password; use a signed URL or download the file"
+            f"{setting} cannot carry a password; use a signed URL or download the file"
         )
-    report(f"Downloading {redacted(url)}")
     try:
         with urllib.request.urlopen(url, timeout=60) as reply, file.open("wb") as output:
             shutil.copyfileobj(reply, output)
@@ -88,7 +99,7 @@ def _download(url: str, file: Path, report: Report) -> Path:
                 raise http.client.HTTPException("the connection closed early")
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise EngineError(
-            f"cannot download {redacted(url)}: {error}; check DROVER_LLAMA_SERVER and the network"
+            f"cannot download {redacted(url)}: {error}; check {setting} and the network"
         ) from None
     return file
 

@@ -9,14 +9,18 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from serve_app.config.home import drover_home
+from serve_app.config.home import drover_home, offline
 from serve_app.config.records import read_record
-from serve_app.engine.build.binary import read_version
+from serve_app.engine.build.binary import Binary, probe, read_version
 from serve_app.engine.build.records import FORMAT, write_record
 from serve_app.errors import EngineError
 
 MANIFEST = "drover-engine.json"
 Report = Callable[[str], None]
+
+
+class NotNewer(EngineError):
+    """A source was asked for a newer build, and has none."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,22 @@ def installed(folder: Path) -> Path | None:
         # Installing afresh would change the build without anyone having asked.
         raise EngineError(f"the engine in {folder} is damaged; delete that folder to reinstall it")
     return executable
+
+
+def not_installed(what: str, folder: Path) -> EngineError:
+    if offline():
+        return EngineError(
+            f"{what} is not installed in {folder}, and DROVER_OFFLINE forbids downloading it; "
+            "set DROVER_LLAMA_SERVER to a local llama-server or release archive, or go online once"
+        )
+    return EngineError(f"{what} is not installed in {folder} yet; `drover serve` installs it")
+
+
+def engine_in(folder: Path) -> Binary | None:
+    """The build in a published folder, or None if there is no such folder."""
+    if not (executable := installed(folder)):
+        return None
+    return probe(executable, (read_record(folder / MANIFEST) or {}).get("origin", folder.name))
 
 
 def locked(path: Path, report: Report) -> AbstractContextManager[object]:

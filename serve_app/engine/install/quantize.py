@@ -6,7 +6,7 @@ from pathlib import Path
 from serve_app.engine.build.binary import Binary, tool_env
 from serve_app.engine.build.commands import run
 from serve_app.engine.hardware.resources import usable_cpus
-from serve_app.engine.install.find import default_engine
+from serve_app.engine.install.find import chosen_engine
 from serve_app.errors import EngineError
 
 
@@ -16,7 +16,7 @@ def quantize(binary: Binary, source: Path, target: Path, kind: str) -> None:
         binary.tool("llama-quantize")
     except EngineError as lacking:
         try:
-            binary = default_engine()
+            binary = chosen_engine("cpu")
         except EngineError as error:
             raise EngineError(f"{lacking.message}. No managed one can stand in: {error}") from None
     draft = target.absolute().with_name(f".{uuid.uuid4().hex[:8]}.{target.name}")

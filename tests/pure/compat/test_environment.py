@@ -99,7 +99,7 @@ def test_a_gpu_is_asked_for_only_where_there_is_one(words, present, taken):
 def test_gpus_are_those_that_the_driver_and_the_engine_see(
     tmp_path, monkeypatch, visible, seen, count
 ):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: L4'; echo 'GPU 1: L4'\n")
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-a, 9, L4; echo GPU-b, 9, L4\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setattr(machine, "find_engine", lambda **_: None)
     monkeypatch.setattr(machine, "devices", lambda *_: ["gpu"] * seen)
