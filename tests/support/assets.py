@@ -1,8 +1,11 @@
 """The engines and models that the tests use. Run as a module, it gets them all."""
 
+import os
 from functools import cache, partial
+from unittest import mock
 
 from serve_app.config.model import ModelConfig
+from tests.support import lavapipe
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 EMBED = "sentence-transformers/all-MiniLM-L6-v2"
@@ -16,6 +19,15 @@ def binary(build="default"):
     from serve_app.engine.install.find import find_engine, managed_engine
 
     return find_engine() if build == "default" else managed_engine(build)
+
+
+@cache
+def gpu_binary():
+    """The Vulkan build, which sees a GPU only under `lavapipe.environment()`."""
+    from serve_app.engine.install.find import find_engine
+
+    with mock.patch.dict(os.environ, lavapipe.environment()):
+        return find_engine(gpu=True)
 
 
 @cache
@@ -37,7 +49,7 @@ def onnx_reference():
 
 
 def main():
-    from tests.support import lavapipe, shapes
+    from tests.support import shapes
 
     for build in BUILDS:
         print(binary(build).path)
@@ -47,7 +59,7 @@ def main():
     for name in shapes.SHAPES:
         print(shapes.path(name))
     print(shapes.lora())
-    print(lavapipe.environment()["VK_ICD_FILENAMES"])
+    print(gpu_binary().path)
 
 
 if __name__ == "__main__":
