@@ -98,6 +98,16 @@ def projector_for(weights: str, names: Sequence[str], *, one_model: bool) -> str
     return best[0] if best else None
 
 
+def other_quants_of(weights: str, names: Iterable[str]) -> list[tuple[str, str]]:
+    """The tag and the file of each other quantisation of the same model."""
+
+    def model(name: str) -> str:
+        return "".join(map(_stem, name.split("/")))
+
+    same = [name for name in candidates(names, "model") if model(name) == model(weights)]
+    return [(tag, name) for name in same if (tag := quant_of(name)) and tag != quant_of(weights)]
+
+
 def _without_heads(names: list[str]) -> list[str]:
     return [name for name in names if not _DRAFT_HEAD.match(_base(name))] or names
 

@@ -25,12 +25,17 @@ def is_convertible(names: Sequence[str]) -> bool:
     return "config.json" in names and not choice.candidates(names, "model")
 
 
+def kind_of(tag: str | None) -> str:
+    """The type that a source with this tag is converted to."""
+    return (tag or "F16").upper().replace("FP", "F")
+
+
 class Conversions:
     """The conversions of one folder or repository to one type."""
 
     def __init__(self, origin: str, tag: str | None, request: FetchRequest) -> None:
         self._origin, self._tag, self._request = origin, tag, request
-        self._kind = (tag or "F16").upper().replace("FP", "F")
+        self._kind = kind_of(tag)
         self._cache = ModelCache.in_drover_home("converted")
         self._source_key = digest(origin if origin.startswith("/") else origin.lower(), self._kind)
 
@@ -39,7 +44,7 @@ class Conversions:
 
     def stored(self, version: str, **facts: object) -> ModelFiles | None:
         entry = self._cache.acquire(self._source_key, self._request.locks, version=version, **facts)
-        return self._found(entry) if entry else None
+        return self._found(entry.files[0]) if entry else None
 
     def current(self, version: str) -> ModelFiles | None:
         return self.stored(version, converter=preflight.CONVERTER_VERSION)
@@ -75,6 +80,8 @@ class Conversions:
         self.check_kind()
         waiting = self._request.waiting(f"the conversion of {self._origin}")
         try:
+            if folder := self._request.preview_folder:
+                return self._preview(sources()[0], folder)
             with self._cache.building(digest(self._source_key, version), waiting) as scratch:
                 return self.current(version) or self._make(scratch, version, *sources(), facts)
         except ModelError as error:
@@ -82,6 +89,14 @@ class Conversions:
                 raise
             self._request.report(f"keeping an earlier release's conversion, since {error}")
             return found
+
+    def _preview(self, checkpoint: Path, folder: Path) -> ModelFiles:
+        from serve_app.store.convert.writer import write_header_only
+
+        name = Path(self._origin).name
+        target = folder / f"{name}-{self._kind}.gguf"
+        write_header_only(checkpoint, target, name=name, kind=self._kind)
+        return self._found(target)
 
     def _make(
         self, scratch: Path, version: str, folder: Path, names: list[str], facts: dict[str, object]
@@ -104,13 +119,12 @@ class Conversions:
         verify_model(target, "model")
         facts = {**facts, "version": version, "converter": preflight.CONVERTER_VERSION}
         source = f"{self._origin}:{self._kind}"
-        return self._found(
-            self._cache.publish([target], self._source_key, source, request.locks, **facts)
-        )
+        entry = self._cache.publish([target], self._source_key, source, request.locks, **facts)
+        return self._found(entry.files[0])
 
-    def _found(self, entry: CacheEntry) -> ModelFiles:
+    def _found(self, weights: Path) -> ModelFiles:
         if not self._tag:
             self._request.report(
                 f"{self._origin} has no GGUF files: using F16; a tag such as :Q8_0 makes it smaller"
             )
-        return self._request.verified(entry.files[0])
+        return self._request.verified(weights)

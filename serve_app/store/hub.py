@@ -14,6 +14,7 @@ from serve_app.store.convert import preflight
 from serve_app.store.hub_cache import RepoCache, is_commit
 from serve_app.store.request import FetchRequest, ModelFiles, offline_switch, require_network
 from serve_app.store.source import HubSource, is_gguf
+from serve_app.store.verify import verify_file
 
 if TYPE_CHECKING:
     from serve_app.store.hub_client import HubClient
@@ -21,6 +22,18 @@ if TYPE_CHECKING:
 
 def pin_key(source: HubSource) -> str:
     return f"{source.repo.lower()}@{source.revision or 'main'}"
+
+
+def weights_in(source: HubSource, names: list[str], role: choice.Role) -> str:
+    """The file, or first shard, that the source means among a repository's files."""
+    if not is_gguf(source.path):
+        inside = [n for n in names if not source.path or n.startswith(f"{source.path}/")]
+        return choice.choose(inside, source.tag, role, source)
+    weights = choice.shards(source.path)[0]
+    if set(choice.shards(weights)).isdisjoint(names):
+        offered = ", ".join(choice.candidates(names, role)[:40]) or "none"
+        raise ModelError(f"{source} does not exist. The choices are: {offered}", code=choice.ABSENT)
+    return weights
 
 
 class HubResolver:
@@ -53,7 +66,7 @@ class HubResolver:
         if not found and not self.request.refresh:
             found = self._stored(commit)
         found = found or self._build(commit)
-        if commit in self.listings or self.request.refresh:
+        if (commit in self.listings or self.request.refresh) and not self.request.preview_folder:
             self._record(commit)
         return replace(found, commit=commit)
 
@@ -146,7 +159,7 @@ class HubResolver:
         weights, projector = self._choose(names)
         self._download(commit, _with_shards(weights, projector), check=True)
         self.cache_problem = None
-        return self._found(self.cache.snapshot(commit), weights, projector)
+        return self._found(self._destination(commit), weights, projector)
 
     def _convert(self, commit: str) -> ModelFiles:
         sources = partial(self._sources, commit)
@@ -159,7 +172,7 @@ class HubResolver:
             raise
 
     def _sources(self, commit: str) -> tuple[Path, list[str]]:
-        snapshot, names = self.cache.snapshot(commit), self._source_listing(commit)
+        snapshot, names = self._destination(commit), self._source_listing(commit)
         self._download(commit, preflight.metadata_files(names))
         preflight.spec_for(snapshot)  # Refuses an unsupported model before its weights download.
         self._download(commit, weights := preflight.weight_files(snapshot, names))
@@ -181,7 +194,8 @@ class HubResolver:
 
     def _listing(self, commit: str) -> list[str]:
         names = self._known_listing(commit) or self._query_hub(commit)[1]
-        self.cache.remember(commit, self.revision, names)
+        if not self.request.preview_folder:
+            self.cache.remember(commit, self.revision, names)
         return names
 
     def _converts(self, names: list[str]) -> bool:
@@ -199,17 +213,7 @@ class HubResolver:
             self._choose(names)
 
     def _choose(self, names: list[str]) -> tuple[str, str | None]:
-        source, role = self.source, self.request.role
-        if is_gguf(source.path):
-            weights = choice.shards(source.path)[0]
-            if set(choice.shards(weights)).isdisjoint(names):
-                offered = ", ".join(choice.candidates(names, role)[:40]) or "none"
-                raise ModelError(
-                    f"{source} does not exist. The choices are: {offered}", code=choice.ABSENT
-                )
-        else:
-            inside = [n for n in names if not source.path or n.startswith(f"{source.path}/")]
-            weights = choice.choose(inside, source.tag, role, source)
+        weights = weights_in(self.source, names, self.request.role)
         if not self.request.with_projector:
             return weights, None
         return weights, choice.projector_for(weights, names, one_model=True)
@@ -234,9 +238,17 @@ class HubResolver:
             with suppress(OSError):
                 self.cache.set_ref(self.revision, commit)
 
+    def _destination(self, commit: str) -> Path:
+        return self.request.preview_folder or self.cache.snapshot(commit)
+
     def _download(self, commit: str, names: list[str], *, check: bool = False) -> None:
         """With `check`, cached files that differ from the Hub's are downloaded again too."""
         snapshot = self.cache.snapshot(commit)
+        if folder := self.request.preview_folder:
+            if missing := [name for name in names if not _link(snapshot / name, folder / name)]:
+                client = self._client(f"{self.source.repo} ({', '.join(missing)})")
+                client.preview(commit, missing, folder)
+            return
         missing = [name for name in names if not (snapshot / name).exists()]
         if wanted := names if check or self.request.refresh else missing:
             what = f"{self.source.repo} ({', '.join(missing or wanted)})"
@@ -244,9 +256,9 @@ class HubResolver:
 
     def _query_hub(self, revision: str) -> tuple[str, list[str]]:
         at = "" if self.revision == "main" else f" at revision {self.revision}"
-        commit, names = self._client(f"{self.source}{at}").resolve(revision)
-        self.listings[commit] = names
-        return commit, names
+        commit, files = self._client(f"{self.source}{at}").resolve(revision)
+        self.listings[commit] = sorted(files)
+        return commit, self.listings[commit]
 
     def _client(self, what: str) -> "HubClient":
         self.request.require_fetching(what)
@@ -254,6 +266,16 @@ class HubResolver:
         from serve_app.store.hub_client import HubClient
 
         return HubClient(self.source.repo, self.cache, self.request)
+
+
+def _link(cached: Path, link: Path) -> bool:
+    """Link to a cached file. False if it is missing, or is a damaged GGUF."""
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(ModelError):
+        if cached.exists() and (not is_gguf(cached.name) or verify_file(cached)):
+            link.symlink_to(cached)
+            return True
+    return False
 
 
 def _with_shards(*names: str | None) -> list[str]:

@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ from huggingface_hub import errors
 from serve_app.errors import ModelError
 from serve_app.store import disk
 from serve_app.store.choice import ABSENT
+from serve_app.store.header_only import copy_header, range_headers, take_range
 from serve_app.store.hub_cache import RepoCache, is_commit
 from serve_app.store.lease import lease
 from serve_app.store.model_cache import digest
@@ -39,17 +41,19 @@ class HubClient:
         self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         self._token = _token()
 
-    def resolve(self, revision: str) -> tuple[str, list[str]]:
-        """The commit that a revision means now, and its files."""
+    def resolve(self, revision: str, *, sizes: bool = False) -> tuple[str, dict[str, int]]:
+        """The commit that a revision means now, and its files, with their sizes if asked or 0."""
         api = hf.HfApi(endpoint=self._endpoint, token=self._token)
         info = self._call(
             f"revision {revision}",
-            lambda: api.model_info(self._repo, revision=revision, timeout=_TIMEOUT_S),
+            lambda: api.model_info(
+                self._repo, revision=revision, timeout=_TIMEOUT_S, files_metadata=sizes
+            ),
         )
         if not info.sha or not is_commit(info.sha):
             raise ModelError(f"{redacted(self._endpoint)} named no commit; check HF_ENDPOINT")
-        paths = (PurePosixPath(file.rfilename) for file in info.siblings or ())
-        return info.sha, sorted(str(p) for p in paths if ".." not in p.parts and not p.root)
+        files = {PurePosixPath(file.rfilename): file.size or 0 for file in info.siblings or ()}
+        return info.sha, {str(p): n for p, n in files.items() if ".." not in p.parts and not p.root}
 
     def download(self, commit: str, names: Sequence[str]) -> None:
         """Bring these files into the commit's snapshot, once among all who share the cache."""
@@ -68,6 +72,32 @@ class HubClient:
                         disk.require_space(scratch, left, self._repo)
                         self._fetch(commit, file, scratch).replace(blob)
                     cache.link(blob, snapshot / file.name)
+
+    def preview(self, commit: str, names: Sequence[str], folder: Path) -> None:
+        """Put the headers of GGUF files in `folder`, and small files whole. Weights are skipped."""
+        for name in names:
+            if is_gguf(name):
+                size = self._describe(commit, name).size
+                copy_header(partial(self.read, commit, name), size, folder / name)
+            elif not name.endswith(".safetensors"):
+                self._fetch(commit, self._describe(commit, name), folder).replace(folder / name)
+
+    def read(self, commit: str, name: str, start: int, end: int) -> bytes:
+        """A file's bytes from `start` up to `end`."""
+        url = hf.hf_hub_url(self._repo, name, revision=commit, endpoint=self._endpoint)
+        headers = range_headers(start, end)
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+
+        def attempt() -> bytes:
+            # The library's client drops the token when a redirect leads to another host.
+            with hf.get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_S
+            ) as response:
+                hf.hf_raise_for_status(response)
+                return take_range(response.status_code, response.iter_bytes(), start, end)
+
+        return self._call(name, attempt)
 
     def _describe(self, commit: str, name: str) -> _HubFile:
         url = hf.hf_hub_url(self._repo, name, revision=commit, endpoint=self._endpoint)

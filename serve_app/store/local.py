@@ -14,10 +14,15 @@ from serve_app.store.source import LocalSource
 from serve_app.store.verify import unreadable
 
 
+def local_path(source: LocalSource) -> tuple[Path, str | None]:
+    """The path and the tag. What looks like a tag may be the end of a name."""
+    if source.tag and os.path.lexists(literal := absolute(str(source))):
+        return literal, None
+    return absolute(source.path), source.tag
+
+
 def find_local(source: LocalSource, request: FetchRequest) -> ModelFiles:
-    path, tag = absolute(source.path), source.tag
-    if tag and os.path.lexists(literal := absolute(str(source))):
-        path, tag = literal, None
+    path, tag = local_path(source)
     try:
         names = disk.files_under(path) if stat.S_ISDIR(path.stat().st_mode) else None
     except OSError as error:

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from serve_app.store.source import HubSource, LocalSource, Source
 from serve_app.store.staging import StagingFolder
 from serve_app.store.verify import unreadable
 
-__all__ = ["Pins", "PreparedModel", "prepare"]
+__all__ = ["Pins", "PreparedModel", "gather", "prepare"]
 
 _SAMPLE = 2048
 
@@ -89,6 +90,12 @@ def prepare(
     if refresh and (switch := offline_switch()):
         report(f"{switch} is set: not looking for a newer version")
         refresh = False
+    request = FetchRequest("model", False, quantize, pins, refresh, progress, report, ExitStack())
+    return gather(config, request)
+
+
+def gather(config: ModelConfig, common: FetchRequest) -> PreparedModel:
+    """Get every part of the model. Each is requested as `common` is, but in its own role."""
     parts = parts_of(config)  # Every source is parsed before the first download starts.
     bundle = active_bundle()
     if bundle and (missing := missing_parts(bundle, parts.all)):
@@ -96,19 +103,21 @@ def prepare(
     staging = StagingFolder(config.staging) if config.staging else None
     found: dict[ModelPart, ModelFiles] = {}
 
-    with ExitStack() as locks:
+    with common.locks as locks:
 
         def get(part: ModelPart) -> ModelFiles:
-            request = FetchRequest(
-                part.role, part.with_projector, quantize, pins, refresh, progress, report, locks
-            )
+            request = replace(common, role=part.role, with_projector=part.with_projector)
+            if common.preview_folder:  # Two sources may have files of the same name.
+                own = tempfile.mkdtemp(dir=common.preview_folder)
+                request = replace(request, preview_folder=Path(own))
             find = partial(find_bundled, bundle, part) if bundle else partial(_find, part.source)
             found[part] = staging.get(part.source, request, find) if staging else find(request)
             return found[part]
 
         model = get(parts.model)
         if model.projector:
-            report(f"using the projector {model.projector[0].path.name}; `mmproj: false` drops it")
+            name = model.projector[0].path.name
+            common.report(f"using the projector {name}; `mmproj: false` drops it")
         projector = get(parts.projector).shards if parts.projector else model.projector
         draft = get(parts.draft).shards if parts.draft else ()
         loras = [get(part).shards for part in parts.loras]
@@ -135,7 +144,7 @@ def prepare(
             content=content,
             found=found,
         )
-        if config.kv_store:
+        if config.kv_store and not common.preview_folder:
             _ = prepared.content_id  # read here, where blocking is expected
         prepared.locks.push(locks.pop_all())
         return prepared

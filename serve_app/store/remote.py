@@ -2,10 +2,13 @@
 
 import re
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from serve_app.errors import DroverError
 from serve_app.store import disk
+from serve_app.store.header_only import copy_header
 from serve_app.store.model_cache import CacheEntry, ModelCache, digest
 from serve_app.store.remote_client import RemoteClient
 from serve_app.store.request import FetchRequest, ModelFiles, require_network
@@ -37,21 +40,34 @@ def find_remote(source: RemoteSource, request: FetchRequest) -> ModelFiles:
     cache = ModelCache.in_drover_home("downloaded")
     source_key = digest(identity(source), request.role)
     entry = None if request.refresh else cache.acquire(source_key, request.locks)
-    entry = entry or _download(source, cache, source_key, request)
+    if not entry:
+        request.require_fetching(source)
+        require_network(f"{source} is missing from {cache.folder}")
+    if not entry and request.preview_folder:
+        weights, projector = _preview(source, request.preview_folder, request)
+    else:
+        entry = entry or _download(source, cache, source_key, request)
+        weights, projector = entry.files[0], entry.facts.get("projector")
     if not source.url.partition("?")[0].lower().endswith(".gguf"):
-        request.report(f"{source}: chose {entry.files[0].name}")
-    found = request.verified(entry.files[0])
-    if request.with_projector and (url := entry.facts.get("projector")):
+        request.report(f"{source}: chose {weights.name}")
+    found = request.verified(weights)
+    if request.with_projector and projector:
         beside = replace(request, role="projector", with_projector=False)
-        return replace(found, projector=find_remote(RemoteSource(url), beside).shards)
+        return replace(found, projector=find_remote(RemoteSource(projector), beside).shards)
     return found
+
+
+def _preview(source: RemoteSource, folder: Path, request: FetchRequest) -> tuple[Path, str | None]:
+    client = RemoteClient(source)
+    files, projector = client.locate(request.role, request.with_projector)
+    for file in files:
+        copy_header(partial(client.read, file), file.size, folder / file.name)
+    return folder / files[0].name, projector
 
 
 def _download(
     source: RemoteSource, cache: ModelCache, source_key: str, request: FetchRequest
 ) -> CacheEntry:
-    request.require_fetching(source)
-    require_network(f"{source} is missing from {cache.folder}")
     client = RemoteClient(source)
     with cache.building(source_key, request.waiting(f"the download of {source}")) as scratch:
         if not request.refresh and (entry := cache.acquire(source_key, request.locks)):

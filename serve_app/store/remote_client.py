@@ -5,12 +5,14 @@ import posixpath
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit, urlunsplit
 
 from serve_app.errors import ConfigError, ModelError
 from serve_app.store import choice
+from serve_app.store.header_only import range_headers, take_range
 from serve_app.store.request import FetchRequest
 from serve_app.store.source import RemoteSource, is_gguf, redacted
 
@@ -79,6 +81,19 @@ class RemoteClient:
 
         self._call(file.url, attempt)
         return path
+
+    def read(self, file: RemoteFile, start: int, end: int) -> bytes:
+        """A file's bytes from `start` up to `end`."""
+
+        def attempt() -> bytes:
+            if not self._is_web:
+                return bytes(self._fs.cat_file(file.url, start=start, end=end))
+            # As a stream: `cat_file` would take the whole file from a server that ignores Range.
+            options = {"block_size": 0, "size": end, "headers": range_headers(start, end)}
+            with self._fs.open(file.url, **options) as body:
+                return take_range(body.r.status, iter(partial(body.read, 2**16), b""), start, end)
+
+        return self._call(file.url, attempt)
 
     def _list(self, url: str, depth: int | None) -> list[str]:
         prefix = url.partition("://")[2] + "/"

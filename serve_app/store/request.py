@@ -52,6 +52,8 @@ class FetchRequest:
     """File locks that keep cached models from being removed until the stack closes."""
     cached_only: bool = False
     """Find what is ready, but download and convert nothing."""
+    preview_folder: Path | None = None
+    """If set, what is not ready becomes a header-only file here, and no cache is written to."""
 
     def verified(
         self, weights: Path, projector: Path | None = None, commit: str | None = None

@@ -50,12 +50,13 @@ class StagingFolder:
                         request.report(f"using the staged copy of {source}, since {error}")
                         return _found(entry, request)
             origin = origin or find(at_origin)
-            try:
-                return _found(self._copy_of(origin, str(source), source_key, request), request)
-            except (ModelError, OSError) as error:
-                request.report(f"not staging {source}: {error}")
-                request.locks.push(origin_locks.pop_all())
-                return origin
+            if not request.preview_folder:
+                try:
+                    return _found(self._copy_of(origin, str(source), source_key, request), request)
+                except (ModelError, OSError) as error:
+                    request.report(f"not staging {source}: {error}")
+            request.locks.push(origin_locks.pop_all())
+            return origin
 
     def _last_copy(
         self, source: Source, source_key: str, request: FetchRequest

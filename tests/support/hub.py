@@ -23,6 +23,10 @@ class LoopbackServer:
     def __init__(self):
         self.requests = []
         """The method and path of every request."""
+        self.ranges = True
+        """Whether a Range header is honoured."""
+        self.served = 0
+        """The bytes of all bodies, counted as they are sent."""
         self.flowing = threading.Event()
         """Clear it to stop every large body halfway, until it is set again."""
         self.flowing.set()
@@ -58,9 +62,11 @@ class _Handler(BaseHTTPRequestHandler):
         if not isinstance(body, bytes):
             body = json.dumps(body).encode()
             headers = {**headers, "Content-Type": "application/json"}
-        if status == 200 and (asked := re.match(r"bytes=(\d+)-$", self.headers.get("Range", ""))):
-            span = f"bytes {asked[1]}-{len(body) - 1}/{len(body)}"
-            status, headers, body = 206, {**headers, "Content-Range": span}, body[int(asked[1]) :]
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if status == 200 and asked and owner.ranges:
+            first, last = int(asked[1]), min(int(asked[2] or len(body)), len(body) - 1)
+            span = f"bytes {first}-{last}/{len(body)}"
+            status, headers, body = 206, {**headers, "Content-Range": span}, body[first : last + 1]
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **headers}.items():
             if value is not None:
@@ -73,7 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _send(self, owner, body):
-        self.wfile.write(body[: len(body) // 2])
+        self._write(owner, body[: len(body) // 2])
         if len(body) > 4096:
             if owner.cuts:
                 owner.cuts -= 1
@@ -81,7 +87,12 @@ class _Handler(BaseHTTPRequestHandler):
             if not owner.flowing.is_set():
                 owner.stalled.set()
                 owner.flowing.wait(120)
-        self.wfile.write(body[len(body) // 2 :])
+        self._write(owner, body[len(body) // 2 :])
+
+    def _write(self, owner, data):
+        for start in range(0, len(data), 2**16):
+            owner.served += len(piece := data[start : start + 2**16])
+            self.wfile.write(piece)
 
     def log_message(self, *_):
         pass
@@ -97,6 +108,8 @@ class Hub(LoopbackServer):
         self.commits = {}
         """By repository, then commit, then file name: the ETag."""
         self.blobs = {}
+        self.cdn_tokens = set()
+        """The Authorization headers that reached the host of large files."""
         self._refs = {}
 
     def env(self, cache):
@@ -128,6 +141,7 @@ class Hub(LoopbackServer):
         path = urlsplit(request.path).path
         if blob := re.fullmatch(r"/cdn/(\w+)/(.+)", path):
             self.downloads[unquote(blob[2])] += request.command == "GET"
+            self.cdn_tokens.update(request.headers.get_all("Authorization", []))
             return 200, {}, self.blobs[blob[1]]
         info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?()", path)
         if not (match := info or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)):
@@ -140,11 +154,10 @@ class Hub(LoopbackServer):
         if (tree := self.commits[repo].get(commit)) is None:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         if info:
-            return (
-                200,
-                {},
-                {"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in tree]},
-            )
+            files = [{"rfilename": name} for name in tree]
+            if "blobs=true" in request.path.lower():
+                files = [{**f, "size": len(self.blobs[tree[f["rfilename"]]])} for f in files]
+            return 200, {}, {"id": repo, "sha": commit, "siblings": files}
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
         if self.gated.get(repo, token) != token:
             return 403 if token else 401, {"X-Error-Code": "GatedRepo"}, b""

@@ -11,6 +11,7 @@ import pytest
 
 from serve_app.config.model import ModelConfig
 from serve_app.store.prepare import prepare
+from serve_app.store.preview import preview
 from tests.support.hub import Hub
 
 ROOT = Path(__file__).parents[2]
@@ -47,6 +48,7 @@ class World:
 
     def __init__(self, folder):
         self.cache, self.home = folder / "hf", folder / "home"
+        self.previews = folder / "previews"
         self.notes, self.quantized, self.models, self.children = [], [], [], []
 
     def get(self, source, *, pins=None, refresh=False, progress=False, quantize=None, **keys):
@@ -60,6 +62,11 @@ class World:
         )
         self.models.append(model)
         return model
+
+    def preview(self, source, **keys):
+        config = ModelConfig(source=str(source), **keys)
+        self.models.append(preview(config, self.previews, self.notes.append))
+        return self.models[-1]
 
     def said(self, text):
         return any(text in note for note in self.notes)

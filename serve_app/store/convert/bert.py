@@ -60,6 +60,12 @@ def reranker_spec(folder: Path) -> GgufSpec:
     )
 
 
+def bert_tensors(folder: Path) -> list[TensorSpec]:
+    """The tables and layers, without what a reranker adds."""
+    config = required(_BertConfig, folder, "config.json")
+    return _tables(config) + _layers(config, first=0)
+
+
 def _spec(folder: Path, config: _BertConfig, pooling: int) -> GgufSpec:
     if config.hidden_size % config.num_attention_heads:
         raise unsupported("hidden_size in config.json is not a multiple of num_attention_heads")

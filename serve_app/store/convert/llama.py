@@ -77,6 +77,10 @@ def llama_spec(folder: Path) -> GgufSpec:
     )
 
 
+def llama_tensors(folder: Path) -> list[TensorSpec]:
+    return _tensors(required(_LlamaConfig, folder, "config.json"))
+
+
 def _rope_base(config: _LlamaConfig) -> float:
     base = config.rope_theta or 10_000.0
     for settings in filter(None, (config.rope_scaling, config.rope_parameters)):

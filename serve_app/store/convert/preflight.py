@@ -1,16 +1,16 @@
 """Decides whether a checkpoint converts and which files that needs, without importing numpy."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from serve_app.store.convert.bert import embedder_spec, reranker_spec
+from serve_app.store.convert.bert import bert_tensors, embedder_spec, reranker_spec
 from serve_app.store.convert.errors import damaged, quoted, quoted_names, unsupported
 from serve_app.store.convert.json_files import JsonFields, required
-from serve_app.store.convert.llama import llama_spec
+from serve_app.store.convert.llama import llama_spec, llama_tensors
 from serve_app.store.convert.pooling import POOLING_FOLDER
-from serve_app.store.convert.spec import GgufSpec
+from serve_app.store.convert.spec import GgufSpec, TensorSpec
 
 # Raise it whenever the same checkpoint would give a different GGUF.
 CONVERTER_VERSION = 2
@@ -66,6 +66,15 @@ def weight_files(folder: Path, listing: Sequence[str]) -> list[str]:
 
 def spec_for(folder: Path) -> GgufSpec:
     """Raises a ModelError unless the small files describe a model that converts faithfully."""
+    return _spec_builder(folder)(folder)
+
+
+def main_tensors(folder: Path) -> list[TensorSpec]:
+    """Enough of the tensors to estimate a conversion's size, from config.json alone."""
+    return (llama_tensors if _spec_builder(folder) is llama_spec else bert_tensors)(folder)
+
+
+def _spec_builder(folder: Path) -> Callable[[Path], GgufSpec]:
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise unsupported("it is a LoRA adapter, not a whole model")
     identity = required(_Identity, folder, "config.json")
@@ -82,4 +91,4 @@ def spec_for(folder: Path) -> GgufSpec:
         raise unsupported(f"its weights are already quantised, with {method}")
     if any(key.startswith("AutoModel") for key in identity.auto_map or {}):
         raise unsupported("it runs on its own code (auto_map in config.json)")
-    return spec(folder)
+    return spec

@@ -1,12 +1,11 @@
 """Writes a checkpoint as a GGUF, with a few rows of one tensor in memory at a time."""
 
-import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import gguf
 import numpy as np
@@ -17,12 +16,7 @@ from serve_app.store.convert.errors import damaged, quoted, quoted_names, unsupp
 from serve_app.store.convert.preflight import CONVERTER_VERSION, spec_for, weight_files
 from serve_app.store.convert.segments import SegmentLayer
 from serve_app.store.convert.spec import GgufSpec, Metadata, TensorSpec
-
-_FILE_TYPES = {
-    "F32": gguf.LlamaFileType.ALL_F32,
-    "F16": gguf.LlamaFileType.MOSTLY_F16,
-    "BF16": gguf.LlamaFileType.MOSTLY_BF16,
-}
+from serve_app.store.convert.tensor_types import data_size, full_name, tensor_size, tensor_types
 
 
 def convert(
@@ -40,10 +34,31 @@ def convert(
     rows: Callable[[TensorSpec], Iterator[Floats]] = partial(_rows, stored)
     if spec.separator is not None:
         rows = SegmentLayer(spec.tensors, rows, spec.separator).rows
+    kinds = tensor_types(spec.tensors, dtype)
+    with _after_header(spec, target, name, dtype) as file:
+        # gguf's own tensor writer needs whole tensors in memory, and hides a full disk's errno.
+        for done, (tensor, kind) in enumerate(zip(spec.tensors, kinds, strict=True), 1):
+            file.writelines(_encoded(tensor, block, kind) for block in rows(tensor))
+            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+            if on_tensor:
+                on_tensor(done, len(kinds))
+
+
+def write_header_only(folder: Path, target: Path, *, name: str, kind: str) -> None:
+    """Writes the header of a conversion to `kind`, and a hole for the tensors. Reads no weights."""
+    spec = spec_for(folder)
+    with _after_header(spec, target, name, kind) as file:
+        file.truncate(file.tell() + data_size(spec.tensors, kind))
+
+
+@contextmanager
+def _after_header(spec: GgufSpec, target: Path, name: str, kind: str) -> Iterator[BinaryIO]:
+    """The target, written up to its tensor data. A failure removes it."""
+    file_type = "ALL_F32" if kind == "F32" else f"MOSTLY_{full_name(kind)}"
     general: Metadata = {
         "general.type": "model",
         "general.name": _safe_name(name),
-        "general.file_type": int(_FILE_TYPES[dtype]),
+        "general.file_type": int(gguf.LlamaFileType[file_type]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         "drover.converter_version": CONVERTER_VERSION,
     }
@@ -53,23 +68,16 @@ def convert(
             writer.add_uint32(key, value)
         else:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    kinds = ["F32" if t.exact or len(t.shape) == 1 else dtype for t in spec.tensors]
-    for tensor, kind in zip(spec.tensors, kinds, strict=True):
-        size = math.prod(tensor.shape) * FLOAT_TYPES[kind].itemsize
-        ggml_type = gguf.GGMLQuantizationType[kind]
-        writer.add_tensor_info(tensor.name, tensor.shape, FLOAT_TYPES[kind], size, ggml_type)
+    for tensor, stored_as in zip(spec.tensors, tensor_types(spec.tensors, kind), strict=True):
+        size, ggml_type = tensor_size(tensor, stored_as), gguf.GGMLQuantizationType[stored_as]
+        writer.add_tensor_info(tensor.name, tensor.shape, FLOAT_TYPES["F32"], size, ggml_type)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        # gguf's own tensor writer needs whole tensors in memory, and hides a full disk's errno.
         (file,) = writer.fout or []
         writer.write_padding(file, file.tell())
-        for done, (tensor, kind) in enumerate(zip(spec.tensors, kinds, strict=True), 1):
-            file.writelines(_encoded(tensor, block, kind) for block in rows(tensor))
-            writer.write_padding(file, file.tell())
-            if on_tensor:
-                on_tensor(done, len(kinds))
+        yield file
         writer.close()
     except BaseException:
         with suppress(OSError):

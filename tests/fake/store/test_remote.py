@@ -52,6 +52,10 @@ class Gcs(Web):
 web = server_fixture(Web)
 
 
+def headers_of(model):
+    return [(file.path.name, file.size, file.metadata, file.tensors) for file in model.content]
+
+
 @pytest.fixture
 def s3(world, monkeypatch, tmp_path):
     import boto3
@@ -80,7 +84,10 @@ def test_s3(world, s3, monkeypatch):
         s3.put_object(Bucket="bucket", Key=key, Body=data)
     folder, file = "s3://bucket/my models/", "s3://bucket/my models/m-Q8_0.gguf"
 
+    previewed = world.preview(folder)
+    assert not world.home.exists()
     model = world.get(folder)
+    assert headers_of(previewed) == headers_of(model)
     assert [path.read_bytes() for path in files_of(model)] == list(needed.values())
     assert world.get(f"{folder}:q8_0").weights.read_bytes() == OLD
     first = world.get(file)
@@ -110,7 +117,9 @@ def test_gs(world, monkeypatch):
     with Gcs() as gcs:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", gcs.url)
         gcs.files = shard_bytes("models/m")
+        previewed = world.preview("gs://bucket/models")
         model = world.get("gs://bucket/models")
+        assert headers_of(previewed) == headers_of(model)
         assert [path.read_bytes() for path in files_of(model)] == list(gcs.files.values())
         with pytest.raises(ModelError, match="does not exist"):
             world.get("gs://bucket/none.gguf")
