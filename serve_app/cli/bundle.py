@@ -1,7 +1,6 @@
 """`drover bundle`"""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,6 +15,7 @@ from serve_app.config.bundle import MANIFEST, Bundle, BundleError, active_bundle
 from serve_app.config.file import ServeFile, load
 from serve_app.config.paths import absolute
 from serve_app.config.variables import variable
+from serve_app.engine.build.libraries import GPU_BACK_END
 from serve_app.engine.install.find import find_engine
 from serve_app.engine.options.template import looks_like_path
 from serve_app.errors import ConfigError, DroverError
@@ -24,7 +24,6 @@ from serve_app.store.disk import sha256_of
 from serve_app.store.parts import ModelPart, parts_of
 from serve_app.store.request import ModelFiles
 
-_GPU_BACK_END = re.compile(r"ggml-(cuda|hip|vulkan|sycl|musa|cann|opencl|metal)")
 _MOST_FAULTS = 40
 
 
@@ -129,7 +128,7 @@ def _warnings(file: ServeFile, bundle: Bundle) -> Iterator[str]:
     if server := bundle.manifest.engines.get("gpu"):
         home = "/".join(server.split("/")[:2]) + "/"
         names = [name for name in bundle.manifest.files if name.startswith(home)]
-        if not any(map(_GPU_BACK_END.search, names)):
+        if not any(map(GPU_BACK_END.search, names)):
             yield (
                 "the engine for GPU replicas has no GPU library beside it; unless it is a static "
                 "GPU build, export again with DROVER_LLAMA_SERVER naming a GPU build"

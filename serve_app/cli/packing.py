@@ -10,9 +10,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from serve_app.cli.output import say
+from serve_app.cli.output import say, warn
 from serve_app.config.bundle import FORMAT, MANIFEST, BundledModel, File, Manifest, this_platform
 from serve_app.engine.build.binary import Binary
+from serve_app.engine.install.estimator import PROGRAM, estimator
 from serve_app.engine.install.export import export_engine
 from serve_app.errors import ConfigError, DroverError
 from serve_app.store import disk
@@ -106,6 +107,13 @@ def _copy_engines(work: Path, engines: Mapping[str, Binary]) -> dict[str, str]:
             say(f"copying llama.cpp {binary.build} ({binary.origin})")
             server = export_engine(binary, work / "engines" / kind)
             copies[binary.path] = str(server.relative_to(work))
+    for kind, binary in engines.items():
+        if not (other := estimator(binary, say)):
+            warn(f"the bundle gets no {PROGRAM}, so its nodes cannot size models with it")
+        elif other.path not in copies:
+            say(f"copying llama.cpp {other.build} ({other.origin}), for its {PROGRAM}")
+            server = export_engine(other, work / "engines" / f"estimator-{kind}")
+            copies[other.path] = str(server.relative_to(work))
     return {kind: copies[binary.path] for kind, binary in engines.items()}
 
 

@@ -22,6 +22,9 @@ esac
 """
 
 
+ESTIMATOR = "#!/bin/sh\necho '-fitp, --fit-print [on|off]'\n"
+
+
 def server_script(build="1 (stub)"):
     return SERVER.replace("BUILD", build)
 
@@ -33,9 +36,11 @@ def program(path, text=None):
     return path
 
 
-def stub_installer(origin):
+def stub_installer(origin, build="1 (stub)", estimator=True):
     def install(target, scratch, *_, **__):
-        return Contents(origin, program(target / "bin/llama-server"), {})
+        if estimator:
+            program(target / "bin/llama-fit-params", ESTIMATOR)
+        return Contents(origin, program(target / "bin/llama-server", server_script(build)), {})
 
     return install
 
@@ -45,6 +50,7 @@ def isolate(monkeypatch, home):
     monkeypatch.setenv("DROVER_HOME", str(home))
     for name in ("DROVER_LLAMA_SERVER", "DROVER_LLAMA_SERVER_SHA256", "DROVER_OFFLINE"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("DROVER_LLAMA_RELEASES", "off")
     monkeypatch.setenv("no_proxy", "*")
     path = [part for part in os.get_exec_path() if not shutil.which("llama-server", path=part)]
     monkeypatch.setenv("PATH", os.pathsep.join(path))
@@ -78,14 +84,14 @@ def pack(path, files, links=()):
     return path
 
 
-def conda_channel(monkeypatch, folder, builds):
+def conda_channel(monkeypatch, folder, builds, version="7"):
     """Stand a local channel in for conda-forge. `builds` maps build strings to dependencies."""
     (folder / "noarch").mkdir(parents=True)
     packages = {}
     for number, (build, depends) in enumerate(builds.items()):
         index = {
             "name": "llama.cpp",
-            "version": "7",
+            "version": version,
             "build": build,
             "build_number": number,
             "depends": depends,
@@ -99,7 +105,7 @@ def conda_channel(monkeypatch, folder, builds):
             "bin/llama-server": server_script(f"7 ({build})"),
             "prefix.txt": "/opt/placeholder",
         }
-        file = pack(folder / f"noarch/llama.cpp-7-{build}.tar.bz2", files)
+        file = pack(folder / f"noarch/llama.cpp-{version}-{build}.tar.bz2", files)
         packages[file.name] = {**index, "sha256": sha256(file), "size": file.stat().st_size}
     repodata = {"info": {"subdir": "noarch"}, "packages": packages}
     (folder / "noarch/repodata.json").write_text(json.dumps(repodata))

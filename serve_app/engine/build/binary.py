@@ -18,7 +18,11 @@ from serve_app.errors import EngineError
 
 TOOLS = ("llama-server", "llama-quantize", "llama-gguf-split", "llama-bench", "llama-fit-params")
 RPC_NAMES = ("ggml-rpc-server", "rpc-server", "llama-rpc-server")
-# A shallow clone counts only its own commits, and no program named llama-server is older than this.
+OLDEST_BUILD = 6441
+"""The oldest that is known to work."""
+_NEWEST_FAILING_BUILD = 5649
+# Builds from a shallow clone, and older ones of conda-forge's, report a small number that is not
+# llama.cpp's. No program named llama-server is really older than this.
 _LEAST_REAL_BUILD = 3000
 _MIB = 1 << 20
 _FEATURES_TIMEOUT_S = 60
@@ -104,6 +108,13 @@ def build_number(build: str) -> int | None:
     """The number in "9222 (...)" or "0.7.0 (build 11669, ...)", unless it cannot be a true one."""
     match = re.search(r"\(build (\d+)", build) or re.match(r"b?(\d+)(?![\d.])", build)
     return int(match[1]) if match and int(match[1]) >= _LEAST_REAL_BUILD else None
+
+
+def too_old(binary: Binary) -> bool:
+    """Whether it is known not to start with the flags that Drover gives every engine."""
+    # Many builds report no true number. In those that fail, --log-colors takes no value yet.
+    no_value = re.search(r"(?m)^--log-colors +Enable colored logging", binary.help)
+    return bool(no_value) or (build_number(binary.build) or OLDEST_BUILD) <= _NEWEST_FAILING_BUILD
 
 
 def library_env(path: Path) -> dict[str, str]:

@@ -1,7 +1,4 @@
-"""The GPUs of this machine, found without an engine, and what keeps any of them from use.
-
-`root` is where /sys, /dev and the drivers' files are found.
-"""
+"""The GPUs of this machine, found without an engine, and what keeps any of them from use."""
 
 import os
 import platform
@@ -48,8 +45,16 @@ class Gpu:
     """Its problem is that a variable leaves it out."""
     uuid: str = ""
 
+    @property
+    def obstacle(self) -> str:
+        """Why it is left unused, whether by fault or by default."""
+        opt_in = (
+            "it is integrated, and rarely beats the CPU; set GGML_VK_VISIBLE_DEVICES=0 to use it"
+        )
+        return self.problem or (opt_in if self.integrated else "")
 
-def find_gpus(environ: Mapping[str, str] = os.environ, root: Path = _ROOT) -> list[Gpu]:
+
+def find_gpus(environ: Mapping[str, str] = os.environ) -> list[Gpu]:
     """Every GPU, whether it can be used or not."""
     if sys.platform == "darwin":
         if platform.machine() != "arm64":
@@ -60,6 +65,7 @@ def find_gpus(environ: Mapping[str, str] = os.environ, root: Path = _ROOT) -> li
         chosen = _chosen_vulkan_drivers(environ)
         if chosen and all(path.name.startswith("lvp_icd") for path in chosen):
             return [Gpu("lavapipe (Vulkan on the CPU)", "vulkan")]
+    root = _ROOT
     cards = list(_cards(root))
     gpus = _nvidia([card for card in cards if _id(card, "vendor") == _NVIDIA], root)
     gpus += [_other(card, environ, root) for card in cards if _id(card, "vendor") != _NVIDIA]

@@ -48,7 +48,7 @@ def _help(tool: Path) -> str:
 
 def _drives_a_gpu(binary: Binary) -> bool:
     with contextlib.suppress(EngineError):
-        return any(not gpu.problem for gpu in find_gpus()) and bool(devices(binary, os.environ))
+        return any(not gpu.obstacle for gpu in find_gpus()) and bool(devices(binary, os.environ))
     return False
 
 

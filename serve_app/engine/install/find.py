@@ -8,14 +8,20 @@ from pathlib import Path
 from serve_app.config.bundle import active_bundle
 from serve_app.config.home import offline
 from serve_app.config.variables import variable
-from serve_app.engine.build.binary import Binary, build_number, probe
+from serve_app.engine.build.binary import OLDEST_BUILD, Binary, probe, too_old
 from serve_app.engine.install import choice
 from serve_app.engine.install.folder import Report, engine_in, engines_folder, locked, not_installed
 from serve_app.engine.install.named import VARIABLE, named_engine
-from serve_app.engine.install.sources import Kind, Source, Use, gpu_use, sources_for
+from serve_app.engine.install.sources import (
+    Kind,
+    Source,
+    Use,
+    gpu_use,
+    require_usable_gpu,
+    sources_for,
+)
 from serve_app.errors import EngineError
 
-OLDEST_BUILD = 5649
 logger = logging.getLogger(__name__)
 
 
@@ -30,15 +36,12 @@ def find_engine(*, gpu: bool = False, report: Report | None = None, install: boo
         binary = probe(Path(on_path), "PATH")
     else:
         binary = chosen_engine(gpu_use() if gpu else "cpu", report=report, install=install)
-    if (number := build_number(binary.build)) and number < OLDEST_BUILD:
-        remedy = (
-            f"replace it, or stop using {override()}"
-            if override()
-            else "run `drover engine upgrade`"
-        )
+    if too_old(binary):
+        own = override()
+        remedy = f"replace it, or stop using {own}" if own else "run `drover engine upgrade`"
         raise EngineError(
-            f"{binary.path} is build {number} of llama.cpp, and Drover needs {OLDEST_BUILD} or "
-            f"newer; {remedy}"
+            f"{binary.path} ({binary.build}) is too old: the oldest build of llama.cpp that is "
+            f"known to work is b{OLDEST_BUILD}; {remedy}"
         )
     return binary
 
@@ -63,7 +66,9 @@ def chosen_engine(use: Use, *, report: Report = logger.info, install: bool = Tru
     if binary := choice.engine(use):
         return binary
     if not install or offline():
-        if not (found := _any_installed(use)):
+        # conda-forge's CPU build can drive Vulkan, but an install would try the official one.
+        undecided = use in ("rocm", "vulkan") and Source("release").available and not offline()
+        if undecided or not (found := _any_installed(use)):
             what = "llama.cpp" if use == "cpu" else f"the {use} build of llama.cpp"
             raise not_installed(what, engines_folder())
         if install:
@@ -83,6 +88,8 @@ def chosen_engine(use: Use, *, report: Report = logger.info, install: bool = Tru
         conda = sources[-1]
         if (use == "cuda" or sys.platform == "darwin") and conda.folder.exists():
             sources = [conda]
+        elif use != "cpu":
+            require_usable_gpu()
         source, binary = _first_that_installs(sources, report)
         choice.save(use, source)
         return binary

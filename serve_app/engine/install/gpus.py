@@ -9,10 +9,6 @@ from serve_app.engine.hardware.gpus import SELECTORS, Gpu, find_gpus
 from serve_app.engine.install.find import find_engine, override
 from serve_app.errors import DroverError
 
-INTEGRATED = (
-    "it is integrated, and rarely faster than the CPU; set GGML_VK_VISIBLE_DEVICES=0 to use it"
-)
-
 
 def usable_gpus(*, report: Callable[[str], None], warn: Callable[[str], None]) -> list[Device]:
     """The devices that the GPU engine lists. It is installed if a GPU is there to use it."""
@@ -35,7 +31,7 @@ def usable_gpus(*, report: Callable[[str], None], warn: Callable[[str], None]) -
             if gpu.problem and not (gpu.hidden and found):  # Picking some GPUs is no fault.
                 warn(_unusable(gpu))
     elif present and not found:
-        report(f"{present[0].name} is not used: {INTEGRATED}")
+        report(f"{present[0].name} is not used: {present[0].obstacle}")
     return found
 
 
@@ -44,9 +40,9 @@ def why_no_gpu(binary: Binary) -> str:
     gpus = find_gpus()
     if not gpus:
         return "This node shows no GPU; a container must be started with them, as by --gpus all."
-    faulty = [gpu for gpu in gpus if gpu.problem and not gpu.integrated]
-    if faulty and all(gpu.problem or gpu.integrated for gpu in gpus):
-        return _unusable(min(faulty, key=lambda gpu: gpu.hidden))
+    best = min(gpus, key=lambda gpu: (gpu.integrated, bool(gpu.problem), gpu.hidden))
+    if best.obstacle:
+        return _unusable(best)
     engine = f"The engine at {binary.path} ({binary.origin})"
     if missing := missing_libraries(binary.path):
         return f"{engine} cannot load its GPU back end: {missing}."
@@ -55,12 +51,9 @@ def why_no_gpu(binary: Binary) -> str:
         if override()
         else "`drover engine upgrade` may install one"
     )
-    best = min(gpus, key=lambda gpu: (bool(gpu.problem), gpu.integrated))
-    if best.problem:
-        return _unusable(best)
     if not gpu_libraries(binary.path):
         return f"{engine} seems to have no {best.back_end} back end for {best.name}; {remedy}."
-    if broken := next((gpu for gpu in faulty if not gpu.hidden), None):
+    if broken := next((g for g in gpus if g.problem and not (g.hidden or g.integrated)), None):
         return _unusable(broken)
     names = [name for name in SELECTORS[best.back_end] if name in os.environ]
     limits = "".join(f", or {name}={os.environ[name]} may name no GPU" for name in names)
@@ -68,4 +61,4 @@ def why_no_gpu(binary: Binary) -> str:
 
 
 def _unusable(gpu: Gpu) -> str:
-    return f"{gpu.name} cannot be used: {gpu.problem}."
+    return f"{gpu.name} cannot be used: {gpu.obstacle}."

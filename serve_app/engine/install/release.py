@@ -1,6 +1,5 @@
 """llama.cpp's official release archives, chosen and checked by their release's metadata."""
 
-import os
 import platform
 import re
 import sys
@@ -14,7 +13,7 @@ from serve_app.config.variables import variable
 from serve_app.engine.build.binary import library_env, parse_devices, read_version, tool_env
 from serve_app.engine.build.commands import run
 from serve_app.engine.build.libraries import missing_libraries
-from serve_app.engine.hardware.gpus import cuda_version, find_gpus, unhidden
+from serve_app.engine.hardware.gpus import cuda_version, unhidden
 from serve_app.engine.install import archive
 from serve_app.engine.install.folder import Contents, NotNewer, Report
 from serve_app.errors import EngineError
@@ -47,8 +46,6 @@ def install(target: Path, scratch: Path, report: Report, back_end: str, above: i
     driver = cuda_version() if back_end == "cuda" else None
     if back_end == "cuda" and not driver:
         raise EngineError("nvidia-smi finds no NVIDIA driver on this node")
-    if back_end != "cpu" and all(gpu.problem for gpu in find_gpus(unhidden(os.environ))):
-        raise EngineError("this node has no usable GPU to try it on; `drover doctor` says why")
     url = (variable(_VARIABLE) or _RELEASES).rstrip("/") + ("" if above else f"/tags/{PINNED}")
     # The newest release may still be getting its archives.
     releases = sorted(_releases(url, scratch), key=lambda release: -release.number)

@@ -12,7 +12,7 @@ from typing import Literal
 
 from serve_app.config.variables import NO, variable
 from serve_app.engine.build.binary import Binary, probe
-from serve_app.engine.hardware.gpus import find_gpus, unhidden
+from serve_app.engine.hardware.gpus import Gpu, find_gpus, unhidden
 from serve_app.engine.install import debian
 from serve_app.engine.install.folder import (
     Contents,
@@ -21,6 +21,7 @@ from serve_app.engine.install.folder import (
     install_once,
     installed,
 )
+from serve_app.errors import EngineError
 
 Kind = Literal["debian", "release", "conda-forge"]
 Use = Literal["cpu", "cuda", "rocm", "vulkan"]
@@ -99,6 +100,16 @@ def gpu_use() -> Use:
     """The build for this node's best GPU. With none it is CUDA, as for exporting to other nodes."""
     if sys.platform == "darwin":
         return "cpu"
-    gpus = [] if os.environ.get("CONDA_OVERRIDE_CUDA") else find_gpus(unhidden(os.environ))
-    best = min(gpus, key=lambda gpu: (gpu.integrated, bool(gpu.problem)), default=None)
-    return best.back_end if best and best.back_end != "metal" else "cuda"
+    best = min(_gpus(), key=lambda gpu: (gpu.integrated, bool(gpu.problem)), default=None)
+    return best.back_end if best and not best.integrated and best.back_end != "metal" else "cuda"
+
+
+def require_usable_gpu() -> None:
+    """Without one the official build can't be tried, and the node would keep its fallback."""
+    gpus = _gpus()
+    if gpus and all(gpu.obstacle for gpu in gpus):
+        raise EngineError("\n".join(f"{gpu.name} cannot be used: {gpu.obstacle}" for gpu in gpus))
+
+
+def _gpus() -> list[Gpu]:
+    return [] if os.environ.get("CONDA_OVERRIDE_CUDA") else find_gpus(unhidden(os.environ))

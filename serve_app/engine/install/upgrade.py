@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from serve_app.config.home import offline
+from serve_app.config.records import read_record
 from serve_app.engine.build.binary import Binary, build_number, read_version
+from serve_app.engine.build.libraries import gpu_libraries
 from serve_app.engine.install import choice
 from serve_app.engine.install.find import chosen_engine
-from serve_app.engine.install.folder import NotNewer, Report, locked
+from serve_app.engine.install.folder import MANIFEST, NotNewer, Report, locked
 from serve_app.engine.install.sources import Source, Use, sources_for
 from serve_app.errors import EngineError
 
@@ -26,10 +28,11 @@ def upgrade(use: Use, report: Report) -> tuple[Binary, Upgrade | None]:
     old = chosen_engine(use, report=report)
     with locked(choice.file(use), report):
         old = choice.engine(use) or old  # Another upgrade may just have ended.
-        above = build_number(old.build) or 1
+        above = build_number(old.build) or _package_version(old) or 1
 
         def require_newer(server: Path) -> None:
-            if (build_number(build := read_version(server)) or 0) <= above:
+            # A build that reports no number was chosen by its package's.
+            if (number := build_number(build := read_version(server))) and number <= above:
                 raise NotNewer(f"{source} is {build}")
 
         answered = False
@@ -53,9 +56,17 @@ def upgrade(use: Use, report: Report) -> tuple[Binary, Upgrade | None]:
     return old, None
 
 
+def _package_version(binary: Binary) -> int | None:
+    """conda-forge's packages are numbered as llama.cpp's builds are."""
+    manifest = read_record(binary.path.parent.parent / MANIFEST) or {}
+    return build_number(manifest.get("sources", {}).get("llama.cpp", ""))
+
+
 def _candidates(use: Use, old: Binary) -> list[Source]:
     sources = sources_for(use)
     if use == "cpu" and Source("release") not in sources:
         sources.insert(1, Source("release"))  # A new architecture reaches these before Debian.
+    if any("hip" in library.name for library in gpu_libraries(old.path)):
+        sources = sources[:1]  # Vulkan is no upgrade of ROCm.
     # conda-forge's is slower, so it replaces only itself.
     return [s for s in sources if s.available and (s.kind != "conda-forge" or s.kind == old.origin)]

@@ -15,6 +15,7 @@ from serve_app.engine.install.find import find_engine, managed_engine
 from serve_app.engine.install.folder import MANIFEST, engines_folder, install_once
 from serve_app.errors import EngineError
 from tests.support.installs import conda_channel, isolate, program, stub_installer
+from tests.support.releases import Machine
 
 STALLED_INSTALLER = """
 import pathlib, subprocess, sys
@@ -33,6 +34,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setattr(debian, "is_debian", lambda: True)
     monkeypatch.setattr(debian, "install", stub_installer("debian"))
     monkeypatch.setenv("CONDA_OVERRIDE_CUDA", "")
+    Machine(monkeypatch, tmp_path / "root")
     conda_channel(monkeypatch, tmp_path / "channel", {"cpu_mkl_0": [], "cuda129_1": ["__cuda"]})
     return isolate(monkeypatch, tmp_path / "a home")
 

@@ -71,11 +71,11 @@ def test_a_killed_process_frees_its_cores_though_its_child_lives(folder, claiman
 
 
 def test_releasing_twice_frees_nobody_elses_cores(folder):
-    first = claim_cpus(4, 8, folder)
+    first = claim_cpus(4, 8, folder, several=True)
     first.release()
-    second = claim_cpus(4, 8, folder)
+    second = claim_cpus(4, 8, folder, several=True)
     first.release()
-    third = claim_cpus(4, 8, folder)
+    third = claim_cpus(4, 8, folder, several=True)
     second.release()
     third.release()
     assert (first.cores, second.cores, third.cores) == ((0, 1, 4, 5), (0, 1, 4, 5), (2, 3, 6, 7))

@@ -51,7 +51,7 @@ def test_too_few_free_cores_pins_none_of_them():
     [(4, 8, 2), (3, 8, 2), (1, 8, 1), (8, 8, 4), (4, 7, 2), (4, 4, 4)],
 )
 def test_a_ray_cpu_is_a_hardware_thread_unless_ray_counts_cores(cpus, node_cpus, cores):
-    grant = choose_cores(cpus, node_cpus, Host(machine(smt=2)), set())
+    grant = choose_cores(cpus, node_cpus, Host(machine(smt=2)), set(), several=True)
     assert (grant.threads, len(grant.cores)) == (cpus, 2 * cores)
 
 
@@ -77,8 +77,25 @@ def test_whatever_ray_fits_on_a_node_gets_disjoint_cores(nodes, cores, smt, size
     host, taken, left = Host(machine(nodes, cores, smt)), set(), nodes * cores
     for size in sizes:
         if size <= left:
-            grant = choose_cores(size * smt, nodes * cores * smt, host, taken)
+            grant = choose_cores(size * smt, nodes * cores * smt, host, taken, several=True)
             assert len(grant.cores) == size * smt
             assert taken.isdisjoint(grant.cores)
             taken |= set(grant.cores)
             left -= size
+
+
+def test_a_replica_sized_for_the_machine_gets_a_thread_on_each_core():
+    host = Host(machine(cores=8, smt=2))
+    grant = choose_cores(8, 16, host, set())
+    assert (grant.threads, grant.cores) == (8, tuple(range(16)))
+    assert len(choose_cores(4, 16, host, set()).cores) == 4
+    assert len(choose_cores(8, 16, host, {0}).cores) == 8
+
+
+def test_performance_cores_are_given_first():
+    slow = [Core(n, (n,), performance=False) for n in range(2)]
+    host = Host([*slow, *(Core(n, (n, n + 1)) for n in (2, 4, 6))])
+    assert choose_cores(3, 8, host, set()).cores == (2, 3, 4, 5, 6, 7)
+    assert choose_cores(2, 8, host, set()).cores == (2, 3)
+    assert choose_cores(3, 8, host, {2, 4}).cores == (0, 6, 7)
+    assert choose_cores(2, 8, host, {2, 4, 6}).cores == (0, 1)

@@ -112,3 +112,36 @@ def test_usable_cpus_is_the_lesser_of_mask_and_quota(monkeypatch, quota, expecte
     monkeypatch.setattr(resources, "usable_cores", lambda: (0, 2, 4, 6))
     monkeypatch.setattr(resources, "cpu_quota", lambda: quota)
     assert resources.usable_cpus() == expected
+
+
+@pytest.mark.parametrize(
+    ("capacities", "intel", "fast"),
+    [
+        ([1024] * 4, "0-1", [1, 1, 0, 0]),
+        ([280, 280, 750, 1024], "", [0, 0, 1, 1]),
+        ([997, 1017, 1024, 1024], "", [1, 1, 1, 1]),
+    ],
+)
+def test_efficiency_cores_are_told_apart(system, capacities, intel, fast):
+    name = "sys/devices/system/cpu/cpu{}/cpu_capacity".format
+    files = {name(cpu): str(capacity) for cpu, capacity in enumerate(capacities)}
+    root = system(files | {"sys/devices/cpu_core/cpus": intel})
+    assert [core.performance for core in resources.topology(range(4), root)] == fast
+
+
+@pytest.mark.parametrize(
+    ("fast", "quota", "count"), [(3, None, 3), (0, None, 4), (3, 2.5, 2), (3, 0.5, 1)]
+)
+def test_performance_cores_keep_within_the_mask_and_quota(monkeypatch, fast, quota, count):
+    cores = [Core(n, (n, n + 4), performance=n < fast) for n in range(4)]
+    monkeypatch.setattr(resources, "topology", lambda: cores)
+    monkeypatch.setattr(resources, "cpu_quota", lambda: quota)
+    assert resources.performance_cores() == count
+
+
+def test_macos_names_its_performance_cores(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(
+        subprocess, "check_output", lambda *_, **__: "hw.perflevel0.physicalcpu: 6\n"
+    )
+    assert resources.performance_cores() == 6
