@@ -1,8 +1,6 @@
 import base64
-import io
 
 import pytest
-from PIL import Image
 
 from serve_app.engine.prompt_cache.kv_store import KvStoreClient
 from tests.support import shapes
@@ -20,10 +18,9 @@ def shape_plan(engine, name, **config):
     return make_plan(engine, shapes.path(name), slots=1, context=512, plan=files, **config)
 
 
-def picture(side, colour="red"):
-    file = io.BytesIO()
-    Image.new("RGB", (side, side), colour).save(file, "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+def picture(side, colour=(255, 0, 0)):
+    file = b"P6 %d %d 255\n" % (side, side) + bytes(colour) * side**2
+    url = f"data:image/x-portable-pixmap;base64,{base64.b64encode(file).decode()}"
     return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
 
 
@@ -84,4 +81,4 @@ async def test_a_larger_image_is_more_tokens_and_another_image_is_read_anew(engi
         small = await talk(supervisor, [picture(64)])
         large = await talk(supervisor, [picture(192)])
         assert large["usage"]["prompt_tokens"] > small["usage"]["prompt_tokens"] + 100
-        assert computed(await talk(supervisor, [picture(192, "blue")])) > 100
+        assert computed(await talk(supervisor, [picture(192, (0, 0, 255))])) > 100
