@@ -21,6 +21,7 @@ LAZY = WHOLE | {"sleep_after_s": 1, "scaling": {"downscale_to_zero_delay_s": 4}}
 
 def measure(results, cluster, seed):
     _beside_ollama(results, cluster)
+    _auto_context(results, cluster)
     _switches(results, cluster)
     _saved_conversation(results, cluster, seed)
 
@@ -44,6 +45,22 @@ def _beside_ollama(results, cluster):
                         _time(results, f"{server}, {tier}", target)
                     with frozen(cluster):
                         _reload(results, ollamas)
+
+
+def _auto_context(results, cluster):
+    half = LAZY | {"cpus": os.cpu_count() / 2, "replicas": (1, 1), "scaling": None}
+    with (
+        deployed(cluster, model_app("fixed", **half)) as fixed,
+        deployed(cluster, model_app("auto", **half | {"context": "auto"})) as auto,
+    ):
+        for _ in range(TURNS):
+            waits = []
+            for target in (auto, fixed):
+                _reach(cluster, "auto", "asleep")
+                _reach(cluster, "fixed", "asleep")
+                waits.append(asyncio.run(load.first_token_s(target)))
+            name = "waking with `context: auto`, over 4,096 tokens"
+            results.add(name, "Drover", waits[0] / waits[1])
 
 
 def _reload(results, ollamas):

@@ -18,8 +18,7 @@ applications:
         HF_HUB_CACHE: /mnt/shared/hub
     args:
       source: unsloth/Qwen3.5-9B-GGUF:Q4_K_M
-      context: 16k
-      slots: 4
+      context: auto
       cpus: 2
       gpus: 1
       staging: {dir: /var/tmp/drover-models, max_size: 50GiB}   # load from the node's own disk
@@ -30,8 +29,7 @@ applications:
     runtime_env: *shared
     args:
       source: unsloth/Qwen3.5-4B-GGUF:Q4_K_M
-      context: 8k
-      slots: 2
+      context: auto
       cpus: 8
       node_labels: {role: "!gpu"}     # leave the GPU nodes' CPUs to GPU models
       sleep_after_s: 300
@@ -43,7 +41,7 @@ applications:
     args:
       source: sentence-transformers/all-MiniLM-L6-v2
       task: embed
-      context: 512
+      context: auto
       cpus: 2
       node_labels: {role: "!gpu"}
       autoscaling: {min_replicas: 1, max_replicas: 8}

@@ -12,8 +12,7 @@ applications:
     args:
       source: HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0
       aliases: [gpt-4o-mini]
-      context: 4096
-      slots: 4
+      context: auto
       cpus: 1
       autoscaling: {min_replicas: 1, max_replicas: 4}
   - name: embed
@@ -22,7 +21,7 @@ applications:
     args:
       source: sentence-transformers/all-MiniLM-L6-v2
       task: embed
-      context: 512
+      context: auto
       cpus: 0.5
       autoscaling: {min_replicas: 1, max_replicas: 2}
   - name: rerank
@@ -31,6 +30,6 @@ applications:
     args:
       source: cross-encoder/ms-marco-MiniLM-L6-v2
       task: rerank
-      context: 512
+      context: auto
       cpus: 0.5
       autoscaling: {min_replicas: 1, max_replicas: 2}

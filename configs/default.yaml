@@ -11,7 +11,6 @@ applications:
     args:
       source: HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0
       aliases: [gpt-4o-mini]
-      context: 4096                   # tokens per request
-      slots: 4                        # requests that one replica generates at once
+      context: auto                   # tokens per request: the most that fits
       cpus: 1
       autoscaling: {min_replicas: 1, max_replicas: 2, downscale_delay_s: 10}

@@ -10,9 +10,7 @@ applications:
     import_path: serve_app:build_model
     args:
       source: unsloth/Qwen3.5-9B-GGUF:Q4_K_M
-      context: 16k                    # the KV cache holds context x slots tokens
-      slots: 4
+      context: auto                   # the most that fits the GPU; `drover plan` shows it
       cpus: 2
       gpus: 1
-      prompt_cache: 2GiB
       autoscaling: {min_replicas: 1, max_replicas: 1}

@@ -37,8 +37,7 @@ spec:
         import_path: serve_app:build_model
         args:
           source: unsloth/Qwen3.5-9B-GGUF:Q4_K_M
-          context: 16k
-          slots: 4
+          context: auto
           cpus: 3
           gpus: 1
           drain_timeout_s: 300
@@ -50,7 +49,7 @@ spec:
         args:
           source: sentence-transformers/all-MiniLM-L6-v2
           task: embed
-          context: 512
+          context: auto
           cpus: 2
           node_labels: {role: "!gpu"}
           drain_timeout_s: 300

@@ -15,6 +15,5 @@ applications:
       trusted_network: true
       cpus: 1                         # on each node, as is `gpus`
       # node_labels: {role: storage}  # picks the first node, the only one that needs the file
-      context: 4096
-      slots: 2
+      context: auto
       autoscaling: {min_replicas: 1, max_replicas: 1}

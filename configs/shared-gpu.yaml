@@ -10,8 +10,7 @@ applications:
     import_path: serve_app:build_model
     args:
       source: unsloth/Qwen3.5-9B-GGUF:Q4_K_M
-      context: 8k
-      slots: 4
+      context: auto
       gpus: 0.625
       autoscaling: {min_replicas: 1, max_replicas: 1}
   - name: embed
@@ -20,7 +19,7 @@ applications:
     args:
       source: Qwen/Qwen3-Embedding-0.6B-GGUF:Q8_0
       task: embed
-      context: 2k
+      context: auto
       gpus: 0.1875
       autoscaling: {min_replicas: 1, max_replicas: 1}
   - name: rerank
@@ -29,7 +28,7 @@ applications:
     args:
       source: ggml-org/Qwen3-Reranker-0.6B-Q8_0-GGUF
       task: rerank
-      context: 2k
+      context: auto
       gpus: 0.1875
       sleep_after_s: 300              # frees its GPU memory until the next request
       autoscaling: {min_replicas: 1, max_replicas: 1}

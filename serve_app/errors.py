@@ -41,6 +41,15 @@ class ModelError(DroverError):
     code = "model_unavailable"
 
 
+class DoesNotFit(ModelError):
+    """A model needs more memory than this node or its GPUs have."""
+
+    def __init__(self, message: str, needed: int = 0) -> None:
+        super().__init__(message)
+        self.needed = needed
+        """Bytes of a node's own memory."""
+
+
 class EngineError(DroverError):
     """llama-server could not be found, installed or started."""
 

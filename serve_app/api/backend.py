@@ -29,7 +29,12 @@ class ModelInfo:
 
     @property
     def context(self) -> int | None:
-        return self.facts.context if self.facts else self.config.context
+        return self.facts.context if self.facts else self.config.fixed_context
+
+    @property
+    def slots(self) -> int:
+        """Of one replica."""
+        return self.facts.slots if self.facts else self.config.slots
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,7 +39,8 @@ def check(
             warn(f"{file.at(name)}: it would not start in this environment: {error}")
     results.print(f"{config} is valid: {file.host}:{file.port}")
     for name, model in file.models.items():
-        size = f"context {model.context or 'default'}, {model.slots} slots"
+        slots = f"up to {model.slots}" if model.slots_may_fall else model.slots
+        size = f"context {model.context or 'default'}, {slots} slots"
         if model.total_context is not None:
             size = f"total context {model.total_context or 'as trained'}, {model.slots} slots"
         results.print(

@@ -10,6 +10,7 @@ import typer
 
 from serve_app.cli.output import results, warn
 from serve_app.config.home import drover_home
+from serve_app.config.units import human
 from serve_app.engine.build import config_ini
 from serve_app.engine.build.binary import Binary, cpu_features, devices, vector_warning
 from serve_app.engine.hardware import resources
@@ -18,7 +19,6 @@ from serve_app.engine.install.find import find_engine, override
 from serve_app.engine.install.gpus import why_no_gpu
 from serve_app.engine.install.sources import gpu_use, sources_for
 from serve_app.errors import DroverError, EngineError
-from serve_app.store.disk import human
 from serve_app.store.hub_cache import cache_root
 from serve_app.store.inventory import list_store
 

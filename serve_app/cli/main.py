@@ -6,7 +6,20 @@ from typing import Annotated
 
 import typer
 
-from serve_app.cli import batch, bundle, check, doctor, pull, runpod, search, serve, status, store
+from serve_app.cli import (
+    batch,
+    bundle,
+    check,
+    doctor,
+    engine,
+    plan,
+    pull,
+    runpod,
+    search,
+    serve,
+    status,
+    store,
+)
 from serve_app.cli.output import console
 from serve_app.errors import ConfigError, DroverError
 
@@ -21,6 +34,7 @@ app = typer.Typer(
 for command in (
     serve.serve,
     check.check,
+    plan.plan,
     pull.pull,
     doctor.doctor,
     status.status,
@@ -30,6 +44,7 @@ for command in (
     runpod.runpod,
 ):
     app.command()(command)
+app.add_typer(engine.app, name="engine")
 app.add_typer(store.app, name="store")
 
 

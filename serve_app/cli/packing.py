@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from serve_app.cli.output import say, warn
 from serve_app.config.bundle import FORMAT, MANIFEST, BundledModel, File, Manifest, this_platform
+from serve_app.config.units import human
 from serve_app.engine.build.binary import Binary
 from serve_app.engine.install.estimator import PROGRAM, estimator
 from serve_app.engine.install.export import export_engine
@@ -127,7 +128,7 @@ def _copy_models(work: Path, found: Mapping[ModelPart, ModelFiles]) -> dict[str,
             folder = Path("models", str(len(copies) + 1))
             (work / folder).mkdir(parents=True)
             for file in shards:
-                say(f"copying {file.path.name} ({disk.human(file.size)})")
+                say(f"copying {file.path.name} ({human(file.size)})")
                 shutil.copyfile(file.path, work / folder / file.path.name)
             copies[same] = [str(folder / file.path.name) for file in shards]
         return copies.get(same, [])

@@ -29,7 +29,7 @@ def pull(
     address: Annotated[str, typer.Option(help="The Ray cluster for --stage.")] = "auto",
 ) -> None:
     """Fetch a model, or all of a config's, and the engine. Prints each local path."""
-    if _is_config(target):
+    if is_config(target):
         if revision:
             raise ConfigError("--revision goes with a source; in a config, set `revision`")
         file = load(Path(target))
@@ -58,8 +58,7 @@ def pull(
         print(path)
 
 
-def _is_config(target: str) -> bool:
-
+def is_config(target: str) -> bool:
     path = Path(target)
     try:
         # Weights in another format, or a damaged .gguf, get better advice as a source.

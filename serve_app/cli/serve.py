@@ -5,32 +5,29 @@ import json
 import os
 import shlex
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from serve_app.cli import from_env
+from serve_app.cli.one_model import Gpus, cpus_with_room, given_gpus, one_model
 from serve_app.cli.output import results, say, warn
 from serve_app.cli.runpod import ON_RUNPOD, run_worker
 from serve_app.cli.session import serving
-from serve_app.compat.environment.model import name_for
 from serve_app.compat.environment.setup import is_configured
-from serve_app.config.file import ServeFile, from_apps, load
-from serve_app.config.paths import absolute
+from serve_app.config.file import ServeFile, load
 from serve_app.config.variables import variable
-from serve_app.engine.hardware import resources
 from serve_app.errors import ConfigError, DroverError
-from serve_app.store.source import LocalSource, parse_source, redacted
 
 
 def serve(
+    context: typer.Context,
     config: Annotated[Path | None, typer.Argument(help="A Serve YAML file.")] = None,
     model: Annotated[
         str | None, typer.Option(help="Serve this one source, with no config.")
     ] = None,
-    gpus: Annotated[float, typer.Option(help="GPUs for --model.")] = 0,
+    gpus: Gpus = 0,
     host: Annotated[str | None, typer.Option(help="Listen here instead.")] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Use this port.")] = None,
     address: Annotated[str | None, typer.Option(help="Join this Ray cluster, or `auto`.")] = None,
@@ -42,7 +39,7 @@ def serve(
     if config:
         file = load(config)
     elif model:
-        file = _one_model(model, gpus, alone=address is None)
+        file = one_model(model, given_gpus(context, gpus), alone=address is None)
     elif not is_configured(os.environ):
         raise ConfigError(
             "give a config, or --model SOURCE, or set LLAMA_SERVER_CMD_ARGS, LLAMA_CACHED_MODEL or "
@@ -64,22 +61,13 @@ def serve(
     file = from_env.with_address(file, host, port)
     if address is None:
         from_env.export_store_variables(file)
-    with contextlib.suppress(KeyboardInterrupt), serving(file, address, logs=verbose) as url:
+    cpus = cpus_with_room() if model else None
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        serving(file, address, logs=verbose, cpus=cpus) as url,
+    ):
         _announce(file, url)
         _watch(file)
-
-
-def _one_model(source: str, gpus: float, *, alone: bool) -> ServeFile:
-    parsed = parse_source(source)
-    if isinstance(parsed, LocalSource) and absolute(parsed.path).exists():
-        source = str(replace(parsed, path=str(absolute(parsed.path))))
-    name = name_for(source)
-    args: dict[str, Any] = {"source": source, "gpus": gpus, "aliases": [redacted(source)]}
-    if alone:
-        # One engine on every core is faster than several on a share each.
-        cores = max(1, min(len(resources.topology()), int(resources.usable_cpus())))
-        args |= {"cpus": cores, "autoscaling": {"max_replicas": 1}}
-    return from_apps("--model", "127.0.0.1", 8000, {name: args}, {"default_model": name})
 
 
 def _announce(file: ServeFile, url: str) -> None:

@@ -11,10 +11,12 @@ from serve_app.api.access.keys import check_access
 from serve_app.cli.bundle import require_bundled
 from serve_app.cli.fetch import fetch
 from serve_app.cli.output import say, warn
+from serve_app.cli.sizing import crowded, runnable, summary
 from serve_app.cluster.launcher.local_node import QUIET, LocalNode
 from serve_app.config.file import ServeFile
 from serve_app.engine.build.binary import vector_warning
 from serve_app.engine.install.find import find_engine
+from serve_app.engine.install.gpus import usable_gpus
 from serve_app.errors import ConfigError, DroverError
 
 
@@ -41,8 +43,13 @@ class _Signals:
 
 
 @contextlib.contextmanager
-def serving(file: ServeFile, address: str | None, *, logs: bool = False) -> Iterator[str]:
-    """Yields the endpoint's URL, on a private cluster unless `address` names one to join."""
+def serving(
+    file: ServeFile, address: str | None, *, logs: bool = False, cpus: int | None = None
+) -> Iterator[str]:
+    """Yields the endpoint's URL, on a private cluster unless `address` names one to join.
+
+    `cpus` is how many Ray should count on a private cluster.
+    """
     if address is None:
         os.environ.update(QUIET)  # Before Ray is imported, which is when it reads them.
         os.environ.pop("RAY_ADDRESS", None)
@@ -57,10 +64,12 @@ def serving(file: ServeFile, address: str | None, *, logs: bool = False) -> Iter
     with contextlib.ExitStack() as stack:
         if address is None:
             _refuse_early(file)
-            _fetch_all(file)
+            gpus = _fetch_all(file)
             # Serve's HAProxy would ignore the certificate and speak plain HTTP.
             proxy = {"RAY_SERVE_ENABLE_HA_PROXY": "0"} if file.tls else {}
-            node = stack.enter_context(LocalNode(proxy, include_log_monitor=logs)).wait()
+            # Ray does not find the GPUs that only Vulkan or Metal can use.
+            counts = {"num_cpus": cpus, "num_gpus": gpus or None}
+            node = stack.enter_context(LocalNode(proxy, include_log_monitor=logs, **counts)).wait()
             say(f"Ray is running at {node.address}, with logs in {node.logs}")
             address = node.address
         deploy.connect(address, logs=logs)
@@ -76,7 +85,6 @@ def serving(file: ServeFile, address: str | None, *, logs: bool = False) -> Iter
 
 
 def _refuse_early(file: ServeFile) -> None:
-
     if not file.ingresses:
         raise ConfigError(f"{file.document.name}: add an ingress, or join a cluster with --address")
     for name, ingress in file.ingresses.items():
@@ -96,22 +104,32 @@ def _refuse_early(file: ServeFile) -> None:
         ) from None
 
 
-def _fetch_all(file: ServeFile) -> None:
-    """Fetch every model now. Replicas would, but later and without progress bars."""
-    from serve_app.cluster.deployments.engine_plan import check_fit
+def _fetch_all(file: ServeFile) -> int:
+    """Fetch and size every model, and return how many GPUs their engine finds.
 
+    Replicas would do this too, but later and without progress bars.
+    """
     require_bundled(file)
     faults: list[DroverError] = []
+    plans = []
     for name, config in file.models.items():
         try:
             with contextlib.ExitStack() as stack:
                 model = fetch(config, refresh=False)
                 stack.callback(model.release)
-                check_fit(config, model)
+                plans.append(plan := runnable(name, config, model))
         except DroverError as error:
             faults.append(type(error)(f"{file.at(name, 'args', 'source')}: source: {error}"))
+        else:
+            say(f"{name}: {summary(plan)}")
+            for note in plan.notes:
+                warn(f"{name}: {note}")
     if faults:
         raise type(faults[0])("\n".join(map(str, faults)))
+    overridden = any(app.get("deployments") for app in file.apps)  # It may change the counts.
+    if not overridden and (problem := crowded(plans)):
+        raise ConfigError(f"{file.document.name}: {problem}")
     on_cpu = any(not config.gpus for config in file.models.values())
     if on_cpu and (warning := vector_warning(find_engine())):
         warn(warning)
+    return len(usable_gpus(report=say, warn=warn)) if any(plan.gpus for plan in plans) else 0

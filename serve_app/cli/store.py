@@ -10,7 +10,7 @@ from rich.table import Table
 
 from serve_app.cli.output import results
 from serve_app.config.file import load
-from serve_app.store.disk import human
+from serve_app.config.units import human
 from serve_app.store.inventory import StoredItem, list_store, prune_store
 
 app = typer.Typer(help="List and prune the models that Drover stores.", no_args_is_help=True)

@@ -1,7 +1,7 @@
 """The `args` of a model application."""
 
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
@@ -10,6 +10,7 @@ from serve_app.config.units import Count, Names, Number, Size, Text, Texts, Toke
 
 Task = Literal["generate", "embed", "rerank"]
 Profile = Literal["low_latency", "balanced", "throughput"]
+DEFAULT_CONTEXT = 4096
 
 
 class Staging(Settings):
@@ -39,12 +40,13 @@ class ModelConfig(Settings):
     """More names for this model."""
     task: Task | None = None
     """What the model does. By default the file says."""
-    context: Tokens | None = Field(default=None, ge=16)
-    """Tokens per request, whatever `slots` is. By default 4096, or the trained length if less."""
+    context: Annotated[Tokens, Field(ge=16)] | Literal["auto"] | None = None
+    """Tokens per request, whatever `slots` is; at least 16. `auto` takes [the most that
+    fits](sizing.md#context-auto). By default 4096, or the trained length if less."""
     total_context: Tokens | None = Field(default=None, ge=0)
     """In place of `context`: llama-server's own `--ctx-size`, for all slots. 0 lets it choose."""
     slots: Count = Field(default=4, ge=1, le=256)
-    """Requests that one replica generates at once."""
+    """Requests that one replica generates at once. If unset, `context: auto` may lower it."""
     cpus: Number = Field(default=1, gt=0)
     """CPUs per replica, which also set the engine's threads."""
     gpus: Number = Field(default=0, ge=0)
@@ -74,7 +76,8 @@ class ModelConfig(Settings):
     switch_after_s: Number = Field(default=20, ge=0)
     """How long this model waits for room before a busy model drains for it."""
     prompt_cache: Size = 512 * 2**20
-    """The most memory that the engine's own cache of idle prompts may take. 0 turns it off."""
+    """The most memory that the engine's own cache of idle prompts may take. 0 turns it off.
+    Unless it is set, it grows to hold one full conversation where memory allows."""
     kv_store: KvStore | None = None
     """A folder for prompt caches that outlive replicas. It stores conversations."""
     staging: Staging | None = None
@@ -103,6 +106,23 @@ class ModelConfig(Settings):
         return str(given.get("min_replicas", 1)) != str(given.get("max_replicas"))
 
     @property
+    def single(self) -> bool:
+        """Whether it never has more than one replica."""
+        return str(self.autoscaling.get("max_replicas")) == "1"
+
+    @property
+    def min_replicas(self) -> int:
+        return int(self.autoscaling.get("min_replicas", 1))
+
+    @property
+    def fixed_context(self) -> int | None:
+        return None if self.context == "auto" else self.context
+
+    @property
+    def slots_may_fall(self) -> bool:
+        return self.context == "auto" and "slots" not in self.model_fields_set
+
+    @property
     def speculates(self) -> bool:
         words = " ".join(self.engine_args).replace("=", " ").replace("_", "-").split()
         kinds = [value for flag, value in pairwise(words) if flag == "--spec-type"]
@@ -111,6 +131,15 @@ class ModelConfig(Settings):
     def kv_tokens(self, context: int) -> int:
         """Tokens in the KV cache of all slots. Where the engine chooses, the least it would."""
         return context * self.slots if self.total_context is None else self.total_context or context
+
+    @field_validator("context", mode="before")
+    @classmethod
+    def _auto_or_tokens(cls, value: object) -> object:
+        if isinstance(value, str) and not any(map(str.isdigit, value)):
+            if value.strip().lower() != "auto":
+                raise ValueError("write `auto`, or a number of tokens such as 8192 or 32k")
+            return "auto"
+        return value
 
     @field_validator("total_context")
     @classmethod

@@ -36,6 +36,14 @@ def parse_size(value: object) -> object:
     return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
 
 
+def human(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.{0 if unit == 'bytes' else 1}f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
 def _text(value: object) -> object:
     # YAML reads an alias such as 4 or a revision such as 1234567 as a number.
     return str(value) if isinstance(value, int) and not isinstance(value, bool) else value

@@ -10,7 +10,6 @@ from typing import Any
 
 import orjson
 
-from serve_app.engine.build.binary import Device
 from serve_app.engine.build.commands import describe_exit
 from serve_app.engine.calls import Facts
 from serve_app.engine.multinode.group import Peer, RpcGroup
@@ -37,10 +36,8 @@ _VERBOSE = {"-v", "--verbose", "--log-verbose", "-lv", "--verbosity", "--log-ver
 
 
 class Engine:
-    def __init__(self, plan: Plan, gpus: Sequence[Device] = (), peers: Sequence[Peer] = ()) -> None:
-        """Pass an earlier engine's `gpus` to skip looking for them, which is slow."""
+    def __init__(self, plan: Plan, peers: Sequence[Peer] = ()) -> None:
         self.plan = plan
-        self.gpus = gpus
         self.failed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Gets the reason as soon as the engine has exited, stalled or been stopped."""
         self.process: Process | None = None
@@ -64,8 +61,9 @@ class Engine:
         try:
             await asyncio.to_thread(self._prepare)
             if self.group:
-                plan = replace(plan, extra_args=await self.group.start(self.gpus) + plan.extra_args)
-            self._args = await asyncio.to_thread(arguments, plan, self.folder, self.gpus)
+                gpus = await asyncio.to_thread(granted_gpus, plan)  # For what is free now.
+                plan = replace(plan, extra_args=await self.group.start(gpus) + plan.extra_args)
+            self._args = await asyncio.to_thread(arguments, plan, self.folder)
             if self.failed.done():
                 raise EngineLost("the engine was stopped")
             command, env = [str(plan.binary.path), *self._args], environment(plan, os.environ)
@@ -136,7 +134,6 @@ class Engine:
         plan = self.plan
         if text := template_source(plan.binary, plan.config.chat_template):
             (self.folder / TEMPLATE).write_text(text, encoding="utf-8")
-        self.gpus = self.gpus or granted_gpus(plan)
 
     async def _wait_until_loaded(self) -> None:
         began = time.monotonic()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -47,6 +47,7 @@ class Snapshot:
     failures: int
     """Crashes, stalls and failed starts since it last worked."""
     peer_pids: tuple[int | None, ...] = ()
+    prompts_not_kept: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,10 +66,15 @@ def backoff_s(failures: int) -> float:
 
 class Supervisor:
     def __init__(
-        self, plan: Plan, *, peers: Sequence[Peer] = (), on_change: Callable[[], None] | None = None
+        self,
+        plan: Plan,
+        *,
+        peers: Sequence[Peer] = (),
+        on_change: Callable[[], None] | None = None,
+        before_wake: Callable[[], Awaitable[object]] | None = None,
     ) -> None:
         self._plan, self._peers = plan, peers
-        self._on_change = on_change
+        self._on_change, self._before_wake = on_change, before_wake
         self._queue = SlotQueue(plan.config.slots)
         self._store: KvStoreClient | None = None
         self._rewrites_text = wordpiece.applies(plan)
@@ -89,6 +95,7 @@ class Supervisor:
         self._last_used = time.time()
         self._idle_since = time.monotonic()
         self._starts = self._wakes = self._restarts = self._failures = 0
+        self._not_kept_earlier = 0
 
     @property
     def facts(self) -> Facts:
@@ -130,6 +137,7 @@ class Supervisor:
             restarts=self._restarts,
             failures=self._failures,
             peer_pids=tuple(group.pids) if group else (None,) * len(self._peers),
+            prompts_not_kept=self._prompts_not_kept(),
         )
 
     @asynccontextmanager
@@ -208,6 +216,9 @@ class Supervisor:
                 self._failures = 0
         self._queue.release(call.slots)
 
+    def _prompts_not_kept(self) -> int:
+        return self._not_kept_earlier + (self._engine.log.prompts_not_kept if self._engine else 0)
+
     def _not_ready_error(self) -> EngineLost:
         state = "restarting" if self._state == "ready" else self._state
         reason = self._reason.partition("\n")[0]
@@ -218,8 +229,8 @@ class Supervisor:
         """Start a new engine. A wake skips the warm-up, since a call is already waiting."""
         if self._stopping:
             raise EngineError(f"{self._plan.name} has been stopped")
-        gpus = self._engine.gpus if self._engine and not warm else ()
-        engine = self._engine = Engine(self._plan, gpus, self._peers)
+        self._not_kept_earlier = self._prompts_not_kept()
+        engine = self._engine = Engine(self._plan, self._peers)
         self._starts += 1
         try:
             try:
@@ -300,6 +311,8 @@ class Supervisor:
         await self._wake_requested.wait()
         self._wakes += 1
         self._set_state("starting")
+        if self._before_wake:
+            await self._before_wake()
 
     async def _launch_until_it_works(self) -> _Serving:
         while True:

@@ -13,17 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from serve_app.config import records
+from serve_app.config.units import human
 from serve_app.errors import ModelError
 
 FORMAT = 1
-
-
-def human(size: float) -> str:
-    for unit in ("bytes", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.{0 if unit == 'bytes' else 1}f} {unit}"
-        size /= 1024
-    return f"{size:.1f} TiB"
 
 
 def children(folder: Path) -> list[Path]:

@@ -4,8 +4,8 @@ import io
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from serve_app.config.units import human
 from serve_app.errors import ModelError
-from serve_app.store import disk
 from serve_app.store.gguf_file import MAGIC, Malformed, Truncated, read_gguf
 
 _FIRST_PIECE = 2**20
@@ -26,7 +26,7 @@ def copy_header(read: Callable[[int, int], bytes], size: int | None, target: Pat
             if len(data) < _LONGEST_HEADER:
                 continue
             raise ModelError(
-                f"{target.name} is damaged: its header does not end within {disk.human(len(data))}"
+                f"{target.name} is damaged: its header does not end within {human(len(data))}"
             ) from None
         except Malformed:
             break

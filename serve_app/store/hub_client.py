@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, TypeVar
 import huggingface_hub as hf
 from huggingface_hub import errors
 
+from serve_app.config.units import human
 from serve_app.errors import ModelError
 from serve_app.store import disk
 from serve_app.store.choice import ABSENT
@@ -114,7 +115,7 @@ class HubClient:
     def _fetch(self, commit: str, file: _HubFile, scratch: Path) -> Path:
         large = file.size > 2**22 or is_gguf(file.name)
         if large:
-            self._request.report(f"downloading {self._repo}/{file.name} ({disk.human(file.size)})")
+            self._request.report(f"downloading {self._repo}/{file.name} ({human(file.size)})")
 
         def attempt() -> Path:
             # Into our own scratch folder: the library's locks in the shared cache have no

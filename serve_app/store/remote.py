@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from serve_app.config.units import human
 from serve_app.errors import DroverError
 from serve_app.store import disk
 from serve_app.store.header_only import copy_header
@@ -81,7 +82,7 @@ def _download(
         if newest and newest.facts == facts:
             return newest
         disk.require_space(scratch, size := sum(file.size or 0 for file in files), source)
-        request.report(f"downloading {source}" + (f" ({disk.human(size)})" if size else ""))
+        request.report(f"downloading {source}" + (f" ({human(size)})" if size else ""))
         paths = [client.download(file, scratch, request) for file in files]
         try:
             verify_model(paths[0], request.role)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from serve_app.config.model import Staging
 from serve_app.config.paths import absolute
+from serve_app.config.units import human
 from serve_app.errors import ModelError
 from serve_app.store import disk
 from serve_app.store.hub import pin_key
@@ -80,7 +81,7 @@ class StagingFolder:
                 return entry
             self._evict_for(size)
             disk.require_space(scratch, size, "the copy")
-            request.report(f"staging {source} ({disk.human(size)}) in {cache.folder}")
+            request.report(f"staging {source} ({human(size)}) in {cache.folder}")
             copies = [_copy(file, scratch, request) for file in origin.files]
             if _version(origin) != version:
                 raise ModelError("it changed while it was being copied")
@@ -99,8 +100,8 @@ class StagingFolder:
         if excess > 0:
             busy = sum(entry.size for entry in entries if entry not in idle)
             raise ModelError(
-                f"it takes {disk.human(size)}, models in use take {disk.human(busy)}, and "
-                f"`staging.max_size` is {disk.human(self._cap)}"
+                f"it takes {human(size)}, models in use take {human(busy)}, and "
+                f"`staging.max_size` is {human(self._cap)}"
             )
 
 

@@ -12,6 +12,7 @@ from serve_app.api.app import PROTOCOLS
 from serve_app.api.status.document import Status
 from serve_app.api.status.routes import status_routes
 from serve_app.cli.main import app as typer_app
+from serve_app.cluster.deployments import engine_plan
 from serve_app.cluster.deployments.engine_plan import plan_engine
 from serve_app.cluster.deployments.ingress import Ingress
 from serve_app.compat.routes import with_compat
@@ -36,7 +37,11 @@ def _planned(name, args):
 
 def replica_files(args):
     """The engine and the weights that a replica with these `args` would run."""
-    with _planned("m", args) as plan:
+    # The stored engines are stand-ins, which list no GPU.
+    with (
+        mock.patch.object(engine_plan, "granted_gpus", return_value=[]),
+        _planned("m", args) as plan,
+    ):
         return plan.binary.path, plan.weights
 
 

@@ -6,10 +6,11 @@ import subprocess
 
 import httpx
 import psutil
+import pytest
 import yaml
 
 from serve_app.cluster.launcher.local_node import free_port
-from tests.support import assets
+from tests.support import assets, lavapipe
 from tests.support.api_clients import Clients
 from tests.support.batches import read_results
 from tests.support.cluster import BIN, ROOT, alive, ingress_app, model_app
@@ -75,3 +76,24 @@ def test_from_a_git_url_with_the_other_engine_build(tmp_path, chat_gguf):
     drover = install(tmp_path / "env", f"git+{repository(tmp_path / 'source').as_uri()}")
     engine = assets.binary("conda-forge")
     assert engine.build in visit(tmp_path, drover, chat_gguf, DROVER_LLAMA_SERVER=str(engine.path))
+
+
+@pytest.mark.timeout(900)
+def test_with_no_config_it_finds_the_gpu_and_leaves_room_for_a_second_model(chat_gguf):
+    assets.gpu_binary()
+    port, env = free_port(), os.environ | lavapipe.environment()
+    command = [BIN / "drover", "serve", "--model", chat_gguf, "--port", str(port)]
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as launcher:
+        try:
+            next(line for line in launcher.stdout if "serving" in line)
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=400) as http:
+                body = {"prompt": "The capital of France is", "max_tokens": 1, "temperature": 0}
+                assert "Paris" in http.post("/v1/completions", json=body).text
+                status = http.get("/status").json()
+        finally:
+            launcher.terminate()
+    ((model,), (node,)) = status["models"], status["nodes"]
+    (replica,) = model["replicas"]
+    assert (model["context"], replica["processes"][0]["gpus"]) == (8192, ["0"])
+    assert replica["memory"]["gpu"] > chat_gguf.stat().st_size
+    assert (node["gpus"], node["free_gpus"]) == (1, 0) and node["free_cpus"] >= 1

@@ -32,6 +32,7 @@ FLAGS = (
     "-mm, --mmproj FILE; -md, --model-draft FNAME; --lora FNAME; --chat-template NAME; "
     "--chat-template-file FILE; --rpc SERVERS; --poll N; -s, --seed N; --metrics; "
     "--embedding, --embeddings; --rerank, --reranking; --jinja, --no-jinja; --log-prefix; "
+    "-fitt, --fit-target MIB; -fitp, --fit-print [on|off]; "
     "-kvu, --kv-unified; -v, --verbose; --list-devices; --version; -h, --help"
 )
 FAKE_FLAGS = {
@@ -43,6 +44,8 @@ FAKE_FLAGS = {
     "--fake-exit-if FILE": "exit instead of loading while this file exists",
     "--fake-log TEXT": "a line to log first",
     "--fake-trained N": "the most context that a slot gets",
+    "--fake-weights MIB": "what its llama-fit-params says that the weights take (default: 100)",
+    "--fake-token KIB": "and each token's KV cache (default: 1)",
     "--fake-ignore-term": "ignore SIGTERM",
     "--fake-functions": "say that the chat template supports tools",
     "--fake-forget": "restore slots with success, yet reuse nothing",
@@ -51,17 +54,21 @@ ENTRIES = dict.fromkeys(FLAGS.split("; "), "as in llama-server") | FAKE_FLAGS
 
 
 def launcher(folder, *, gpu_mib=24576, gpu_free_mib=None):
-    """Write `folder/llama-server`. It lists one GPU of this size for each CUDA_VISIBLE_DEVICES."""
+    """Write `folder/llama-server` and its llama-fit-params.
+
+    It lists one GPU of this size for each CUDA_VISIBLE_DEVICES.
+    """
     free = gpu_mib if gpu_free_mib is None else gpu_free_mib
-    path = Path(folder, "llama-server")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    Path(folder).mkdir(parents=True, exist_ok=True)
     command = shlex.join([sys.executable, "-IS", str(Path(__file__).resolve())])
-    # The comment changes with the flags, so that a remembered --help is never out of date.
-    path.write_text(
-        f"#!/bin/sh\n# {list(ENTRIES)}\n"
-        f'FAKE_GPU_MIB={gpu_mib},{free} exec {command} --as-llama-server "$@"\n'
-    )
-    path.chmod(0o755)
+    for name in ("llama-fit-params", "llama-server"):
+        path = Path(folder, name)
+        # The comment changes with the flags, so that a remembered --help is never out of date.
+        path.write_text(
+            f"#!/bin/sh\n# {list(ENTRIES)}\n"
+            f'FAKE_GPU_MIB={gpu_mib},{free} exec {command} --as-{name} "$@"\n'
+        )
+        path.chmod(0o755)
     return path
 
 
@@ -115,7 +122,22 @@ def print_devices():
         print(f"  CUDA{index}: Fake GPU {number} ({total} MiB, {free} MiB free)")
 
 
-def main(argv):
+def print_fit(options):
+    """As llama-fit-params, for a model of 32 equal layers that have all its weights and cache."""
+    tokens = int(options["ctx-size"]) or 8192
+    sizes = int(options.get("fake-weights", 100)), tokens * int(options.get("fake-token", 1)) >> 10
+    gpus = [name for name in options["device"].split(",") if name != "none"]
+    if "fit-print" not in options:
+        free = int(os.environ["FAKE_GPU_MIB"].split(",")[1])
+        room = sum(free - int(margin) for margin in options["fit-target"].split(","))
+        return print(f"-c {tokens} -ngl {max(0, min(32, 32 * room // sum(sizes)))}")
+    layers = min(32, int(options.get("n-gpu-layers", 32))) if gpus else 0
+    for name in gpus:
+        print(name, *(size * layers // 32 // len(gpus) for size in sizes), 0)
+    return print("Host", *(size * (32 - layers) // 32 for size in sizes), 0)
+
+
+def main(argv, program):
     options = parse(argv)
     if "help" in options:
         return print("\n".join(f"{entry:<38}  {text}" for entry, text in ENTRIES.items()))
@@ -123,6 +145,8 @@ def main(argv):
         return print(f"version: {BUILD}", file=sys.stderr)
     if "list-devices" in options:
         return print_devices()
+    if program == "--as-llama-fit-params":
+        return print_fit(options)
 
     print("I system_info: n_threads = 1 | CPU : AVX = 1 | AVX2 = 1 | NEON = 1 |", file=sys.stderr)
     print(options.get("fake-log", "I loading model"), file=sys.stderr, flush=True)
@@ -141,4 +165,5 @@ def main(argv):
 
 if __name__ == "__main__":
     # The marker lets a test find fakes among processes by the engine's usual name.
-    main([word for word in sys.argv[1:] if word != "--as-llama-server"])
+    markers = [word for word in sys.argv[1:2] if word.startswith("--as-")]
+    main(sys.argv[1 + len(markers) :], "".join(markers))

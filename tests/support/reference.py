@@ -29,6 +29,8 @@ VARIABLES = {
     "and nothing is downloaded.",
     "DROVER_HOME": "Where managed engines, conversions and downloads are kept. By default "
     "`$XDG_CACHE_HOME/drover`, else `~/.cache/drover`.",
+    "DROVER_LLAMA_RELEASES": "The URL of a mirror of llama.cpp's releases, or `off` to install "
+    "none of them.",
     "DROVER_LLAMA_SERVER": "The engine: a binary, its folder, or a release archive's path or URL.",
     "DROVER_LLAMA_SERVER_SHA256": "The checksum of that binary or archive. A URL needs it.",
     "DROVER_OFFLINE": "`1` forbids every download. What is cached still works.",

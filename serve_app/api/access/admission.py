@@ -16,7 +16,7 @@ WATCH_S = 0.02
 
 def capacity(model: ModelInfo, peers: int) -> int:
     # A model at zero is about to have a replica, and `max_queued: 0` must let it start.
-    return math.ceil(max(1, model.replicas) * model.config.slots / peers)
+    return math.ceil(max(1, model.replicas) * model.slots / peers)
 
 
 def queue_size(model: ModelInfo, peers: int) -> int:
@@ -25,7 +25,7 @@ def queue_size(model: ModelInfo, peers: int) -> int:
 
 def background_limit(model: ModelInfo, peers: int) -> int:
     """Enough to keep every slot busy, and few enough that replicas still accept other calls."""
-    slots = model.config.slots
+    slots = model.slots
     return max(1, max(1, model.replicas) * (slots + max(1, slots // 2)) // peers)
 
 

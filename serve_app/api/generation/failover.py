@@ -98,7 +98,8 @@ class _Attempts:
                 continue
             event = parse_reply(item)
             if "error" in event:
-                return from_engine(500, event, generation.request.facts.context)
+                request = generation.request
+                return from_engine(500, event, request.facts.context, request.model.config)
             if "prompt_progress" in event and not generation.call.body.get("return_progress"):
                 continue
             if has_stops and (call := generation.withheld_call(event)):

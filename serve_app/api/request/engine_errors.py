@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 
 from serve_app.api.body import Json
+from serve_app.config.model import DEFAULT_CONTEXT, ModelConfig
 from serve_app.errors import BadRequest, DroverError, EngineLost
 
 TEMPLATE_REFUSED = "template_refused"
@@ -40,7 +41,7 @@ def parse_reply(data: bytes) -> Json:
     return reply
 
 
-def from_engine(status: int, reply: Any, context: int) -> DroverError:
+def from_engine(status: int, reply: Any, context: int, config: ModelConfig) -> DroverError:
     """The error that an engine's reply, parsed or not, stands for."""
     if isinstance(reply, bytes):
         try:
@@ -54,7 +55,7 @@ def from_engine(status: int, reply: Any, context: int) -> DroverError:
         status = detail["code"]
     message = str(detail.get("message") or f"status {status}")
     if "n_prompt_tokens" in detail:
-        return _context_exceeded(detail.get("n_ctx") or context, detail["n_prompt_tokens"])
+        return _context_exceeded(detail.get("n_ctx") or context, detail["n_prompt_tokens"], config)
     if _UNPARSED.match(message):
         if REPLACEMENT in message:
             return StrayByte(
@@ -63,7 +64,7 @@ def from_engine(status: int, reply: Any, context: int) -> DroverError:
             )
         return DroverError(f"The engine failed: {message[:1000]}", code="engine_error")
     if match := _TOO_LONG.search(message):
-        return _context_exceeded(context, int(match[1]))
+        return _context_exceeded(context, int(match[1]), config)
     if match := _TEMPLATE.search(message):
         cause = (match[1] or match[2]).removeprefix("Jinja Exception: ")[:1000]
         return BadRequest(
@@ -79,9 +80,13 @@ def from_engine(status: int, reply: Any, context: int) -> DroverError:
     return DroverError(f"The engine failed: {message}", code="engine_error")
 
 
-def _context_exceeded(limit: int, tokens: int) -> BadRequest:
+def _context_exceeded(limit: int, tokens: int, config: ModelConfig) -> BadRequest:
+    by_default = config.context is None and config.total_context is None
+    remedy = ", or set `context: auto` in the model's config" * (
+        by_default and limit >= DEFAULT_CONTEXT
+    )
     return BadRequest(
         f"This model's maximum context length is {limit} tokens. However, your request has "
-        f"{tokens} input tokens. Please reduce the length of the input.",
+        f"{tokens} input tokens. Please reduce the length of the input{remedy}.",
         code="context_length_exceeded",
     )

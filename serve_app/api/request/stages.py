@@ -124,7 +124,10 @@ class AdmittedRequest(ResolvedRequest):
             try:
                 if reply.head.status != 200:
                     raise from_engine(
-                        reply.head.status, await _read(reply.body), self.facts.context
+                        reply.head.status,
+                        await _read(reply.body),
+                        self.facts.context,
+                        self.model.config,
                     )
                 yield reply.body
             except EngineLost as error:

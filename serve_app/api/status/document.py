@@ -23,6 +23,15 @@ class Process(_Part):
     gpus: tuple[str, ...] = ()
 
 
+class Memory(_Part):
+    """A replica's bytes while it is awake, by the engine's estimate."""
+
+    host: int = 0
+    gpu: int = 0
+    spilled: int = 0
+    """What runs on the CPU because the GPUs are full."""
+
+
 class ReplicaStatus(_Part):
     id: str
     state: str
@@ -34,6 +43,9 @@ class ReplicaStatus(_Part):
     starts: int = 0
     wakes: int = 0
     restarts: int = 0
+    prompts_not_kept: int = 0
+    """Conversations that did not fit `prompt_cache`."""
+    memory: Memory | None = None
     processes: tuple[Process, ...] = ()
 
 

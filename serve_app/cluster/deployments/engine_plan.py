@@ -1,36 +1,33 @@
 """From a model's config to the plan of an engine on this node."""
 
 import logging
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
-from serve_app.config.model import ModelConfig
-from serve_app.engine.build.binary import vector_warning
+from serve_app.config.model import DEFAULT_CONTEXT, ModelConfig
+from serve_app.engine.build.binary import Binary, vector_warning
 from serve_app.engine.hardware import resources
 from serve_app.engine.hardware.pinning import claim_cpus, default_claims_folder
+from serve_app.engine.install.estimator import estimator
 from serve_app.engine.install.find import find_engine
 from serve_app.engine.install.quantize import quantize
 from serve_app.engine.multinode.group import check_group
+from serve_app.engine.options.arguments import granted_gpus
+from serve_app.engine.options.machine_settings import machine_settings
 from serve_app.engine.options.plan import Plan
-from serve_app.store.fit import require_cache_fit, require_fit
+from serve_app.engine.process.diagnosis import explain
+from serve_app.engine.sizing.advice import advice
+from serve_app.engine.sizing.context import Shape
+from serve_app.engine.sizing.estimate import Estimator
+from serve_app.engine.sizing.sizer import Sizer, on_this_node
+from serve_app.errors import DoesNotFit, EngineError
 from serve_app.store.prepare import Pins, PreparedModel, prepare
 
 logger = logging.getLogger("drover.replica")
-DEFAULT_CONTEXT = 4096
-
-
-def context_for(config: ModelConfig, trained: int | None) -> int:
-    return config.context or min(DEFAULT_CONTEXT, trained or DEFAULT_CONTEXT)
-
-
-def check_fit(config: ModelConfig, model: PreparedModel) -> None:
-    memory = {"prompt_cache": config.prompt_cache, "available": resources.total_memory()}
-    if not config.gpus and config.nodes == 1:
-        tokens = config.kv_tokens(context_for(config, model.header.trained_context))
-        require_fit(model, tokens=tokens, **memory)
-    elif model.header.task == "generate":
-        require_cache_fit(**memory)  # The engine's plan fits the rest to the other memories.
+_SHAPE = "context"
 
 
 def plan_engine(
@@ -38,7 +35,7 @@ def plan_engine(
     config: ModelConfig,
     *,
     node_cpus: float,
-    pins: Pins,
+    pins: Pins | None,
     report: Callable[[str], None],
     cleanup: ExitStack,
 ) -> Plan:
@@ -50,32 +47,75 @@ def plan_engine(
         logger.warning(warning)
     model = prepare(config, quantize=partial(quantize, binary), pins=pins, report=report)
     cleanup.callback(model.release)
-    check_fit(config, model)
+    plan = sized(sizer_for(unsized(name, config, binary, model), report), pins)
+    for note in plan.notes:
+        logger.warning("%s: %s", name, note)
 
-    grant = claim_cpus(config.cpus, node_cpus, default_claims_folder())
+    grant = claim_cpus(config.cpus, node_cpus, default_claims_folder(), several=not config.single)
     cleanup.callback(grant.release)
     logger.info("llama.cpp %s with %d threads: %s", binary.build, grant.threads, grant.reason)
+    return replace(
+        plan,
+        threads=grant.threads,
+        cores=grant.cores,
+        # Computing it reads every tensor, so it is done only where something is cached by it.
+        content_id=model.content_id if config.kv_store or multinode else "",
+        tensors={t.name: t.size for file in model.content for t in file.tensors}
+        if multinode
+        else {},
+    )
+
+
+def unsized(name: str, config: ModelConfig, binary: Binary, model: PreparedModel) -> Plan:
+    """What the files and this node's GPUs decide, before any memory is counted."""
     header = model.header
-    context = context_for(config, header.trained_context)
-    return Plan(
+    default = min(DEFAULT_CONTEXT, header.trained_context or DEFAULT_CONTEXT)
+    plan = Plan(
         binary=binary,
         config=config,
         name=name,
         weights=model.weights,
         task=config.task or header.task,
-        context=context,
-        threads=grant.threads,
-        cores=grant.cores,
+        context=config.fixed_context or default,
+        threads=1,
         mmproj=model.mmproj,
         draft=model.draft,
+        draft_type=model.draft_header.draft_type if model.draft_header else None,
         loras=model.loras,
-        # Computing it reads every tensor, so it is done only where something is cached by it.
-        content_id=model.content_id if config.kv_store or multinode else "",
         weights_bytes=model.size_bytes,
-        kv_bytes=header.kv_bytes(config.kv_tokens(context)),
+        trained_context=header.trained_context,
         layers=header.layers,
         uncased_wordpiece=header.uncased_wordpiece,
-        tensors={t.name: t.size for file in model.content for t in file.tensors}
-        if multinode
-        else {},
     )
+    plan = replace(plan, gpus=tuple(granted_gpus(plan)))
+    return replace(plan, notes=machine_settings(plan, os.environ))
+
+
+def sizer_for(plan: Plan, report: Callable[[str], None], *, remember: bool = True) -> Sizer:
+    """Where the engine gives no figures, only the files are counted, and the plan says so."""
+    memory = resources.total_memory()
+    why = "this build has no llama-fit-params; `drover engine upgrade` installs one that has"
+    if build := estimator(plan.binary, report):
+        try:
+            sizer = Sizer(plan, Estimator(build, remember), memory)
+            sizer.overflow(plan.context, plan.config.slots)
+            return sizer
+        except EngineError as error:
+            # If the model or a flag is at fault, the engine's own start explains that best.
+            why = explain(error.message) or error.message.partition("\n")[0]
+    note = f"its memory is estimated from its files alone: {why}"
+    return Sizer(replace(plan, notes=(*plan.notes, note)), None, memory)
+
+
+def sized(sizer: Sizer, pins: Pins | None = None) -> Plan:
+    """Raises if it can't run here. With `context: auto`, the first replica decides for all."""
+    shared = pins if sizer.plan.config.context == "auto" else None
+    agreed = shared.get(_SHAPE) if shared is not None else None
+    shape = Shape(*map(int, agreed.split())) if agreed else sizer.shape()
+    plan = sizer.sized(shape)
+    if problem := sizer.problem(plan):
+        raise DoesNotFit(f"{problem}. {advice(sizer, plan)}", on_this_node(plan))
+    ours = f"{shape.context} {shape.slots}"
+    if shared is not None and not agreed and shared.claim(_SHAPE, ours) != ours:
+        return sized(sizer, pins)
+    return plan

@@ -57,8 +57,7 @@ class RequestMetrics:
 
 
 class EngineMetrics:
-    def __init__(self, model: str, replica: str, slots: int) -> None:
-        self._slots = slots
+    def __init__(self, model: str, replica: str) -> None:
         self._model, self._replica = {"model": model}, {"model": model, "replica": replica}
         self._gauges = {
             name: Gauge(f"drover_{name}", text, ("model", "replica"))
@@ -74,15 +73,16 @@ class EngineMetrics:
                 ("starts", "Engine processes started, for any reason."),
                 ("wakes", "Engines started for a request after sleep."),
                 ("restarts", "Engines replaced after a crash or a stall."),
+                ("prompts_not_kept", "Conversations that did not fit the prompt cache."),
             )
         }
         self._counted = dict.fromkeys(self._counters, 0)
         for counter in self._counters.values():
             export_zero(counter, self._model)
 
-    def observe(self, report: ReplicaReport) -> None:
+    def observe(self, report: ReplicaReport, slots: int) -> None:
         serving = report.state in ("ready", "asleep")
-        self._gauges["slots"].set(self._slots if serving else 0, self._replica)
+        self._gauges["slots"].set(slots if serving else 0, self._replica)
         self._gauges["busy_slots"].set(report.busy, self._replica)
         self._gauges["failing"].set(int(report.state == "failed"), self._replica)
         for name, counter in self._counters.items():

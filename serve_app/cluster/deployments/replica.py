@@ -6,11 +6,14 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ray import serve
 
+from serve_app.api.status.document import Memory
 from serve_app.cluster.deployments.engine_plan import plan_engine
+from serve_app.cluster.deployments.memory_claim import BetterElsewhere, NodeMemory
 from serve_app.cluster.deployments.metrics import EngineMetrics
 from serve_app.cluster.deployments.rpc_actors import RemotePeer, start_rpc_actors
 from serve_app.cluster.ray_compat import controller, kv
@@ -18,11 +21,17 @@ from serve_app.cluster.routing.messages import ReplicaRequest, ReplyMessage
 from serve_app.cluster.routing.relay import Relay
 from serve_app.cluster.scaling import spare_worker
 from serve_app.cluster.state import gcs_store, records, worker
-from serve_app.cluster.state.records import EngineProcess, ReplicaReport, StartedConfig, digest
+from serve_app.cluster.state.records import (
+    EngineProcess,
+    MemoryClaim,
+    ReplicaReport,
+    StartedConfig,
+    digest,
+)
 from serve_app.config.model import ModelConfig
 from serve_app.engine.calls import Facts
 from serve_app.engine.supervisor import Supervisor
-from serve_app.errors import ConfigError, DroverError
+from serve_app.errors import ConfigError, DoesNotFit, DroverError
 
 logger = logging.getLogger("drover.replica")
 _MAX_BACKOFF_S = 30
@@ -52,6 +61,10 @@ class Replica:
         self._cleanup = contextlib.ExitStack()
         self._peers: list[RemotePeer] = []
         self._retired = ""
+        self._notes = ""
+        self._memory = NodeMemory(self._name, self._id, self._publish_claim)
+        self._published: ReplicaReport | None = None
+        self._publishing = asyncio.Lock()
         self._changed = asyncio.Event()
         self._tasks = [asyncio.create_task(self._publish())]
 
@@ -64,13 +77,16 @@ class Replica:
             self._tasks.append(asyncio.create_task(self._keep_spare()))
 
     async def _start_until_it_works(self, args: dict[str, Any]) -> Supervisor:
-        # After three failed constructors Serve would give up for good, so this one never fails.
+        # After three failed constructors Serve would give up for good, so this one tries again.
         failures = 0
         while True:
             try:
                 return await self._start(args)
             except Exception as error:
                 await asyncio.to_thread(self._cleanup.close)
+                self._update_report(claim=None)
+                if isinstance(error, BetterElsewhere):
+                    raise
                 explained = isinstance(error, DroverError)
                 reason = str(error) if explained else f"{type(error).__name__}: {error}"
                 logger.error("Could not start: %s", reason, exc_info=not explained)
@@ -92,15 +108,23 @@ class Replica:
                 loop.call_soon_threadsafe(lambda: self._update_report(reason=text))
 
         self._peers = start_rpc_actors(self._config, self._cleanup)
-        plan = await asyncio.to_thread(
-            lambda: plan_engine(
-                self._name,
-                self._config,
-                node_cpus=worker.node_cpus(),
-                pins=gcs_store.Pins(self._name, self._report.digest),
-                report=progress,
-                cleanup=self._cleanup,
-            )
+        planning = partial(
+            plan_engine,
+            self._name,
+            self._config,
+            node_cpus=worker.node_cpus(),
+            pins=gcs_store.Pins(self._name, self._report.digest),
+            report=progress,
+            cleanup=self._cleanup,
+        )
+        try:
+            plan, claim = await self._memory.take(await asyncio.to_thread(planning))
+        except DoesNotFit as error:
+            await asyncio.to_thread(self._memory.move_if_possible, error.needed)
+            raise
+        self._notes, size = "; ".join(plan.notes), plan.footprint
+        self._update_report(
+            memory=Memory(host=size.host, gpu=sum(size.devices), spilled=size.spilled)
         )
         member = EngineProcess(
             node=worker.node_address(),
@@ -114,7 +138,12 @@ class Replica:
             progress("waiting for the other nodes")
         self._update_report(members=(member, *[await peer.join() for peer in self._peers]))
         progress(f"loading {plan.weights.name}")
-        engine = Supervisor(plan, peers=self._peers, on_change=self._changed.set)
+        engine = Supervisor(
+            plan,
+            peers=self._peers,
+            on_change=self._engine_changed,
+            before_wake=partial(self._memory.wait_for, claim),
+        )
         await asyncio.gather(engine.start(), controller.run_rounds(()))
         try:
             started = StartedConfig(args=args, facts=engine.facts)
@@ -156,6 +185,18 @@ class Replica:
         self._report = self._report.model_copy(update=changes)
         self._changed.set()
 
+    def _engine_changed(self) -> None:
+        if self._engine and self._engine.snapshot().state == "asleep":
+            self._update_report(claim=None)
+        self._changed.set()
+
+    async def _publish_claim(self, claim: MemoryClaim, reason: str) -> None:
+        # A replica that has failed keeps its reason, unless it now waits for something else.
+        failed = self._report.state == "failed" and not claim.waiting
+        changes = {} if failed else {"state": "starting", "reason": reason}
+        self._update_report(claim=claim, **changes)
+        await self._publish_now()
+
     def _current_report(self) -> ReplicaReport:
         if self._engine is None:
             return self._report
@@ -164,26 +205,30 @@ class Replica:
         failing = now.state == "restarting" and now.failures >= _FAILURES_TO_REPORT
         live = {
             "state": "failed" if failing else now.state,
-            "reason": now.reason,
+            "reason": now.reason or self._report.reason or self._notes,
             "members": tuple(member.model_copy(update={"pid": pid}) for member, pid in pids),
         }
-        counts = ("busy", "queued", "last_used", "starts", "wakes", "restarts")
+        counts = ("busy", "queued", "last_used", "starts", "wakes", "restarts", "prompts_not_kept")
         return self._report.model_copy(update=live | {name: getattr(now, name) for name in counts})
 
     async def _publish(self) -> None:
-        metrics, published = EngineMetrics(self._name, self._id, self._config.slots), None
+        metrics = EngineMetrics(self._name, self._id)
         while True:
             self._changed.clear()
-            report = self._current_report()
-            metrics.observe(report)
-            try:
-                await asyncio.to_thread(self._sync, report if report != published else None)
-                published = report
-            except Exception as error:
-                logger.debug("Ray's store did not answer: %r", error)
+            metrics.observe(self._current_report(), self._engine.facts.slots if self._engine else 0)
+            await self._publish_now()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     await self._changed.wait()
+
+    async def _publish_now(self) -> None:
+        async with self._publishing:
+            report = self._current_report()
+            try:
+                await asyncio.to_thread(self._sync, report if report != self._published else None)
+                self._published = report
+            except Exception as error:
+                logger.debug("Ray's store did not answer: %r", error)
 
     def _sync(self, report: ReplicaReport | None) -> None:
         if report:

@@ -28,7 +28,9 @@ class RpcActor:
             binary = await asyncio.to_thread(find_engine, gpu=config.gpus > 0)
         except EngineError as error:
             raise EngineError(f"on node {node}: {error}") from None
-        grant = claim_cpus(config.cpus, worker.node_cpus(), default_claims_folder())
+        grant = claim_cpus(
+            config.cpus, worker.node_cpus(), default_claims_folder(), several=not config.single
+        )
         self._server = RpcServer(node, binary, grant)
         return EngineProcess(
             node=node,

@@ -76,7 +76,7 @@ class ServeBackend:
         request = ReplicaRequest(
             call,
             Deadline(timeout_s),
-            slots=view.config.slots,
+            slots=view.model.slots,
             avoid=avoid,
             several_ingresses=self._peers > 1,
             unready=view.unready,

@@ -49,6 +49,8 @@ def model_scaling(config: ModelConfig) -> AutoscalingConfig:
         "gains": [asked.get_upscaling_factor(), asked.get_downscaling_factor()],
         "delays": delays,
     }
+    if config.slots_may_fall and "target_ongoing_requests" not in given:
+        policy["follow_slots"] = True
     moved = dict.fromkeys(delays, 0) | {"upscaling_factor": 1, "downscaling_factor": 1}
     ours = {"policy": {"policy_function": POLICY, "policy_kwargs": policy}}
     return _checked(defaults | given | moved | ours)

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from serve_app.cluster.scaling import memory
+from serve_app.cluster.state.records import ReplicaReport
 from serve_app.cluster.state.views import ClusterState, ModelView, Node, ReplicaView, Requirements
 
 IDLE_AFTER_S = 0.3
@@ -26,7 +28,7 @@ def lacks_resources(model: ModelView, demand: Demand) -> bool:
     if not model.pending or model.unplaceable or model.cap:
         return False
     updating = any(r.outdated for r in model.placed)
-    waiting = demand.in_flight > len(model.placed) * model.config.slots
+    waiting = demand.in_flight > len(model.placed) * model.model.slots
     return waiting or updating or len(model.placed) < model.min_replicas
 
 
@@ -34,6 +36,8 @@ def plan_eviction(
     claimant: ModelView, cluster: ClusterState, demands: Mapping[str, Demand], now: float
 ) -> dict[str, int]:
     """How many replicas each evicted model may keep. Empty if none should be evicted, or can be."""
+    if waiter := next((r for r in claimant.pending if r.waits_for_memory), None):
+        return _caps(_memory_victims(waiter, claimant, cluster, demands, now), cluster)
     overdue = demands[claimant.name].pending_s > STARTUP_S
     need, ready = claimant.need, _nodes_with_capacity(claimant, cluster, overdue)
     if _enough(need, ready):
@@ -48,8 +52,7 @@ def plan_eviction(
     has_first = any(map(need.suits, ready))
     useful = [plan for node, plan in plans if has_first or need.suits(node)]
     best = min(useful, key=lambda plan: (max(cost for cost, _ in plan), len(plan)))
-    taken = Counter(model.name for _, model in best)
-    caps = {name: cluster.models[name].kept - n for name, n in taken.items()}
+    caps = _caps([model for _, model in best], cluster)
     # A model that only wants one replica more would take the resources as they come free.
     for other in cluster.models.values():
         growing = other.pending and len(other.placed) >= max(1, other.min_replicas)
@@ -61,17 +64,24 @@ def plan_eviction(
 def to_retire(model: ModelView, demand: Demand, cluster: ClusterState) -> ReplicaView | None:
     """The old replica that must stop first, because its replacement can't start beside it."""
     old = [r for r in model.running if r.outdated]
-    moving = any(r.stopping or (r.node and not r.running) for r in model.replicas)
+    moving = any(r.stopping for r in model.replicas) or not all(r.running for r in model.placed)
     if not old or moving or not model.pending or model.unplaceable:
         return None
     # This stops a replica that serves, so the replacement is given far longer to prove slow.
     overdue = demand.pending_s > _SLOWEST_STARTUP_S
-    if demand.pending_s < RETIRE_AFTER_S or _enough(
-        model.need, _nodes_with_capacity(model, cluster, overdue)
-    ):
+    if demand.pending_s < RETIRE_AFTER_S:
+        return None
+    if full := {r.node for r in model.pending if r.waits_for_memory}:
+        return next((r for r in old if r.node in full), None)
+    if _enough(model.need, _nodes_with_capacity(model, cluster, overdue)):
         return None
     suitable = {node.id for node in cluster.nodes if model.need.suits(node)}
     return min(old, key=lambda r: (r.node not in suitable, r.report.busy if r.report else 0, r.id))
+
+
+def _caps(victims: list[ModelView], cluster: ClusterState) -> dict[str, int]:
+    taken = Counter(model.name for model in victims)
+    return {name: cluster.models[name].kept - count for name, count in taken.items()}
 
 
 def _enough(need: Requirements, nodes: list[Node]) -> bool:
@@ -144,6 +154,35 @@ def _victims(
         if claimant.need.within(free):
             return plan
     return []
+
+
+def _memory_victims(
+    waiter: ReplicaView,
+    claimant: ModelView,
+    cluster: ClusterState,
+    demands: Mapping[str, Demand],
+    now: float,
+) -> list[ModelView]:
+    """The replicas whose eviction frees enough memory on the waiter's node, at the least cost."""
+    assert waiter.report and waiter.report.claim
+    staying: dict[str, ReplicaReport | None] = {}
+    offers = []
+    for model in cluster.models.values():
+        here = {r.id: r.report for r in model.placed if memory.held([r.report], waiter.node)}
+        staying |= here
+        cost = _cost(model, demands.get(model.name, Demand()), claimant, demands, now)
+        if cost is not None and model.evictable and model is not claimant:
+            spare = max(0, model.kept - model.min_replicas)
+            offers += [(cost, replica, model) for replica in list(here)[:spare]]
+    victims: list[ModelView] = []
+    offers.sort(key=lambda offer: offer[0], reverse=True)
+    while not memory.fits(waiter.report.claim, memory.held(staying.values(), waiter.node)):
+        if not offers:
+            return []
+        _, replica, model = offers.pop()
+        del staying[replica]
+        victims.append(model)
+    return victims
 
 
 def _cost(

@@ -15,7 +15,7 @@ from ray import cloudpickle
 from ray.serve.config import AutoscalingContext
 
 from serve_app.cluster.ray_compat import kv
-from serve_app.cluster.state.records import CAP, REPORT
+from serve_app.cluster.state.records import CAP, REPORT, STARTED
 
 cloudpickle.register_pickle_by_value(kv)
 
@@ -60,13 +60,19 @@ def capped(decided: int, cap: int | None, load: float) -> int:
 
 
 class Policy:
-    def __init__(self, target: float, gains: list[float], delays: dict[str, Any]) -> None:
-        self._target = target
+    def __init__(
+        self, target: float, gains: list[float], delays: dict[str, Any], follow_slots: bool = False
+    ) -> None:
+        """With `follow_slots`, the target is the slots that `context: auto` has left a replica."""
+        self._target, self._follow_slots = target, follow_slots
         self._up_gain, self._down_gain = gains
         self._delays = ScalingDelays(**delays)
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         target, load = context.target_num_replicas, context.total_num_requests
+        if self._follow_slots and load > 1:
+            started = self._record(f"{STARTED}{context.app_name}")
+            self._target = started.get("facts", {}).get("slots", self._target)
         change = load / self._target - target
         wanted = math.ceil(target + change * (self._up_gain if change > 0 else self._down_gain))
         if math.ceil(load / self._target) < target:

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from serve_app.api.status.document import Process
+from serve_app.api.status.document import Memory, Process
 from serve_app.engine.calls import Facts
 
 ReplicaState = Literal["starting", "failed", "ready", "asleep", "restarting", "stopped"]
 
 # Each key is one of these and a name. Another release may read them, so their spelling is fixed.
 REPORT, STARTED, CAP, TRAFFIC = "card/", "proven/", "cap/", "traffic/"
-RETIRE, SPARE, PIN = "retire/", "spare/", "pin/"
+RETIRE, SPARE, PIN, MOVES = "retire/", "spare/", "pin/", "moves/"
 
 WORKER_ENV_VARIABLE = "_DROVER_WORKER_ENV"
 """Holds a digest of the runtime environment, in workers that a spare worker can stand in for."""
@@ -37,6 +37,19 @@ class EngineProcess(Process):
     node_id: str = ""
 
 
+class MemoryClaim(Stored):
+    """What a replica's engine takes of its node's memory, or waits for."""
+
+    needed: int
+    node_total: int
+    file: str = ""
+    mapped: int = 0
+    """The part of `needed` that it shares with the other replicas that map this `file`."""
+    spare: int = 0
+    """What its prompt cache took beyond `needed`. That keeps no other replica from starting."""
+    waiting: bool = False
+
+
 class ReplicaReport(Stored):
     """What a replica says of itself."""
 
@@ -56,6 +69,10 @@ class ReplicaReport(Stored):
     starts: int = 0
     wakes: int = 0
     restarts: int = 0
+    prompts_not_kept: int = 0
+    memory: Memory | None = None
+    claim: MemoryClaim | None = None
+    """None while it has no engine and waits for no memory."""
 
 
 class StartedConfig(Stored):

@@ -95,7 +95,7 @@ def _is_stale(
     if kind == records.PIN and name in models:
         model = models[name]
         return model.listed and rest[0] != model.digest
-    return kind in (records.PIN, records.STARTED) and name not in models
+    return kind in (records.PIN, records.STARTED, records.MOVES) and name not in models
 
 
 def failure(app: Details) -> str:

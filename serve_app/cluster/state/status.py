@@ -39,7 +39,7 @@ def _model(view: ModelView, cluster: ClusterState) -> ModelStatus:
         task=model.task,
         context=model.context,
         running_replicas=model.replicas,
-        slots=model.replicas * view.config.slots,
+        slots=model.replicas * model.slots,
         busy_slots=sum(r.report.busy for r in view.running if r.report),
         in_flight=sum(each.in_flight for each in usage.values()),
         totals={
@@ -64,6 +64,8 @@ def _replica(view: ReplicaView) -> ReplicaStatus:
         starts=report.starts,
         wakes=report.wakes,
         restarts=report.restarts,
+        prompts_not_kept=report.prompts_not_kept,
+        memory=report.memory,
         processes=tuple(Process.model_validate(member.model_dump()) for member in report.members),
     )
 
@@ -71,6 +73,8 @@ def _replica(view: ReplicaView) -> ReplicaStatus:
 def _state(view: ReplicaView) -> str:
     if view.stopping:
         return "draining"
+    if view.waits_for_memory:
+        return "waiting"
     if view.report:
         return view.report.state
     if view.running:

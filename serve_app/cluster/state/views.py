@@ -77,6 +77,10 @@ class ReplicaView:
     age_s: float = 0.0
 
     @property
+    def waits_for_memory(self) -> bool:
+        return bool(self.report and self.report.claim and self.report.claim.waiting)
+
+    @property
     def nodes(self) -> set[str | None]:
         """Its own node, and the further nodes of a model with `nodes` above 1."""
         return {
@@ -116,12 +120,12 @@ class ModelView:
 
     @cached_property
     def placed(self) -> list[ReplicaView]:
-        """The replicas that have a node, whether they serve yet or not."""
-        return [r for r in self.replicas if r.node and not r.stopping]
+        """The replicas that have a node and its memory, whether they serve yet or not."""
+        return [r for r in self.replicas if r.node and not r.stopping and not r.waits_for_memory]
 
     @cached_property
     def pending(self) -> list[ReplicaView]:
-        return [r for r in self.replicas if not r.node and not r.stopping]
+        return [r for r in self.replicas if (not r.node or r.waits_for_memory) and not r.stopping]
 
     @cached_property
     def unready(self) -> dict[str, str]:
@@ -160,15 +164,19 @@ class ModelView:
     def _state(self) -> tuple[State, str]:
         failed = [r.report for r in self.placed if r.report and r.report.state == "failed"]
         trouble = (failed[0].reason or "no reason was given") if failed else self.failure
-        serving = {r.report.state if r.report else "ready" for r in self.running} - {"failed"}
+        running = [r for r in self.running if not r.waits_for_memory]
+        serving = {r.report.state if r.report else "ready" for r in running} - {"failed"}
         if serving:
             if "ready" in serving or "asleep" not in serving:
-                return "ready", trouble or self.unplaceable
+                notes = (r.report.reason for r in running if r.report and r.report.state == "ready")
+                return "ready", trouble or self.unplaceable or max(notes, default="")
             return "asleep", trouble or "the next request wakes it"
         if loading := [r for r in self.placed if not r.report or r.report.state != "failed"]:
             return "starting", loading[0].report.reason if loading[0].report else ""
         if trouble:
             return "failed", trouble
+        if short := [r.report for r in self.pending if r.report and r.waits_for_memory]:
+            return "waiting", short[0].reason
         if self.unplaceable or any(r.age_s > _PROCESS_START_S for r in self.pending):
             return "waiting", self.unplaceable or f"waiting for a node with {self.need} free"
         if self.cap:

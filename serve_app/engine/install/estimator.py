@@ -1,7 +1,6 @@
 """Finds a llama-fit-params that prints the engine's memory figures, installing one if need be."""
 
 import contextlib
-import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,13 +8,12 @@ from pathlib import Path
 from serve_app.config.bundle import active_bundle
 from serve_app.config.home import offline
 from serve_app.config.records import read_record
-from serve_app.engine.build.binary import Binary, devices, library_env, tool_env
+from serve_app.engine.build.binary import Binary, library_env, tool_env
 from serve_app.engine.build.commands import run
 from serve_app.engine.build.records import cached_probe, write_record
-from serve_app.engine.hardware.gpus import find_gpus
 from serve_app.engine.install import choice
 from serve_app.engine.install.folder import Report, engine_in, engines_folder, locked
-from serve_app.engine.install.sources import Source, Use, gpu_use, sources_for
+from serve_app.engine.install.sources import sources_for
 from serve_app.errors import EngineError
 
 PROGRAM = "llama-fit-params"
@@ -27,11 +25,16 @@ def estimator(binary: Binary, report: Report) -> Binary | None:
     if _can_estimate(binary):
         return binary
     if bundle := active_bundle():
-        folders = sorted(bundle.folder.glob("engines/*"))
-        own = next((f.name for f in folders if binary.path.is_relative_to(f)), "cpu")
-        return _first_able(sorted(folders, key=lambda f: f.name != f"estimator-{own}"))
-    uses: list[Use] = [gpu_use(), "cpu"] if _drives_a_gpu(binary) else ["cpu"]
-    return next(filter(None, (_managed(use, report) for use in dict.fromkeys(uses))), None)
+        return _first_able(sorted(bundle.folder.glob("engines/*")))
+    # A CPU build is a small download, and its figures are close to a GPU's.
+    folder = engines_folder() / "estimator"
+    if found := _first_able([folder]):
+        return found
+    with contextlib.suppress(EngineError):
+        if (chosen := choice.engine("cpu")) and _can_estimate(chosen):
+            return chosen
+    installed = None if offline() else _install(folder, report)
+    return installed or _first_able(source.folder for source in sources_for("cpu"))
 
 
 def _can_estimate(binary: Binary) -> bool:
@@ -46,12 +49,6 @@ def _help(tool: Path) -> str:
     return run([tool, "--help"], f"{PROGRAM} --help", env=tool_env(library_env(tool)))
 
 
-def _drives_a_gpu(binary: Binary) -> bool:
-    with contextlib.suppress(EngineError):
-        return any(not gpu.obstacle for gpu in find_gpus()) and bool(devices(binary, os.environ))
-    return False
-
-
 def _first_able(folders: Iterable[Path]) -> Binary | None:
     for folder in folders:
         with contextlib.suppress(EngineError):
@@ -60,27 +57,15 @@ def _first_able(folders: Iterable[Path]) -> Binary | None:
     return None
 
 
-def _managed(use: Use, report: Report) -> Binary | None:
-    folder = engines_folder() / f"estimator-{use}"
-    if found := _first_able([folder]):
-        return found
-    with contextlib.suppress(EngineError):
-        if (chosen := choice.engine(use)) and _can_estimate(chosen):
-            return chosen
-    installed = None if offline() else _install(use, folder, report)
-    return installed or _first_able(source.folder for source in sources_for(use))
-
-
-def _install(use: Use, folder: Path, report: Report) -> Binary | None:
+def _install(folder: Path, report: Report) -> Binary | None:
     failure = folder.with_suffix(".json")
     with contextlib.suppress(EngineError, OSError), locked(failure, report):
         if found := _first_able([folder]):
             return found
         if time.time() - (read_record(failure) or {}).get("failed_at", 0) < _RETRY_S:
             return None
-        for source in sources_for(use):
-            # conda-forge's CUDA build is a large download that is too old for this.
-            if not source.available or source == Source("conda-forge", "cuda"):
+        for source in sources_for("cpu"):
+            if not source.available:
                 continue
             if found := _first_able([source.folder]):
                 return found

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from serve_app.config.units import human
 from serve_app.engine.build.binary import Device
 from serve_app.engine.hardware import resources
 from serve_app.engine.options import gpu
@@ -50,8 +51,8 @@ def block_sizes(plan: Plan) -> tuple[list[int], int]:
     if plan.config.gpus:
         fixed -= embeddings  # The embeddings stay in RAM, not on a GPU.
     elif plan.task == "generate":
-        fixed += plan.config.prompt_cache
-    return [*(size + plan.kv_bytes // plan.layers for size in layers), output], fixed
+        fixed += plan.config.prompt_cache + plan.footprint.checkpoints
+    return [*(size + plan.footprint.kv_cache // plan.layers for size in layers), output], fixed
 
 
 def divide(blocks: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...] | None:
@@ -93,16 +94,12 @@ def split(
     elif counts := divide(blocks, local + remote):
         return list(counts[:1]), list(counts[1:])
     every = [*own, *others]
-    free = ", ".join(f"{_size(memory.size)} on {memory.node} ({memory.device})" for memory in every)
+    free = ", ".join(f"{human(memory.size)} on {memory.node} ({memory.device})" for memory in every)
     raise EngineError(
         f"{plan.name} does not fit its {plan.config.nodes} nodes. It needs "
-        f"{_size(sum(blocks) + fixed)}, in whole layers of up to {_size(max(blocks))}: that "
-        f"includes {_size(plan.kv_bytes)} of KV cache, and {_size(fixed)} that must be on the "
-        f"first node. They have room for {_size(sum(memory.size for memory in every))}: {free}. "
+        f"{human(sum(blocks) + fixed)}, in whole layers of up to {human(max(blocks))}: that "
+        f"includes {human(plan.footprint.kv_cache)} of KV cache, and {human(fixed)} that must be "
+        f"on the first node. They have room for {human(sum(m.size for m in every))}: {free}. "
         "Raise `nodes`, lower `context`, `slots` or `prompt_cache`, or choose a smaller "
         "quantisation"
     )
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

@@ -38,7 +38,7 @@ _NO_GPU = {
 _PLAIN_RPC = {"GGML_RPC_NO_RDMA": "1", "GGML_RPC_NO_COMM": "1"}
 
 
-def arguments(plan: Plan, folder: Path, gpus: Sequence[Device] = ()) -> list[str]:
+def arguments(plan: Plan, folder: Path) -> list[str]:
     """llama-server's arguments. `folder` is private, and holds SOCKET and TEMPLATE."""
     binary = plan.binary
     given = [*user_options(binary, plan.config.engine_args), *split_options(plan.extra_args)]
@@ -51,12 +51,10 @@ def arguments(plan: Plan, folder: Path, gpus: Sequence[Device] = ()) -> list[str
                 f"{plan.name} needs {flag}, which {binary.path} ({binary.build}) does not have; "
                 "point DROVER_LLAMA_SERVER at a newer llama-server"
             )
-    optional = _defaults(plan, folder) | _devices(plan, gpus, overridden)
+    optional = _defaults(plan, folder) | _devices(plan, overridden)
     if plan.config.kv_store and "--kv-unified" in overridden:
         # Otherwise the engine empties idle slots before they can be saved.
         optional["--no-cache-idle-slots"] = None
-    if plan.config.total_context == 0:
-        optional["--fit"] = "on"  # Shrinks the trained context if memory can't hold it.
     flags |= {flag: value for flag, value in optional.items() if flag in binary.flags}
     options = [(f,) if v is None else (f, v) for f, v in flags.items() if f not in overridden]
     if wordpiece.applies(plan):
@@ -155,6 +153,7 @@ def _defaults(plan: Plan, folder: Path) -> Flags:
         return flags | {"--batch-size": size, "--ubatch-size": size, "--cache-ram": "0"}
 
     flags["--cache-ram"] = str(-(-config.prompt_cache // 2**20))
+    flags["--ctx-checkpoints"] = str(plan.checkpoints)
     flags["--slot-save-path"] = str(folder)
     flags["--no-context-shift"] = None
     # With Jinja on, the engine reads any built-in name except chatml as the template's text.
@@ -167,12 +166,12 @@ def _defaults(plan: Plan, folder: Path) -> Flags:
         # Some models need all the tokens of an image in one batch.
         flags.pop("--batch-size", None)
         flags.pop("--ubatch-size", None)
-    if plan.draft and "draft-simple" in plan.binary.help:
-        flags["--spec-type"] = "draft-simple"
+    if plan.draft and plan.draft_type and plan.draft_type in plan.binary.help:
+        flags["--spec-type"] = plan.draft_type
     return flags
 
 
-def _devices(plan: Plan, gpus: Sequence[Device], overridden: set[str]) -> Flags:
+def _devices(plan: Plan, overridden: set[str]) -> Flags:
     if "--rpc" in overridden:
         # The flags from `multinode.group` name the devices, local and remote.
         return {}
@@ -183,8 +182,8 @@ def _devices(plan: Plan, gpus: Sequence[Device], overridden: set[str]) -> Flags:
         if plan.mmproj:
             flags["--no-mmproj-offload"] = None
         return flags
-    flags = {"--device": ",".join(device.name for device in gpus)}
-    return flags if "--n-gpu-layers" in overridden else flags | gpu.offload(plan, gpus)
+    flags = {"--device": ",".join(device.name for device in plan.gpus)}
+    return flags if "--n-gpu-layers" in overridden else flags | dict(plan.offload)
 
 
 def _csv_field(text: str) -> str:

@@ -1,18 +1,18 @@
-"""Which devices a GPU replica uses, and how much of the model fits its share of them."""
+"""Which devices a GPU replica uses, and how much of their memory is its own."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 
 from serve_app.engine.build.binary import Device
+from serve_app.engine.install.gpus import why_no_gpu
 from serve_app.engine.options.plan import Plan
-from serve_app.errors import ConfigError, EngineError
+from serve_app.engine.options.user_args import Option, split_options
+from serve_app.errors import EngineError
 
-logger = logging.getLogger("drover.engine")
-
-# An allowance for the driver's context and the compute buffers, on each device.
-_OVERHEAD = 640 * 2**20
-_EVERY_LAYER = "999"
+# For the driver's context and scratch memory on each device, which the engine does not count.
+OVERHEAD = 640 * 2**20
+_BY_HAND = {"--n-gpu-layers"}
+_PLACING = {"--device", "--tensor-split", "--split-mode", "--main-gpu", *_BY_HAND}
 
 
 def granted(plan: Plan, listed: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
@@ -29,45 +29,28 @@ def granted(plan: Plan, listed: Sequence[Device], environ: Mapping[str, str]) ->
     if len(gpus) < wanted:
         raise EngineError(
             f"{plan.name} asks for gpus: {plan.config.gpus:g}, but {plan.binary.path} finds "
-            f"{len(gpus) or 'no'} GPU on this node. Check the driver and that this is a GPU build "
-            "(`drover doctor`, DROVER_LLAMA_SERVER), or set `gpus: 0`"
+            f"{len(gpus) or 'no'} GPU on this node. {why_no_gpu(plan.binary)} "
+            "See `drover doctor`, or set `gpus: 0`"
         )
     return gpus[:wanted]
 
 
 def capacity(plan: Plan, device: Device) -> int:
-    """The bytes of weights and KV cache that the grant holds on this device."""
+    """The bytes that the grant holds on this device."""
     share = min(plan.config.gpus, 1.0)
-    return max(0, min(device.free_bytes, int(device.total_bytes * share)) - _OVERHEAD)
+    return max(0, min(device.free_bytes, int(device.total_bytes * share)) - OVERHEAD)
 
 
-def offload(plan: Plan, gpus: Sequence[Device]) -> dict[str, str | None]:
-    """Flags that put on the GPUs as much of the weights and KV cache as the grant holds."""
-    share = min(plan.config.gpus, 1.0)
-    available = sum(capacity(plan, device) for device in gpus)
-    need = plan.weights_bytes + plan.kv_bytes
-    if need <= available:
-        return {"--n-gpu-layers": _EVERY_LAYER, "--fit": "off"}
-
-    layers = plan.layers * available // need
-    figures = (
-        f"{plan.name} needs {_gib(plan.weights_bytes)} for weights and {_gib(plan.kv_bytes)} for "
-        f"its KV cache, and gpus: {plan.config.gpus:g} leaves {_gib(available)} of "
-        f"{', '.join(d.description or d.name for d in gpus)}"
-    )
-    remedy = "raise `gpus`, lower `context` or `slots`, or choose a smaller quantisation"
-    if not layers:
-        # Memory that another process holds may come free; a share that is too small will not.
-        in_use = any(d.free_bytes < 0.9 * d.total_bytes * share for d in gpus)
-        raise (EngineError if in_use else ConfigError)(
-            f"{figures}, too little for a layer: {remedy}"
-        )
-    logger.warning("%s, so part of it runs on the CPU, slowly: %s", figures, remedy)
-    if share == 1 and "--fit" in plan.binary.flags:
-        # With whole devices the engine's own fitting is better: it knows each tensor.
-        return {"--fit": "on"}
-    return {"--n-gpu-layers": str(layers), "--fit": "off"}
+def placed_by_hand(plan: Plan) -> bool:
+    """Whether `engine_args` says how many layers go on the GPUs."""
+    return any(_is(plan, option, _BY_HAND) for option in split_options(plan.config.engine_args))
 
 
-def _gib(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB"
+def without_placement(plan: Plan) -> tuple[str, ...]:
+    """`engine_args` for a build that does not see these GPUs."""
+    options = split_options(plan.config.engine_args)
+    return tuple(word for option in options if not _is(plan, option, _PLACING) for word in option)
+
+
+def _is(plan: Plan, option: Option, flags: set[str]) -> bool:
+    return not flags.isdisjoint(plan.binary.flags.get(option[0], ()))

@@ -95,7 +95,7 @@ def check_engine_args(args: Sequence[str]) -> None:
     if any(map(_LONG_DASH.match, args)):
         raise ConfigError("engine_args: an argument starts with a long dash; retype it as - or --")
     for flag, *_ in split_options(args):
-        if reason := _refusal(flag):
+        if reason := refusal(flag):
             raise ConfigError(f"engine_args: {flag} is not allowed: {reason}")
 
 
@@ -104,7 +104,7 @@ def refused_variable(name: str) -> bool:
     if name in _VARIABLES:
         return True
     flag = "--" + name.removeprefix("LLAMA_ARG_").lower().replace("_", "-")
-    return name.startswith("LLAMA_ARG_") and _refusal(flag) is not None
+    return name.startswith("LLAMA_ARG_") and refusal(flag) is not None
 
 
 def user_options(binary: Binary, args: Sequence[str]) -> list[Option]:
@@ -113,14 +113,14 @@ def user_options(binary: Binary, args: Sequence[str]) -> list[Option]:
     options = _translate_flash_attn(binary, _translate_load_mode(binary, split_options(args)))
     for flag, *_ in options:
         if flag not in binary.flags:
-            allowed = [known for known in sorted(binary.flags) if not _refusal(known)]
+            allowed = [known for known in sorted(binary.flags) if not refusal(known)]
             close = difflib.get_close_matches(flag, allowed, n=1)
             advice = f"did you mean {close[0]}?" if close else "see `llama-server --help`"
             raise ConfigError(f"engine_args: llama-server {binary.build} has no {flag}; {advice}")
     return options
 
 
-def _refusal(flag: str) -> str | None:
+def refusal(flag: str) -> str | None:
     if flag in _REFUSED:
         return _REFUSED[flag]
     if _PRESET.fullmatch(flag):

@@ -11,11 +11,15 @@ from serve_app.engine.options.plan import Plan
 from serve_app.errors import ConfigError, DroverError, EngineError
 
 _SMALLER = "lower `context` or `slots`, or choose a smaller quantisation"
+_UNKNOWN_MODEL = (
+    "this build of llama.cpp does not know the model's architecture or tokenizer; "
+    "`drover engine upgrade` installs a newer one"
+)
 # Each is a pattern in the log, its meaning, and whether trying again is useless.
 _CAUSES = (
     (r"failed to connect to \S+:\d+", "a member is out of reach; check the firewalls", False),
     (r"error while handling argument|error: invalid argument", "check `engine_args`", True),
-    (r"unknown model architecture|unknown pre-tokenizer", "the model needs a newer engine", True),
+    (r"unknown model architecture|unknown pre-tokenizer", _UNKNOWN_MODEL, True),
     (r"chat template (parsing error|is not supported)", "set a valid `chat_template`", True),
     (r"failed to (load|apply) lora", "an adapter in `lora` does not fit this model", True),
     (r"failed to load multimodal", "`mmproj` does not fit this model or engine", False),
@@ -41,6 +45,11 @@ def start_failure(plan: Plan, code: int, tail: str) -> DroverError:
         cause = next(filter(None, map(diagnose_file, files)), cause)
     message = f"the engine for {plan.name} {describe_exit(code)} while starting"
     return (ConfigError if permanent else EngineError)(with_log(message, tail, cause))
+
+
+def explain(log: str) -> str | None:
+    """What a known failure in this log means."""
+    return next((cause for pattern, cause, _ in _CAUSES if re.search(pattern, log, re.I)), None)
 
 
 def with_log(message: str, tail: str, cause: str | None = None) -> str:

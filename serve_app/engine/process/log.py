@@ -16,6 +16,9 @@ _FATAL = re.compile(r"\S+:\d+: |GGML_|terminate called|\s+what\(\):|CUDA error|R
 _QUOTATION = re.compile(r"""(['"`{]|at pos \d+:|\b(?:old|new|input|output|prompt|grammar):).*""")
 # This warning is dropped: only the replica can reach the socket, and the ingress checks keys.
 _NOT_APPLICABLE = "no API key is set"
+_NOT_KEPT = re.compile(
+    r"prompt state size ([\d.]+) MiB exceeds|failed to allocate memory for prompt cache"
+)
 _READ_BYTES = 65536
 _MAX_LINE = 500
 _BURST = 300
@@ -26,6 +29,8 @@ class EngineLog:
     def __init__(self, name: str, *, verbose: bool = False) -> None:
         self.serving = False
         """Set once the engine takes calls, after which its lines may hold what users sent."""
+        self.prompts_not_kept = 0
+        """Conversations that the engine could not put in its prompt cache."""
         self._name = name
         self._verbose = verbose
         self._tail: deque[str] = deque(maxlen=30)
@@ -56,6 +61,11 @@ class EngineLog:
         line = raw[:_MAX_LINE].decode(errors="replace").rstrip()
         prefix = _PREFIX.match(line)
         level = _LEVELS.get(prefix[1], logging.INFO) if prefix else logging.INFO
+        if dropped := _NOT_KEPT.search(line):
+            self.prompts_not_kept += 1
+            size = f" of {float(dropped[1]):.0f} MiB" if dropped[1] else ""
+            advice = "it is computed again if it loses its slot; raise `prompt_cache`"
+            self._emit(logging.WARNING, f"a conversation{size} does not fit the cache, so {advice}")
         if self.serving and not self._verbose:
             if not prefix and _FATAL.match(line):
                 level = logging.ERROR

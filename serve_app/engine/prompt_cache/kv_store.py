@@ -164,11 +164,13 @@ class KvStoreClient:
 def fingerprint(plan: Plan) -> bytes:
     """A digest of all that a slot file depends on, and of nothing that differs between nodes."""
     config = plan.config
+    # `auto` follows the free memory, which must not cost the saved caches at every start.
+    context = "auto" if config.context == "auto" else plan.context
     parts = (
         plan.content_id or _sampled_digest(plan.weights),
         [_sampled_digest(path) for path in (*plan.loras, plan.draft) if path],
         plan.binary.build,
-        (plan.context, config.slots, config.gpus > 0, config.chat_template),
+        (context, config.slots, config.gpus > 0, config.chat_template),
         [option for option in split_options(config.engine_args) if option[0] not in _THREAD_FLAGS],
         sorted(PROFILE_FLAGS[config.profile].items()),
         sorted(item for item in os.environ.items() if item[0].startswith("LLAMA_ARG_")),

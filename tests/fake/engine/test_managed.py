@@ -296,11 +296,11 @@ def test_an_estimator_is_installed_once_beside_an_engine_that_lacks_it(on_debian
     assert estimator(other, reports.append) is other
 
 
-def test_a_gpu_engines_estimator_has_its_back_end(machine, tmp_path, monkeypatch):
+def test_a_gpu_engine_borrows_the_small_cpu_build(machine, tmp_path, monkeypatch):
     machine.nvidia()
     program(tmp_path / "app/llama-fit-params", "#!/bin/sh\necho --fit")
     monkeypatch.setenv("DROVER_LLAMA_SERVER", str(program(tmp_path / "app/llama-server")))
-    assert estimator(find_engine(), print).build == official("ubuntu-cuda-12.8-x64")
+    assert estimator(find_engine(), print).build == official("ubuntu-x64")
 
 
 def test_a_failed_estimator_is_not_tried_again_that_day(releases, tmp_path, monkeypatch):

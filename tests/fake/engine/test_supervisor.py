@@ -99,15 +99,6 @@ async def test_a_slow_log_is_read_to_its_end_before_an_exit_is_explained(
         await Supervisor(plan).start()
 
 
-async def test_a_gpu_replica_is_fitted_to_its_share(fake, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    size = {"weights_bytes": 16 * 2**30, "kv_bytes": 4 * 2**30, "layers": 32}
-    async with running(make_plan(fake, gpus=0.5, plan=size)) as supervisor:
-        pid = supervisor.snapshot().pid
-        assert (option(pid, "--device"), option(pid, "--n-gpu-layers")) == ("CUDA0", "18")
-        assert fake_engine.inspect(pid)["env"]["CUDA_VISIBLE_DEVICES"] == "3"
-
-
 PARENT = """
 import asyncio, sys
 from tests.support.engines import *

@@ -33,13 +33,13 @@ def samples():
         patch.setattr(ray_metrics, "CythonCount", native(agent.register_counter_metric))
         patch.setattr(ray_metrics, "CythonGauge", native(agent.register_gauge_metric))
         patch.setattr(ray_metrics, "CythonHistogram", native(agent.register_histogram_metric))
-        requests, calm, shaky = RequestMetrics(), *(EngineMetrics(m, "r", 4) for m in "mn")
+        requests, calm, shaky = RequestMetrics(), *(EngineMetrics(m, "r") for m in "mn")
     requests.observe(RequestRecord("1", "/", **CHAT, queued_s=0.2, first_token_s=1, duration_s=1.3))
     requests.observe(RequestRecord("2", "/", model="n", status=503, failovers=2))
     requests.observe(RequestRecord("3", "/", status=401))
-    calm.observe(ReplicaReport(digest="d", state="ready", busy=3, starts=1))
+    calm.observe(ReplicaReport(digest="d", state="ready", busy=3, starts=1), 4)
     for restarts in (1, 1, 3):
-        shaky.observe(ReplicaReport(digest="d", state="failed", restarts=restarts))
+        shaky.observe(ReplicaReport(digest="d", state="failed", restarts=restarts), 4)
     return monitoring.samples_in(generate_latest().decode())
 
 

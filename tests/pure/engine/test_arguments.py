@@ -7,7 +7,7 @@ from serve_app.engine.options import gpu
 from serve_app.engine.options.arguments import arguments, environment, value_of
 from serve_app.engine.options.template import template_source
 from serve_app.engine.options.user_args import check_engine_args
-from serve_app.errors import ConfigError, EngineError
+from serve_app.errors import ConfigError
 from tests.support.engines import make_plan
 
 GIB = 2**30
@@ -50,16 +50,12 @@ NEW = build(
 )
 
 
-def argv(binary=NEW, gpus_=(), **config):
-    return arguments(make_plan(binary, **config), Path("/run/x"), gpus_)
+def argv(binary=NEW, **config):
+    return arguments(make_plan(binary, **config), Path("/run/x"))
 
 
 def card(name="CUDA0", total=24, free=None):
     return Device(name, "Card", total * GIB, (total if free is None else free) * GIB)
-
-
-def sized(weights, kv):
-    return {"weights_bytes": weights * GIB, "kv_bytes": kv * GIB, "layers": 32}
 
 
 def test_each_slot_gets_the_whole_context_and_the_cache_is_bounded():
@@ -184,28 +180,15 @@ def test_a_cpu_replica_sees_no_gpu():
     assert "--device" not in argv(plan={"extra_args": ("--rpc", "a:1")})
 
 
-@pytest.mark.parametrize(
-    ("binary", "gpus", "cards", "size", "layers", "fit"),
-    [
-        (NEW, 1, [card()], sized(16, 4), "999", "off"),
-        (NEW, 0.5, [card()], sized(16, 4), "18", "off"),
-        (NEW, 0.5, [card(free=6)], sized(8, 2), "17", "off"),
-        (NEW, 2, [card(), card("CUDA1")], sized(40, 4), "999", "off"),
-        (NEW, 1, [card()], sized(40, 4), None, "on"),
-        (OLD, 1, [card()], sized(40, 4), "17", None),
-    ],
-)
-def test_weights_and_kv_are_fitted_to_the_share(binary, gpus, cards, size, layers, fit):
-    args = argv(binary, cards, gpus=gpus, plan=size)
-    assert (value_of(args, "--n-gpu-layers"), value_of(args, "--fit")) == (layers, fit)
-    assert value_of(args, "--device") == ",".join(c.name for c in cards)
+def test_the_planned_offload_gives_way_to_the_users():
+    plan = {"gpus": (card(), card("CUDA1")), "offload": (("--n-gpu-layers", "7"),)}
+    args = argv(gpus=2, plan=plan)
+    assert (value_of(args, "--device"), value_of(args, "--n-gpu-layers")) == ("CUDA0,CUDA1", "7")
+    assert "7" not in argv(gpus=2, plan=plan, engine_args="-ngl 3")
 
 
-def test_a_share_too_small_for_a_layer_is_refused_with_figures():
-    with pytest.raises(ConfigError, match=r"40\.0 GiB for weights.*raise `gpus`"):
-        argv(NEW, [card()], gpus=0.03, plan=sized(40, 4))
-    with pytest.raises(EngineError, match="too little"):
-        argv(NEW, [card(free=0)], gpus=1, plan=sized(40, 4))
+def test_the_engine_is_left_to_detect_a_draft_head():
+    assert "--spec-type" not in argv(plan={"draft": Path("/d"), "draft_type": None})
 
 
 def test_vulkan_is_held_to_the_grant():

@@ -15,6 +15,7 @@ from serve_app.engine.multinode.layer_split import (
     free_memory,
     split,
 )
+from serve_app.engine.options.plan import Footprint
 from serve_app.errors import ConfigError, EngineError
 from tests.support.engines import make_plan
 
@@ -35,7 +36,11 @@ def model(tensors=None, **config):
     """Ten layers of 1 GiB with their KV cache, and 1 GiB each of embeddings and output."""
     sizes = {f"blk.{n}.{part}": GIB // 4 for n in range(10) for part in "ab"}
     sizes |= tensors or {"token_embd.weight": GIB, "output.weight": GIB}
-    fields = {"tensors": sizes, "weights_bytes": sum(sizes.values()), "kv_bytes": 5 * GIB}
+    fields = {
+        "tensors": sizes,
+        "weights_bytes": sum(sizes.values()),
+        "footprint": Footprint(kv_cache=5 * GIB),
+    }
     config = {"nodes": 3, "trusted_network": True, "prompt_cache": 0} | config
     return make_plan(BINARY, plan=fields | {"layers": 10}, **config)
 

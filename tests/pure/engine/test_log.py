@@ -31,3 +31,13 @@ def test_the_log_keeps_errors_and_leaves_out_what_users_sent(caplog):
         assert "Failed to parse input" in caplog.text
         assert "GGML_ASSERT(n > 0)" in caplog.text
         assert "prompt token: secret" in drained(text, verbose=True).tail()
+
+
+def test_a_conversation_that_is_not_kept_is_counted_and_logged(caplog):
+    text = (
+        "0.01.000.000 W srv alloc:  - prompt state size 600.250 MiB exceeds cache size limit "
+        "512.000 MiB, skipping\n"
+        "0.01.000.001 W srv update:  - cache size limit reached, removing oldest entry\n"
+    )
+    assert drained(text).prompts_not_kept == 1
+    assert "of 600 MiB" in caplog.text and "raise `prompt_cache`" in caplog.text

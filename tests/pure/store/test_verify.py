@@ -59,7 +59,7 @@ def test_a_garbled_header_never_escapes_as_another_exception(tmp_path):
         garbled[dice.randrange(600)] = dice.choice([0, 1, 8, 9, 127, 255])
         path.write_bytes(garbled)
         with suppress(DroverError):
-            assert header_of(verify_model(path, "model")).kv_bytes(16) >= 0
+            assert header_of(verify_model(path, "model")).layers >= 0
 
 
 def test_a_40_gb_file_with_a_large_vocabulary_is_checked_without_decoding_it(tmp_path):

@@ -15,9 +15,10 @@ import gguf
 import psutil
 import pytest
 
+from serve_app.cluster.deployments.engine_plan import sized, sizer_for, unsized
+from serve_app.config.model import ModelConfig
 from serve_app.engine.install.quantize import quantize
 from serve_app.errors import ModelError
-from serve_app.store.fit import memory_needed
 from serve_app.store.verify import verify_file
 from tests.support import checkpoints
 from tests.support.waiting import until
@@ -58,7 +59,7 @@ def test_headers_of_the_real_models(chat_gguf, embed_gguf, rerank_gguf, world):
     metadata = verify_file(chat_gguf).metadata
     assert len(metadata["tokenizer.ggml.tokens"]) == 49152
     assert "<|im_start|>" in metadata["tokenizer.chat_template"]
-    assert (embed.trained_context, embed.kv_bytes(512)) == (512, 0)
+    assert embed.trained_context == 512
 
 
 @pytest.mark.parametrize("kind", ["Q4_K_M", "BF16"])
@@ -91,8 +92,11 @@ def test_a_split_model_from_the_hub_loads_and_its_memory_is_foreseen(
         assert "Paris" in complete(prompt)["content"]
         kv_mib = float(re.search(r"KV buffer size = +([\d.]+) MiB", log.read_text())[1])
         used = psutil.Process(process.pid).memory_info().rss
-    assert model.header.kv_bytes(4096) == kv_mib * 2**20
-    assert 0.7 < sum(memory_needed(model, 4096, 0).values()) / used < 1.4
+    config = ModelConfig(source="org/repo", slots=1, prompt_cache=0)
+    foreseen = sized(sizer_for(unsized("m", config, engine, model), print)).footprint
+    assert foreseen.kv_cache == kv_mib * 2**20
+    # The compute buffers are reserved for the largest batch, and this short prompt touched few.
+    assert foreseen.weights + foreseen.kv_cache < used < foreseen.total
 
     os.truncate(model.content[2].path, model.content[2].size - 100)
     monkeypatch.setenv("DROVER_OFFLINE", "1")

@@ -26,7 +26,7 @@ def _describe(model: ModelInfo, name: str) -> Json:
         "aliases": list(model.config.aliases),
         "state": model.state,
         "replicas": model.replicas,
-        "slots": model.config.slots,
+        "slots": model.slots,
         "task": model.task,
         "context_length": model.context,
         "capabilities": (

@@ -1,0 +1,101 @@
+"""`drover plan`"""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from serve_app.cli.from_env import export_store_variables
+from serve_app.cli.one_model import Gpus, given_gpus, one_model
+from serve_app.cli.output import results, warn
+from serve_app.cli.pull import is_config
+from serve_app.cli.sizing import crowded, previewed, summary
+from serve_app.config.file import load
+from serve_app.config.model import ModelConfig
+from serve_app.config.units import human
+from serve_app.engine.options.plan import Plan
+from serve_app.engine.sizing.advice import advice
+from serve_app.engine.sizing.sizer import on_this_node, with_spare_memory
+from serve_app.errors import ConfigError, DroverError
+from serve_app.store.preview import other_quants
+
+
+def plan(
+    context: typer.Context,
+    target: Annotated[str, typer.Argument(metavar="CONFIG|SOURCE")],
+    gpus: Gpus = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes.")] = False,
+) -> None:
+    """Show what each model would get and take on this machine. Downloads no weights."""
+    if not is_config(target):
+        file = one_model(target, given_gpus(context, gpus))
+    elif given_gpus(context, gpus) is not None:
+        raise ConfigError("--gpus goes with a source; in a config, set `gpus`")
+    else:
+        from serve_app.cli.review import review
+
+        review(file := load(Path(target)))
+        export_store_variables(file)
+    models, fitting = {}, []
+    for name, config in file.models.items():
+        try:
+            least, grown, problem, remedy = _sized(name, config)
+        except DroverError as error:
+            raise type(error)(f"{file.at(name, 'args', 'source')}: {error}") from None
+        models[name] = _figures(grown, problem, remedy)
+        fitting += [] if problem else [least]
+        if not as_json:
+            _print(grown, models[name])
+    if as_json:
+        print(json.dumps({"models": models}, indent=2))
+    if problem := crowded(fitting):
+        warn(problem)
+    if len(fitting) < len(models):
+        raise typer.Exit(1)
+
+
+def _sized(name: str, config: ModelConfig) -> tuple[Plan, Plan, str | None, str | None]:
+    """The plan, the same with the prompt cache of a lone replica, what is wrong and what to do."""
+    with previewed(name, config) as sizer:
+        least = sizer.sized(sizer.shape())
+        problem = sizer.problem(least)
+        too_large = problem or least.footprint.spilled
+        remedy = advice(sizer, least, other_quants(config)) if too_large else None
+    return least, with_spare_memory(least, sizer.node_memory - on_this_node(least)), problem, remedy
+
+
+def _figures(plan: Plan, problem: str | None, remedy: str | None) -> dict[str, Any]:
+    config, footprint = plan.config, plan.footprint
+    return {
+        "context": plan.context,
+        "slots": config.slots,
+        "cpus": config.cpus,
+        "gpus": config.gpus,
+        "fits": problem is None,
+        "memory": {
+            "weights": footprint.weights,
+            "kv_cache": footprint.kv_cache,
+            "compute": footprint.compute + footprint.checkpoints,
+            "prompt_cache": footprint.prompt_cache,
+        },
+        "placement": {
+            "host": footprint.host,
+            "gpu": sum(footprint.devices),
+            "spilled": footprint.spilled,
+        },
+        "problem": problem,
+        "advice": remedy,
+        "notes": list(plan.notes),
+    }
+
+
+def _print(plan: Plan, figures: dict[str, Any]) -> None:
+    verdict = "fits" if figures["fits"] else "does not fit"
+    results.print(f"{plan.name} {verdict}: {summary(plan)}")
+    results.print(f"  {'CPUs, GPUs':<14}{plan.config.cpus:g}, {plan.config.gpus:g}")
+    labels = ("weights", "KV cache", "compute", "prompt cache")
+    for label, size in zip(labels, figures["memory"].values(), strict=True):
+        results.print(f"  {label:<14}{human(size)}")
+    for line in filter(None, (*plan.notes, figures["problem"], figures["advice"])):
+        results.print(f"  {line}")

@@ -1,0 +1,63 @@
+"""Sizes models on this machine as their replicas will, for the commands that report on it."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from serve_app.cli.output import say
+from serve_app.cluster.deployments.engine_plan import sizer_for, unsized
+from serve_app.cluster.scaling import memory
+from serve_app.config.model import ModelConfig
+from serve_app.config.units import human
+from serve_app.engine.install.find import find_engine
+from serve_app.engine.options.plan import Plan
+from serve_app.engine.sizing.advice import advice
+from serve_app.engine.sizing.sizer import Sizer
+from serve_app.errors import DoesNotFit
+from serve_app.store.prepare import PreparedModel
+from serve_app.store.preview import other_quants, preview
+
+
+@contextmanager
+def previewed(name: str, config: ModelConfig) -> Iterator[Sizer]:
+    """Sizes a model from its headers, whether its weights are here or not."""
+    binary = find_engine(gpu=config.gpus > 0, report=say)
+    with tempfile.TemporaryDirectory(prefix="drover-plan-") as folder:
+        model = preview(config, Path(folder), say)
+        with model.locks:
+            yield sizer_for(unsized(name, config, binary, model), say, remember=False)
+
+
+def runnable(name: str, config: ModelConfig, model: PreparedModel) -> Plan:
+    sizer = sizer_for(unsized(name, config, find_engine(gpu=config.gpus > 0), model), say)
+    plan = sizer.sized(sizer.shape())
+    if problem := sizer.problem(plan):
+        raise DoesNotFit(f"{problem}. {advice(sizer, plan, other_quants(config))}")
+    return plan
+
+
+def summary(plan: Plan) -> str:
+    slots, footprint = plan.config.slots, plan.footprint
+    tokens = f"{plan.context:,} tokens in each of {slots} slots"
+    if plan.config.total_context is not None:
+        tokens = f"{plan.config.total_context or plan.trained_context or 0:,} tokens in all"
+    elif slots == 1:
+        tokens = f"{plan.context:,} tokens in one slot"
+    names = ", ".join(device.description or device.name for device in plan.gpus)
+    on_gpus = f", {human(sum(footprint.devices))} of it on {names}" if plan.gpus else ""
+    return f"{tokens}, {human(footprint.total)}{on_gpus}"
+
+
+def crowded(plans: Sequence[Plan]) -> str | None:
+    """Why the replicas that never stop or sleep can't all run on this machine."""
+    always = [(p, p.config.min_replicas) for p in plans if not p.config.sleep_after_s]
+    claims = [memory.claim_for(plan) for plan, count in always for _ in range(count)]
+    if len(claims) < 2 or memory.fits(claims[0], claims[1:]):
+        return None
+    shares = ", ".join(f"{p.name} {n} x {human(p.footprint.host)}" for p, n in always if n)
+    return (
+        f"the models' min_replicas need {human(memory.used(claims))} of memory ({shares}), and "
+        f"this machine has {human(claims[0].node_total)}. Lower `context` or `slots`, or set "
+        "`autoscaling: {min_replicas: 0}` so that models take turns"
+    )

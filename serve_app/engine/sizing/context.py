@@ -1,0 +1,56 @@
+"""`context: auto`: the context and slots that fit, for any way of measuring them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+SHORTEST = 4096
+AGENT_CONTEXT = 32768
+"""What a coding agent needs to be of use."""
+_STEP = 1024
+
+Excess = Callable[[int, int], int]
+"""The bytes by which a context and a number of slots are too large. Zero or less if they fit."""
+
+
+class Shape(NamedTuple):
+    context: int
+    slots: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    with_cache: Excess
+    """Within the replica's share, beside a prompt cache for one whole conversation."""
+    share: Excess
+    node: Excess
+    """For a model that is too large for its share at any context."""
+
+
+def choose(trained: int, enough: int, slots: range, limits: Limits) -> Shape:
+    """Gives up slots, then the prompt cache, and only then goes below `enough` tokens."""
+    enough, least, fewest = min(enough, trained), min(SHORTEST, trained), slots[0]
+    for count in reversed(slots):
+        if context := longest(limits.with_cache, count, enough, trained):
+            return Shape(context, count)
+    context = longest(limits.share, fewest, least, enough)
+    return Shape(context or longest(limits.node, fewest, least, enough) or least, fewest)
+
+
+def longest(excess: Excess, slots: int, low: int, high: int) -> int | None:
+    """The longest context from `low` to `high` that fits, or None.
+
+    Each measure runs a program, and memory grows almost in line with the context. So it
+    interpolates, which takes four or five measures where halving would take ten.
+    """
+    if (above := excess(high, slots)) <= 0:
+        return high
+    if low >= high or (below := excess(low, slots)) > 0:
+        return None
+    while (step := (low // _STEP + 1) * _STEP) < high:
+        guess = max(step, (low + (high - low) * -below // (above - below)) // _STEP * _STEP)
+        if (found := excess(guess, slots)) <= 0:
+            low, below = guess, found
+        else:
+            high, above = guess, found
+    return low

@@ -1,0 +1,151 @@
+"""A replica's whole memory: the engine's figures, and what llama-fit-params leaves out."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from serve_app.engine.options import gpu
+from serve_app.engine.options.arguments import value_of
+from serve_app.engine.options.plan import Footprint, Plan
+from serve_app.engine.sizing.estimate import HOST, Estimator, Usage, fit_target
+from serve_app.errors import EngineError
+
+logger = logging.getLogger("drover.engine")
+
+_PROGRAM = 128 * 2**20
+_PROJECTOR_BUFFERS = 384 * 2**20
+_CHECKPOINT_BYTES = 2**30
+_FEWEST_CHECKPOINTS, _MOST_CHECKPOINTS = 2, 8
+# Longer than any sliding window.
+_LONG = 16384
+
+
+class Meter:
+    """Measures one model at any context and number of slots."""
+
+    def __init__(self, plan: Plan, estimator: Estimator | None) -> None:
+        """With no estimator, only the files are counted."""
+        self._estimator = estimator
+        self._unified = any(device.name.startswith(("MTL", "Metal")) for device in plan.gpus)
+        # Another build may not see these GPUs, and no build sees the other nodes.
+        own = estimator is not None and estimator.build == plan.binary
+        self._sees_gpus = own and plan.config.nodes == 1
+        self._checkpoint = self._checkpoint_size(plan) if plan.task == "generate" else 0
+
+    def measured(self, plan: Plan) -> Plan:
+        """The plan with its footprint, and with fewer checkpoints where they are large."""
+        config, generates = plan.config, plan.task == "generate"
+        model = self._usage(plan)
+        rows = [*model.items(), *self._companions(plan)]
+        weights, kv_cache, compute = map(sum, zip(*(usage for _, usage in rows), strict=True))
+        each = min(self._checkpoint, kv_cache // config.slots)
+        count = _checkpoint_count(plan, each)
+        footprint = Footprint(
+            weights=weights,
+            kv_cache=kv_cache,
+            compute=compute + _PROGRAM,
+            checkpoints=each * count * config.slots,
+            prompt_cache=config.prompt_cache if generates else 0,
+            devices=tuple(sum(sum(u) for name, u in rows if name == d.name) for d in plan.gpus),
+            mapped=weights if self._unified else model[HOST].weights,
+            unified=self._unified,
+        )
+        return replace(plan, footprint=footprint, checkpoints=count)
+
+    def offloaded(self, whole: Plan) -> Plan:
+        """A measured plan, with as much moved to the CPU as its GPUs can't hold."""
+        room = [gpu.capacity(whole, device) for device in whole.gpus]
+        wanted = whole.footprint.devices
+        if gpu.placed_by_hand(whole) or all(map(int.__le__, wanted, room)):
+            return whole
+        margins = [d.free_bytes - size for d, size in zip(whole.gpus, room, strict=True)]
+        plan = self._fitted(whole, margins) or _fitted_by_server(whole, margins, room)
+        spilled = max(0, sum(wanted) - sum(plan.footprint.devices))
+        return replace(plan, footprint=replace(plan.footprint, spilled=spilled))
+
+    def _fitted(self, plan: Plan, margins: list[int]) -> Plan | None:
+        if not self._estimator or not self._sees_gpus:
+            return None
+        beside = list(self._companions(plan))
+        margins = [
+            margin + sum(sum(usage) for name, usage in beside if name == device.name)
+            for device, margin in zip(plan.gpus, margins, strict=True)
+        ]
+        try:
+            return self.measured(replace(plan, offload=self._estimator.offload(plan, margins)))
+        except EngineError as error:
+            logger.warning("%s: the layers are placed as the engine starts: %s", plan.name, error)
+            return None
+
+    def _usage(self, plan: Plan, draft: Path | None = None) -> dict[str, Usage]:
+        if self._estimator is None:
+            main = plan.weights_bytes - _size([plan.mmproj, plan.draft, *plan.loras])
+            rows = {HOST: Usage(_size([draft]) if draft else main)}
+        else:
+            seen = plan if self._sees_gpus else _on_cpu(plan)
+            ask = self._estimator
+            rows = ask.draft_usage(seen, draft) if draft else ask.usage(seen)
+        if self._sees_gpus or not plan.gpus:
+            return rows
+        total = sum(device.total_bytes for device in plan.gpus)
+        return {HOST: Usage()} | {
+            device.name: Usage(*(size * device.total_bytes // total for size in rows[HOST]))
+            for device in plan.gpus
+        }
+
+    def _companions(self, plan: Plan) -> Iterable[tuple[str, Usage]]:
+        first = plan.gpus[0].name if plan.gpus else HOST
+        yield first, Usage(_size(plan.loras))
+        if plan.mmproj:
+            place = HOST if "--no-mmproj-offload" in plan.config.engine_args else first
+            yield place, Usage(_size([plan.mmproj]), compute=_PROJECTOR_BUFFERS)
+        if plan.draft:
+            rows = {first: Usage(_size([plan.draft]))}
+            # A head for speculative decoding can't be built without its model.
+            with suppress(EngineError):
+                rows = self._usage(replace(plan, offload=Plan.offload), plan.draft)
+            yield from rows.items()
+
+    def _checkpoint_size(self, plan: Plan) -> int:
+        """A checkpoint copies the part of a slot that does not grow: its windows and its state."""
+        config = plan.config.model_copy(update={"slots": 1, "total_context": None})
+        short, long = (
+            sum(u.kv_cache for u in self._usage(replace(plan, config=config, context=n)).values())
+            for n in (_LONG, 2 * _LONG)
+        )
+        return max(0, 2 * short - long)
+
+
+def conversation_bytes(plan: Plan) -> int:
+    """What the prompt cache needs for one full slot, its checkpoints and its tokens."""
+    footprint = plan.footprint
+    return (footprint.kv_cache + footprint.checkpoints) // plan.config.slots * 101 // 100 + 2**21
+
+
+def _checkpoint_count(plan: Plan, size: int) -> int:
+    asked = value_of(plan.config.engine_args, *plan.binary.flags.get("--ctx-checkpoints", ()))
+    if asked and asked.isdigit():
+        return int(asked)
+    return max(_FEWEST_CHECKPOINTS, min(_MOST_CHECKPOINTS, _CHECKPOINT_BYTES // max(size, 1)))
+
+
+def _fitted_by_server(plan: Plan, margins: list[int], room: list[int]) -> Plan:
+    wanted = plan.footprint.devices
+    offload = (("--fit", "on"), ("--fit-target", fit_target(margins)))
+    layers = ("--n-gpu-layers", str(plan.layers * sum(room) // sum(wanted)))
+    return replace(
+        plan,
+        offload=offload if "--fit-target" in plan.binary.flags else (layers, ("--fit", "off")),
+        footprint=replace(plan.footprint, devices=tuple(map(min, wanted, room))),
+    )
+
+
+def _on_cpu(plan: Plan) -> Plan:
+    config = plan.config.model_copy(update={"gpus": 0, "engine_args": gpu.without_placement(plan)})
+    return replace(plan, config=config, gpus=())
+
+
+def _size(files: Iterable[Path | None]) -> int:
+    return sum(file.stat().st_size for file in files if file)

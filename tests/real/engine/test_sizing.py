@@ -1,0 +1,168 @@
+"""What is planned for real models' shapes, against what the real engine then does."""
+
+import logging
+import re
+
+import pytest
+
+from serve_app.engine.options.gpu import OVERHEAD
+from serve_app.engine.options.machine_settings import machine_settings
+from serve_app.engine.sizing.advice import advice
+from serve_app.errors import ConfigError, DoesNotFit
+from tests.support import assets, lavapipe, shapes
+from tests.support.engines import ask, cached, chat, content, option, running, until
+from tests.support.gguf_files import write_gguf
+from tests.support.sizing import GIB, MIB, planned, sizer
+
+VERBOSE = "--log-verbosity 4"
+
+
+def allocated(caplog, what):
+    """The bytes of these buffers, by the engine's log."""
+    return sum(map(float, re.findall(rf"{what} buffer size = +([\d.]+) MiB", caplog.text))) * MIB
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr("serve_app.engine.process.log._BURST", 10**5)
+    caplog.set_level(logging.INFO, "drover.engine")
+    return caplog
+
+
+@pytest.mark.parametrize(
+    ("shape", "more"),
+    [*((name, "") for name in shapes.SHAPES), ("dense", "-ctk q8_0 -ctv q4_0")],
+)
+async def test_the_engine_allocates_the_cache_that_was_planned(engine, log, shape, more):
+    args = {"context": 16384 if shape == "vision" else 2048, "slots": 2}
+    plan = planned(engine, shapes.path(shape), engine_args=f"{VERBOSE} {more}", **args)
+    async with running(plan) as supervisor:
+        assert option(supervisor.snapshot().pid, "--ctx-checkpoints") == str(plan.checkpoints)
+    assert plan.footprint.kv_cache == pytest.approx(allocated(log, "(?:KV|RS)"), rel=0.05)
+    assert bool(plan.footprint.checkpoints) == (shape in ("sliding", "hybrid"))
+
+
+def test_a_sliding_window_is_counted_for_each_slot(each_engine):
+    plan = planned(each_engine, shapes.path("sliding"), slots=8)
+    assert plan.footprint.kv_cache == 7552 * MIB
+
+
+def test_a_quantised_cache_fits_where_the_plain_one_is_refused(engine):
+    args = {"memory": 4 * GIB, "context": "32k", "slots": 1}
+    with pytest.raises(DoesNotFit, match="`engine_args: -ctk q8_0 -ctv q8_0`"):
+        planned(engine, shapes.path("dense"), **args)
+    planned(engine, shapes.path("dense"), engine_args="-ctk q8_0 -ctv q8_0", **args)
+
+
+def test_the_projector_the_draft_and_adapters_count(engine):
+    def footprint(shape, **args):
+        return planned(engine, shapes.path(shape), **args).footprint
+
+    plain, drafted = footprint("dense"), footprint("dense", draft=str(shapes.path("dense")))
+    assert (drafted.weights, drafted.kv_cache) == (2 * plain.weights, 2 * plain.kv_cache)
+    adapted = footprint("dense", lora=str(shapes.lora()))
+    assert adapted.weights - plain.weights == shapes.lora().stat().st_size
+    seeing, blind = footprint("vision"), footprint("vision", mmproj=False)
+    assert seeing.weights - blind.weights == shapes.projector().stat().st_size
+
+
+def test_weights_that_are_repacked_count_and_a_smaller_quantisation_is_named(engine, tmp_path):
+    file = shapes.full_size("Llama-3.3-70B", tmp_path)
+    measure = sizer(engine, file, 32 * GIB, context=4096, slots=1)
+    plan = measure.sized(measure.shape())
+    assert plan.footprint.weights == pytest.approx(file.stat().st_size, rel=0.01)
+    quants = [("Q8_0", 70 * GIB), ("Q3_K_M", 32 * GIB), ("Q2_K", 25 * GIB), ("IQ1_S", 15 * GIB)]
+    assert advice(measure, plan, quants) == "It would fit with the quantisation Q2_K (25.0 GiB)"
+
+
+def test_auto_gives_an_agent_its_context_on_a_small_machine(engine):
+    plan = planned(engine, shapes.path("dense"), 24 * GIB, context="auto")
+    assert plan.context >= 32768 and plan.config.slots == 1
+    assert 11.5 * GIB < plan.footprint.total <= 12 * GIB
+    assert plan.config.prompt_cache > plan.footprint.kv_cache
+
+
+@pytest.mark.parametrize(("cache", "kept"), [({}, True), ({"prompt_cache": "8MiB"}, False)])
+async def test_a_conversation_is_kept_or_counted(engine, caplog, cache, kept):
+    plan = planned(engine, shapes.path("dense"), context=1024, slots=1, **cache)
+    first = "one two three " * 40
+    async with running(plan) as supervisor:
+        await ask(supervisor, chat(first))
+        await ask(supervisor, chat("Another matter.", system="Be brief."))
+        assert (await cached(supervisor, chat(first)) > 120) == kept
+        if not kept:
+            await until(lambda: supervisor.snapshot().prompts_not_kept)
+    assert ("raise `prompt_cache`" in caplog.text) != kept
+
+
+async def test_a_whole_model_as_a_draft_is_used(each_engine, chat_gguf):
+    plan = planned(each_engine, chat_gguf, context=256, slots=1, draft=str(chat_gguf))
+    async with running(plan) as supervisor:
+        reply = await ask(supervisor, chat("Count to ten.", max_tokens=12))
+    assert reply["timings"]["draft_n_accepted"] > 0
+
+
+async def test_an_unknown_architecture_points_to_an_upgrade(engine, tmp_path):
+    plan = planned(engine, write_gguf(tmp_path / "m.gguf", arch="llama99"))
+    assert "`drover engine upgrade`" in plan.notes[0]
+    with pytest.raises(ConfigError, match=r"does not know the model's arch.*drover engine upgrade"):
+        async with running(plan):
+            pass
+
+
+async def test_a_machines_config_file_is_shown_or_refused(engine, chat_gguf, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    plain = planned(engine, chat_gguf)
+    (file := tmp_path / "llama.cpp/config.ini").parent.mkdir()
+    file.write_text("[*]\nport = 1\nctx-size = 99\ncache-type-k = q8_0\n[other]\ntools = all\n")
+    plan = planned(engine, chat_gguf)
+    assert plan.notes == (f"{file} also sets cache-type-k",)
+    assert plan.footprint.kv_cache < plain.footprint.kv_cache
+    for line in ("tools = all", "hf = a/b", "LLAMA_ARG_TOOLS = all", "api-key = hunter2"):
+        file.write_text(line)
+        with pytest.raises(ConfigError, match=f"{file} sets {line.split()[0]} for") as caught:
+            machine_settings(plan, {"XDG_CONFIG_HOME": str(tmp_path)})
+        assert "hunter2" not in str(caught.value)
+
+
+@pytest.fixture
+def gpu_engine(monkeypatch):
+    for name, value in lavapipe.environment().items():
+        monkeypatch.setenv(name, value)
+    return assets.gpu_binary()
+
+
+def share(plan, room):
+    """The grant that leaves this much of lavapipe, which is as large as the machine's memory."""
+    return (room + OVERHEAD) / plan.gpus[0].total_bytes
+
+
+async def test_a_gpu_gives_the_cpus_answer_whole_or_in_part(gpu_engine, log):
+    async def answer(gpus):
+        args = {"context": 256, "slots": 1, "mmproj": False, "engine_args": VERBOSE}
+        plan = planned(gpu_engine, shapes.path("vision"), gpus=gpus, **args)
+        log.clear()
+        async with running(plan) as supervisor:
+            reply = await ask(supervisor, chat("Hello", max_tokens=1, logprobs=True))
+        return plan, (content(reply), reply["choices"][0]["logprobs"]["content"][0]["logprob"])
+
+    # Random weights make many words almost equally likely, so only the first is compared.
+    _, (word, logprob) = await answer(0)
+    expected = (word, pytest.approx(logprob, abs=0.1))
+    whole, text = await answer(1)
+    assert text == expected and not whole.notes and "offloaded 5/5 layers" in log.text
+    assert allocated(log, r"Vulkan0 +\w+") <= whole.footprint.devices[0] + 3 * MIB
+
+    room = whole.footprint.devices[0] - 2 * MIB
+    part, text = await answer(share(whole, room))
+    assert text == expected and "runs on the CPU" in part.notes[0]
+    assert "offloaded 5/5 layers" not in log.text and allocated(log, r"Vulkan0 +\w+") <= room
+
+
+def test_experts_are_the_first_to_leave_a_full_gpu(gpu_engine):
+    args = {"context": 1024, "slots": 1}
+    whole = planned(gpu_engine, shapes.path("experts"), gpus=1, **args)
+    room = whole.footprint.devices[0] - 150 * MIB
+    plan = planned(gpu_engine, shapes.path("experts"), gpus=share(whole, room), **args)
+    assert dict(plan.offload)["-ngl"] == "49" and "exps=CPU" in dict(plan.offload)["-ot"]
+    assert room * 0.8 < plan.footprint.devices[0] <= room
