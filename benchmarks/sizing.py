@@ -8,9 +8,9 @@ from unittest import mock
 from typer.testing import CliRunner
 
 from serve_app.cli.main import app
+from serve_app.cluster.deployments import engine_plan
 from serve_app.engine.hardware import resources
-from serve_app.engine.options import gpu
-from tests.support import assets, lavapipe, shapes
+from tests.support import assets, fake_engine, shapes
 
 GIB = 2**30
 SIZES = (8, 16, 24, 80)
@@ -18,9 +18,14 @@ BESIDE_A_GPU = 64 * GIB
 
 
 def cell(file, size, gpus):
+    # A stand-in lists a GPU of this size, and the real engine gives the figures.
+    server = fake_engine.launcher(file.parent / f"gpu-{size}", gpu_mib=size * 1024)
+    variables = {"DROVER_LLAMA_SERVER": str(server), "CUDA_VISIBLE_DEVICES": "0"}
+    real = assets.binary()
     with (
+        mock.patch.dict(os.environ, variables if gpus else {}),
+        mock.patch.object(engine_plan, "estimator", lambda *_: real),
         mock.patch.object(resources, "total_memory", lambda: BESIDE_A_GPU if gpus else size * GIB),
-        mock.patch.object(gpu, "capacity", lambda *_: size * GIB - gpu.OVERHEAD),
     ):
         words = ["plan", str(file), "--json", "--gpus", str(gpus)]
         done = CliRunner().invoke(app, words, catch_exceptions=False)
@@ -33,8 +38,6 @@ def cell(file, size, gpus):
 
 
 def main():
-    assets.gpu_binary()
-    os.environ.update(lavapipe.environment())
     with tempfile.TemporaryDirectory() as folder:
         files = {name: shapes.full_size(name, folder) for name in shapes.FULL_SIZE}
         for gpus, memory in ((1, "GPU memory"), (0, "RAM")):

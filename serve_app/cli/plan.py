@@ -8,12 +8,14 @@ import typer
 
 from serve_app.cli.from_env import export_store_variables
 from serve_app.cli.one_model import Gpus, given_gpus, one_model
-from serve_app.cli.output import results, warn
+from serve_app.cli.output import results, say, warn
 from serve_app.cli.pull import is_config
 from serve_app.cli.sizing import crowded, previewed, summary
 from serve_app.config.file import load
 from serve_app.config.model import ModelConfig
 from serve_app.config.units import human
+from serve_app.engine.hardware import resources
+from serve_app.engine.install.gpus import usable_gpus
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.sizing.advice import advice
 from serve_app.engine.sizing.sizer import on_this_node, with_spare_memory
@@ -40,13 +42,13 @@ def plan(
     models, fitting = {}, []
     for name, config in file.models.items():
         try:
-            least, grown, problem, remedy = _sized(name, config)
+            least, grown, figures = _sized(name, config)
         except DroverError as error:
             raise type(error)(f"{file.at(name, 'args', 'source')}: {error}") from None
-        models[name] = _figures(grown, problem, remedy)
-        fitting += [] if problem else [least]
+        models[name] = figures
+        fitting += [least] if figures["fits"] else []
         if not as_json:
-            _print(grown, models[name])
+            _print(grown, figures)
     if as_json:
         print(json.dumps({"models": models}, indent=2))
     if problem := crowded(fitting):
@@ -55,21 +57,31 @@ def plan(
         raise typer.Exit(1)
 
 
-def _sized(name: str, config: ModelConfig) -> tuple[Plan, Plan, str | None, str | None]:
-    """The plan, the same with the prompt cache of a lone replica, what is wrong and what to do."""
-    with previewed(name, config) as sizer:
+def _sized(name: str, config: ModelConfig) -> tuple[Plan, Plan, dict[str, Any]]:
+    """The plan, the same with the prompt cache of a lone replica, and the figures of that."""
+    cpus = max(1, resources.usable_cpus())
+    gpus = len(usable_gpus(report=say, warn=warn)) if config.gpus else 0
+    runnable = config.model_copy(update={"gpus": 0}) if config.gpus > gpus else config
+    with previewed(name, runnable) as sizer:
         least = sizer.sized(sizer.shape())
         problem = sizer.problem(least)
         too_large = problem or least.footprint.spilled
         remedy = advice(sizer, least, other_quants(config)) if too_large else None
-    return least, with_spare_memory(least, sizer.node_memory - on_this_node(least)), problem, remedy
+    if config.gpus > gpus:
+        problem = f"it asks for gpus: {config.gpus:g} of this machine's {gpus}; sized for the CPU"
+    elif config.cpus > cpus:
+        problem = f"it asks for cpus: {config.cpus:g} of this machine's {cpus:g}"
+    grown = with_spare_memory(least, sizer.node_memory - on_this_node(least))
+    return least, grown, _figures(grown, config, problem, remedy)
 
 
-def _figures(plan: Plan, problem: str | None, remedy: str | None) -> dict[str, Any]:
-    config, footprint = plan.config, plan.footprint
+def _figures(
+    plan: Plan, config: ModelConfig, problem: str | None, remedy: str | None
+) -> dict[str, Any]:
+    footprint = plan.footprint
     return {
         "context": plan.context,
-        "slots": config.slots,
+        "slots": plan.config.slots,
         "cpus": config.cpus,
         "gpus": config.gpus,
         "fits": problem is None,
@@ -93,7 +105,7 @@ def _figures(plan: Plan, problem: str | None, remedy: str | None) -> dict[str, A
 def _print(plan: Plan, figures: dict[str, Any]) -> None:
     verdict = "fits" if figures["fits"] else "does not fit"
     results.print(f"{plan.name} {verdict}: {summary(plan)}")
-    results.print(f"  {'CPUs, GPUs':<14}{plan.config.cpus:g}, {plan.config.gpus:g}")
+    results.print(f"  {'CPUs, GPUs':<14}{figures['cpus']:g}, {figures['gpus']:g}")
     labels = ("weights", "KV cache", "compute", "prompt cache")
     for label, size in zip(labels, figures["memory"].values(), strict=True):
         results.print(f"  {label:<14}{human(size)}")

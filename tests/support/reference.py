@@ -137,7 +137,8 @@ def _commands(command, name):
             usage += f" {label}" if param.required else f" [{label}]"
         else:
             label = ", ".join([*param.opts, *param.secondary_opts])
-        plain = param.default is None or param.default is False
+        unset = param.default is None or param.default is False
+        plain = unset or getattr(param, "show_default", True) is False
         if getattr(param, "help", None) and not param.hidden:
             rows.append((f"`{label}`", "" if plain else f"`{_yaml(param.default)}`", param.help))
     table = _table(("argument", "default", "meaning"), rows) if rows else ""

@@ -18,12 +18,12 @@ from serve_app.engine.multinode.group import check_group
 from serve_app.engine.options.arguments import granted_gpus
 from serve_app.engine.options.machine_settings import machine_settings
 from serve_app.engine.options.plan import Plan
-from serve_app.engine.process.diagnosis import explain
+from serve_app.engine.process.diagnosis import UNKNOWN_MODEL, explain
 from serve_app.engine.sizing.advice import advice
 from serve_app.engine.sizing.context import Shape
 from serve_app.engine.sizing.estimate import Estimator
 from serve_app.engine.sizing.sizer import Sizer, on_this_node
-from serve_app.errors import DoesNotFit, EngineError
+from serve_app.errors import ConfigError, DoesNotFit, EngineError
 from serve_app.store.prepare import Pins, PreparedModel, prepare
 
 logger = logging.getLogger("drover.replica")
@@ -101,8 +101,10 @@ def sizer_for(plan: Plan, report: Callable[[str], None], *, remember: bool = Tru
             sizer.overflow(plan.context, plan.config.slots)
             return sizer
         except EngineError as error:
-            # If the model or a flag is at fault, the engine's own start explains that best.
             why = explain(error.message) or error.message.partition("\n")[0]
+            if why == UNKNOWN_MODEL and build == plan.binary:
+                raise ConfigError(f"{plan.weights.name}: {why}") from None
+            # If anything else is at fault, the engine's own start explains that best.
     note = f"its memory is estimated from its files alone: {why}"
     return Sizer(replace(plan, notes=(*plan.notes, note)), None, memory)
 

@@ -11,7 +11,7 @@ from serve_app.engine.options.plan import Plan
 from serve_app.errors import ConfigError, DroverError, EngineError
 
 _SMALLER = "lower `context` or `slots`, or choose a smaller quantisation"
-_UNKNOWN_MODEL = (
+UNKNOWN_MODEL = (
     "this build of llama.cpp does not know the model's architecture or tokenizer; "
     "`drover engine upgrade` installs a newer one"
 )
@@ -19,7 +19,7 @@ _UNKNOWN_MODEL = (
 _CAUSES = (
     (r"failed to connect to \S+:\d+", "a member is out of reach; check the firewalls", False),
     (r"error while handling argument|error: invalid argument", "check `engine_args`", True),
-    (r"unknown model architecture|unknown pre-tokenizer", _UNKNOWN_MODEL, True),
+    (r"unknown model architecture|unknown pre-tokenizer", UNKNOWN_MODEL, True),
     (r"chat template (parsing error|is not supported)", "set a valid `chat_template`", True),
     (r"failed to (load|apply) lora", "an adapter in `lora` does not fit this model", True),
     (r"failed to load multimodal", "`mmproj` does not fit this model or engine", False),

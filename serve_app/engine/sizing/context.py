@@ -1,15 +1,19 @@
 """`context: auto`: the context and slots that fit, for any way of measuring them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
+
+from serve_app.errors import EngineError
 
 SHORTEST = 4096
 AGENT_CONTEXT = 32768
 """What a coding agent needs to be of use."""
 _STEP = 1024
 
-Excess = Callable[[int, int], int]
+Excess = Callable[[int, int], float]
 """The bytes by which a context and a number of slots are too large. Zero or less if they fit."""
 
 
@@ -43,14 +47,23 @@ def longest(excess: Excess, slots: int, low: int, high: int) -> int | None:
     Each measure runs a program, and memory grows almost in line with the context. So it
     interpolates, which takes four or five measures where halving would take ten.
     """
+    excess = partial(_or_infinite, excess)
     if (above := excess(high, slots)) <= 0:
         return high
     if low >= high or (below := excess(low, slots)) > 0:
         return None
     while (step := (low // _STEP + 1) * _STEP) < high:
-        guess = max(step, (low + (high - low) * -below // (above - below)) // _STEP * _STEP)
+        part = 0.5 if math.isinf(above) else -below / (above - below)
+        guess = max(step, (low + int((high - low) * part)) // _STEP * _STEP)
         if (found := excess(guess, slots)) <= 0:
             low, below = guess, found
         else:
             high, above = guess, found
     return low
+
+
+def _or_infinite(excess: Excess, context: int, slots: int) -> float:
+    try:
+        return excess(context, slots)
+    except EngineError:  # Some GPUs limit the size of one tensor, and the engine aborts beyond it.
+        return math.inf

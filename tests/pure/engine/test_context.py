@@ -4,7 +4,7 @@ import pytest
 
 from serve_app.config.model import ModelConfig
 from serve_app.engine.sizing.context import Limits, choose, longest
-from serve_app.errors import ConfigError
+from serve_app.errors import ConfigError, EngineError
 
 K = 1024
 
@@ -53,6 +53,15 @@ def test_the_search_finds_the_longest_in_few_measures():
         assert found == max(fitting, default=None)
         counts.append(measures)
     assert max(counts) <= 10 and sum(counts) / len(counts) < 5
+
+
+def test_a_context_that_the_engine_cannot_build_does_not_fit():
+    def excess(context, slots):
+        if context > 50 * K:
+            raise EngineError("llama-fit-params was ended by signal 6")
+        return context - 99 * K
+
+    assert longest(excess, 1, 4 * K, 256 * K) == 50 * K
 
 
 @pytest.mark.parametrize(("given", "read"), [("auto", "auto"), (" Auto", "auto"), ("32k", 32768)])

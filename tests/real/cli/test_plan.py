@@ -48,8 +48,12 @@ def test_a_config_is_printed_whole_even_if_a_model_does_not_fit(tmp_path, embed_
         model_app("large", source=dense, context="128k", slots=1),
         model_app("plain", source=dense, context=None),
         model_app("embed", source=str(embed_gguf), context="auto"),
+        model_app("gpu", source=dense, gpus=64),
+        model_app("wide", source=dense, cpus=4096),
     )
-    large, plain, embed = plan(file, "--json", code=1).values()
+    large, plain, embed, gpu, wide = plan(file, "--json", code=1).values()
+    assert (gpu["fits"], gpu["gpus"], wide["fits"]) == (False, 64, False)
+    assert "gpus: 64" in gpu["problem"] and "cpus: 4096" in wide["problem"]
     assert (large["fits"], large["memory"]["kv_cache"]) == (False, 18 * GIB)
     assert "`context: " in large["advice"] and "-ctk q8_0" in large["advice"]
     assert (plain["fits"], plain["context"], plain["advice"]) == (True, 4096, None)

@@ -10,7 +10,7 @@ from serve_app.engine.options.machine_settings import machine_settings
 from serve_app.engine.sizing.advice import advice
 from serve_app.errors import ConfigError, DoesNotFit
 from tests.support import assets, lavapipe, shapes
-from tests.support.engines import ask, cached, chat, content, option, running, until
+from tests.support.engines import ask, cached, chat, content, make_plan, option, running, until
 from tests.support.gguf_files import write_gguf
 from tests.support.sizing import GIB, MIB, planned, sizer
 
@@ -103,10 +103,11 @@ async def test_a_whole_model_as_a_draft_is_used(each_engine, chat_gguf):
 
 
 async def test_an_unknown_architecture_points_to_an_upgrade(engine, tmp_path):
-    plan = planned(engine, write_gguf(tmp_path / "m.gguf", arch="llama99"))
-    assert "`drover engine upgrade`" in plan.notes[0]
-    with pytest.raises(ConfigError, match=r"does not know the model's arch.*drover engine upgrade"):
-        async with running(plan):
+    file, advised = write_gguf(tmp_path / "m.gguf", arch="llama99"), "arch.*drover engine upgrade"
+    with pytest.raises(ConfigError, match=advised):
+        planned(engine, file)
+    with pytest.raises(ConfigError, match=advised):
+        async with running(make_plan(engine, file)):
             pass
 
 
