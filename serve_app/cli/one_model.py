@@ -13,7 +13,7 @@ from serve_app.config.model import ModelConfig
 from serve_app.config.paths import absolute
 from serve_app.engine.hardware import resources
 from serve_app.engine.install.gpus import usable_gpus
-from serve_app.engine.sizing.context import AGENT_CONTEXT, SHORTEST
+from serve_app.engine.sizing.context import CONTEXTS
 from serve_app.store.source import LocalSource, parse_source, redacted
 
 Gpus = Annotated[
@@ -57,7 +57,7 @@ def _gpus_needed(name: str, args: dict[str, Any]) -> int:
     for count in range(1, present):
         with previewed(name, ModelConfig.parse(args | {"gpus": count})) as sizer:
             plan = sizer.sized(sizer.shape())
-        wanted = AGENT_CONTEXT if plan.task == "generate" else SHORTEST
+        wanted = CONTEXTS[plan.task].enough
         if not plan.footprint.spilled and plan.context >= min(wanted, plan.trained_context or 0):
             return count
     return present

@@ -11,6 +11,7 @@ from serve_app.cli.one_model import Gpus, given_gpus, one_model
 from serve_app.cli.output import results, say, warn
 from serve_app.cli.pull import is_config
 from serve_app.cli.sizing import crowded, previewed, summary
+from serve_app.cluster.scaling import memory
 from serve_app.config.file import load
 from serve_app.config.model import ModelConfig
 from serve_app.config.units import human
@@ -18,7 +19,6 @@ from serve_app.engine.hardware import resources
 from serve_app.engine.install.gpus import usable_gpus
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.sizing.advice import advice
-from serve_app.engine.sizing.sizer import on_this_node, with_spare_memory
 from serve_app.errors import ConfigError, DroverError
 from serve_app.store.preview import other_quants
 
@@ -65,13 +65,15 @@ def _sized(name: str, config: ModelConfig) -> tuple[Plan, Plan, dict[str, Any]]:
     with previewed(name, runnable) as sizer:
         least = sizer.sized(sizer.shape())
         problem = sizer.problem(least)
+        if config.nodes > 1 and (over := sizer.overflow(least.context, least.config.slots)) > 0:
+            problem = f"it is {human(over)} too large for {config.nodes} nodes like this one"
         too_large = problem or least.footprint.spilled
         remedy = advice(sizer, least, other_quants(config)) if too_large else None
     if config.gpus > gpus:
         problem = f"it asks for gpus: {config.gpus:g} of this machine's {gpus}; sized for the CPU"
     elif config.cpus > cpus:
         problem = f"it asks for cpus: {config.cpus:g} of this machine's {cpus:g}"
-    grown = with_spare_memory(least, sizer.node_memory - on_this_node(least))
+    grown, _ = memory.settled(least, [])
     return least, grown, _figures(grown, config, problem, remedy)
 
 

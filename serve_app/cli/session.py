@@ -13,6 +13,7 @@ from serve_app.cli.fetch import fetch
 from serve_app.cli.output import say, warn
 from serve_app.cli.sizing import crowded, runnable, summary
 from serve_app.cluster.launcher.local_node import QUIET, LocalNode
+from serve_app.cluster.scaling import memory
 from serve_app.config.file import ServeFile
 from serve_app.engine.build.binary import vector_warning
 from serve_app.engine.install.find import find_engine
@@ -121,7 +122,7 @@ def _fetch_all(file: ServeFile) -> int:
         except DroverError as error:
             faults.append(type(error)(f"{file.at(name, 'args', 'source')}: source: {error}"))
         else:
-            say(f"{name}: {summary(plan)}")
+            say(f"{name}: {summary(memory.settled(plan, [])[0])}")
             for note in plan.notes:
                 warn(f"{name}: {note}")
     if faults:

@@ -55,9 +55,11 @@ def crowded(plans: Sequence[Plan]) -> str | None:
     claims = [memory.claim_for(plan) for plan, count in always for _ in range(count)]
     if len(claims) < 2 or memory.fits(claims[0], claims[1:]):
         return None
-    shares = ", ".join(f"{p.name} {n} x {human(p.footprint.host)}" for p, n in always if n)
+    shares = ", ".join(
+        f"{p.name} {n} x {human(memory.claim_for(p).needed)}" for p, n in always if n
+    )
     return (
         f"the models' min_replicas need {human(memory.used(claims))} of memory ({shares}), and "
-        f"this machine has {human(claims[0].node_total)}. Lower `context` or `slots`, or set "
-        "`autoscaling: {min_replicas: 0}` so that models take turns"
+        f"this machine has {human(claims[0].node_total)} for them and Ray. Lower `context` or "
+        "`slots`, or set `autoscaling: {min_replicas: 0}` so that models take turns"
     )

@@ -71,8 +71,9 @@ class Supervisor:
         *,
         peers: Sequence[Peer] = (),
         on_change: Callable[[], None] | None = None,
-        before_wake: Callable[[], Awaitable[object]] | None = None,
+        before_wake: Callable[[Callable[[], None]], Awaitable[None]] | None = None,
     ) -> None:
+        """`before_wake` may hold up a wake. It gets a function that refuses calls meanwhile."""
         self._plan, self._peers = plan, peers
         self._on_change, self._before_wake = on_change, before_wake
         self._queue = SlotQueue(plan.config.slots)
@@ -312,7 +313,7 @@ class Supervisor:
         self._wakes += 1
         self._set_state("starting")
         if self._before_wake:
-            await self._before_wake()
+            await self._before_wake(partial(self._refuse_calls, "starting"))
 
     async def _launch_until_it_works(self) -> _Serving:
         while True:

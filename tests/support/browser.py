@@ -5,10 +5,8 @@ python -m tests.support.browser URL FILE    take the README's picture of a live 
 """
 
 import os
-import platform
 import shutil
 import sys
-import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,8 +15,8 @@ from filelock import FileLock
 
 from serve_app.config.home import drover_home
 from serve_app.engine.build.commands import run
-from serve_app.engine.install.apt import PrivateApt, debian_mirrors, system_sources
-from serve_app.engine.install.debian import KEYRING, is_debian
+from serve_app.engine.install.debian import is_debian
+from tests.support import debs
 
 NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 PACKAGES = ("chromium", "fonts-inter")
@@ -48,9 +46,7 @@ _FONTS = """<fontconfig>
 
 
 def _unpacked():
-    # It leans on the host's libraries, so each release of the host has its own.
-    release = platform.freedesktop_os_release().get("VERSION_CODENAME", "unknown")
-    return drover_home() / "test-browser" / f"v1-{release}-{platform.machine()}"
+    return drover_home() / "test-browser" / f"v1-{debs.host_tag()}"
 
 
 def find():
@@ -79,18 +75,7 @@ def obtain():
 
 
 def _unpack_into(root):
-    release = platform.freedesktop_os_release()["VERSION_CODENAME"]
-    mirrors = debian_mirrors(system_sources(), release)
-    if not mirrors:
-        sys.exit("This system's apt sources name no Debian mirror. Put Chromium on PATH.")
-    with tempfile.TemporaryDirectory(prefix="drover-apt-") as name:
-        Path(name).chmod(0o755)
-        apt = PrivateApt(Path(name), mirrors[0], release, KEYRING)
-        # Told what the host has, apt fetches only what it lacks.
-        shutil.copyfile("/var/lib/dpkg/status", Path(name) / "status")
-        apt.update()
-        for deb in apt.download(PACKAGES):
-            run(["dpkg-deb", "--extract", deb, root], f"unpacking {deb.name}")
+    debs.unpack(PACKAGES, root)
     (root / "fonts.conf").write_text(_FONTS)
     (root / "chromium").write_text(_LAUNCHER)
     (root / "chromium").chmod(0o755)

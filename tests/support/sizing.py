@@ -3,9 +3,9 @@
 from unittest import mock
 
 from serve_app.cluster.deployments.engine_plan import sized, sizer_for, unsized
+from serve_app.cluster.scaling.memory import settled
 from serve_app.config.model import ModelConfig
 from serve_app.engine.hardware import resources
-from serve_app.engine.sizing.sizer import with_spare_memory
 from serve_app.store.prepare import prepare
 
 MIB, GIB = 2**20, 2**30
@@ -21,4 +21,5 @@ def sizer(binary, source, memory=64 * GIB, **args):
 def planned(binary, source, memory=64 * GIB, pins=None, **args):
     """The plan of a replica that is alone on its node."""
     plan = sized(sizer(binary, source, memory, **args), pins)
-    return with_spare_memory(plan, memory - plan.footprint.host)
+    with mock.patch.object(resources, "total_memory", return_value=memory):
+        return settled(plan, [])[0]

@@ -119,7 +119,7 @@ def fitted(settings: Json, request: AdmittedRequest) -> Json:
     if body.get("n", 1) > facts.slots:
         raise BadRequest(
             f"'n' is {body['n']}, but this model generates at most {facts.slots} choices at once "
-            "(its `slots`). Send several requests.",
+            "(its `slots`). Send several requests, or set `slots` in its config.",
             param="n",
         )
     for name in ("repeat_last_n", "dry_penalty_last_n"):

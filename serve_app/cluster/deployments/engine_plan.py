@@ -96,12 +96,17 @@ def sizer_for(plan: Plan, report: Callable[[str], None], *, remember: bool = Tru
     memory = resources.total_memory()
     why = "this build has no llama-fit-params; `drover engine upgrade` installs one that has"
     if build := estimator(plan.binary, report):
+        asked = Estimator(build, remember)
         try:
-            sizer = Sizer(plan, Estimator(build, remember), memory)
+            sizer = Sizer(plan, asked, memory)
             sizer.overflow(plan.context, plan.config.slots)
             return sizer
         except EngineError as error:
-            why = explain(error.message) or error.message.partition("\n")[0]
+            why = (
+                explain(error.message)
+                or explain(asked.failure(plan))
+                or error.message.partition("\n")[0]
+            )
             if why == UNKNOWN_MODEL and build == plan.binary:
                 raise ConfigError(f"{plan.weights.name}: {why}") from None
             # If anything else is at fault, the engine's own start explains that best.
@@ -113,11 +118,15 @@ def sized(sizer: Sizer, pins: Pins | None = None) -> Plan:
     """Raises if it can't run here. With `context: auto`, the first replica decides for all."""
     shared = pins if sizer.plan.config.context == "auto" else None
     agreed = shared.get(_SHAPE) if shared is not None else None
-    shape = Shape(*map(int, agreed.split())) if agreed else sizer.shape()
+    context, slots, basis = agreed.split() if agreed else (*sizer.shape(), "")
+    shape = Shape(int(context), int(slots))
     plan = sizer.sized(shape)
+    if basis == "guessed" and sizer.estimator:
+        note = "its first replica had no figures for `context: auto`; redeploy it to size it again"
+        plan = replace(plan, notes=(*plan.notes, note))
     if problem := sizer.problem(plan):
         raise DoesNotFit(f"{problem}. {advice(sizer, plan)}", on_this_node(plan))
-    ours = f"{shape.context} {shape.slots}"
+    ours = f"{shape.context} {shape.slots} {'measured' if sizer.estimator else 'guessed'}"
     if shared is not None and not agreed and shared.claim(_SHAPE, ours) != ours:
         return sized(sizer, pins)
     return plan

@@ -1,6 +1,7 @@
 """A replica's claim on its node's memory, which it makes before each start and each wake."""
 
 import asyncio
+import contextlib
 import logging
 import random
 from collections.abc import Awaitable, Callable
@@ -11,7 +12,6 @@ from serve_app.cluster.state import discovery, gcs_store, records, worker
 from serve_app.cluster.state.records import MemoryClaim
 from serve_app.config.units import human
 from serve_app.engine.options.plan import Plan
-from serve_app.engine.sizing.sizer import on_this_node, with_spare_memory
 
 logger = logging.getLogger("drover.replica")
 # Serve gives up on a model after three replicas in a row that did not start.
@@ -32,15 +32,27 @@ class NodeMemory:
 
     async def take(self, plan: Plan) -> tuple[Plan, MemoryClaim]:
         """Waits until the plan fits. Its prompt cache may then grow into what is left."""
-        claim = memory.claim_for(plan)
-        others = await self.wait_for(claim, may_move=True)
-        plan = with_spare_memory(plan, memory.unclaimed(claim, others))
-        claim = claim.model_copy(update={"spare": on_this_node(plan) - claim.needed})
+        others = await self._wait_for(memory.claim_for(plan), self.move_if_possible)
+        plan, claim = memory.settled(plan, others)
         await self._publish(claim, "")
         await asyncio.to_thread(kv.remove, records.MOVES + self._model)
         return plan, claim
 
-    async def wait_for(self, claim: MemoryClaim, *, may_move: bool = False) -> list[MemoryClaim]:
+    async def take_again(self, claim: MemoryClaim, turn_away: Callable[[], None]) -> None:
+        """For a wake. While it waits, `turn_away` leaves its calls to a replica that serves."""
+        loop = asyncio.get_running_loop()
+
+        def if_another_serves(_: int) -> None:
+            with contextlib.suppress(Exception):  # Without Ray's store, the calls go on waiting.
+                reports = gcs_store.read().reports.values()
+                if any(r.model == self._model and r.state == "ready" for r in reports):
+                    loop.call_soon_threadsafe(turn_away)
+
+        await self._wait_for(claim, if_another_serves)
+
+    async def _wait_for(
+        self, claim: MemoryClaim, when_full: Callable[[int], None]
+    ) -> list[MemoryClaim]:
         """Returns the other claims on this node. The ingress evicts idle models meanwhile."""
         while True:
             others = await asyncio.to_thread(self._others, claim)
@@ -50,14 +62,13 @@ class NodeMemory:
                 others = await asyncio.to_thread(self._others, claim)
                 if memory.fits(claim, others):
                     return others
-            if may_move:
-                await asyncio.to_thread(self.move_if_possible, claim.needed)
             reason = (
                 f"waiting for {human(claim.needed)} of memory; other replicas on its node hold "
                 f"{human(memory.used(others))} of {human(claim.node_total)}. Lower `context` or "
                 "`slots`, or set `min_replicas: 0` so that models take turns"
             )
             await self._publish(claim.model_copy(update={"waiting": True}), reason)
+            await asyncio.to_thread(when_full, claim.needed)
             await asyncio.sleep(random.uniform(0.2, 0.6))
 
     def move_if_possible(self, needed: int) -> None:

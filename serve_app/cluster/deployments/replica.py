@@ -142,7 +142,7 @@ class Replica:
             plan,
             peers=self._peers,
             on_change=self._engine_changed,
-            before_wake=partial(self._memory.wait_for, claim),
+            before_wake=partial(self._memory.take_again, claim),
         )
         await asyncio.gather(engine.start(), controller.run_rounds(()))
         try:

@@ -6,16 +6,30 @@ from serve_app.cluster.state.records import MemoryClaim, ReplicaReport
 from serve_app.cluster.state.views import ClusterState, Node, Requirements
 from serve_app.engine.hardware import resources
 from serve_app.engine.options.plan import Plan
-from serve_app.engine.sizing.sizer import on_this_node
+from serve_app.engine.sizing.sizer import on_this_node, with_spare_memory
+
+# Ray kills workers on a node whose memory is fuller than this.
+_MOST_OF_NODE = 0.95
 
 
 def claim_for(plan: Plan) -> MemoryClaim:
+    """A prompt cache that nobody asked for is only a ceiling, and keeps no model from starting."""
+    spare = 0 if "prompt_cache" in plan.config.model_fields_set else plan.footprint.prompt_cache
     return MemoryClaim(
-        needed=on_this_node(plan),
+        needed=on_this_node(plan) - spare,
+        spare=spare,
         node_total=resources.total_memory(),
         file=str(plan.weights),
-        mapped=plan.footprint.mapped if plan.config.nodes == 1 else 0,
+        mapped=plan.footprint.mapped,
     )
+
+
+def settled(plan: Plan, others: list[MemoryClaim]) -> tuple[Plan, MemoryClaim]:
+    """The plan and its claim, with the prompt cache grown into what the others leave."""
+    claim = claim_for(plan)
+    taken = used([claim, *others]) + sum(each.spare for each in (claim, *others))
+    grown = with_spare_memory(plan, int(claim.node_total * _MOST_OF_NODE) - taken, claim.node_total)
+    return grown, claim.model_copy(update={"spare": on_this_node(grown) - claim.needed})
 
 
 def held(reports: Iterable[ReplicaReport | None], node: str | None) -> list[MemoryClaim]:
@@ -31,12 +45,9 @@ def used(claims: Iterable[MemoryClaim]) -> int:
     return own + sum(files.values())
 
 
-def fits(claim: MemoryClaim, others: Iterable[MemoryClaim]) -> bool:
-    return used([claim, *others]) <= claim.node_total
-
-
-def unclaimed(claim: MemoryClaim, others: list[MemoryClaim]) -> int:
-    return claim.node_total - used([claim, *others]) - sum(other.spare for other in others)
+def fits(claim: MemoryClaim, others: list[MemoryClaim]) -> bool:
+    """One that is alone has passed its own check, and could wait for nothing."""
+    return not others or used([claim, *others]) <= claim.node_total * _MOST_OF_NODE
 
 
 def room_elsewhere(needed: int, need: Requirements, here: str, cluster: ClusterState) -> bool:

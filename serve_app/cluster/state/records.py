@@ -46,7 +46,7 @@ class MemoryClaim(Stored):
     mapped: int = 0
     """The part of `needed` that it shares with the other replicas that map this `file`."""
     spare: int = 0
-    """What its prompt cache took beyond `needed`. That keeps no other replica from starting."""
+    """What its default prompt cache may take beyond `needed`. It stops no other replica."""
     waiting: bool = False
 
 

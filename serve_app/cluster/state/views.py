@@ -130,7 +130,8 @@ class ModelView:
     @cached_property
     def unready(self) -> dict[str, str]:
         """The running replicas that can't start a call at once, and why."""
-        states = {r.id: r.report.state for r in self.running if r.report}
+        reported = [(r, r.report.state) for r in self.running if r.report]
+        states = {r.id: "restarting" if r.waits_for_memory else state for r, state in reported}
         return {
             r: "asleep" if s in ("asleep", "starting") else "restarting"
             for r, s in states.items()

@@ -25,6 +25,9 @@ _NEWEST_FAILING_BUILD = 5649
 # llama.cpp's. No program named llama-server is really older than this.
 _LEAST_REAL_BUILD = 3000
 _MIB = 1 << 20
+_INTEGRATED = re.compile(
+    r"Intel.*\b(U?HD|Iris)\b|(Intel\(R\)|Arc\(tm\)|Radeon(\(TM\))?) Graphics|Radeon \d{3}M\b", re.I
+)
 _FEATURES_TIMEOUT_S = 60
 # The kernel's name for a vector unit, llama.cpp's name, and the one that people know.
 _VECTOR_UNITS = (
@@ -138,7 +141,13 @@ def parse_flags(text: str) -> Mapping[str, frozenset[str]]:
 def devices(binary: Binary, env: Mapping[str, str]) -> list[Device]:
     """The GPUs that the build finds when `env` is added to the environment."""
     argv = [str(binary.path), "--list-devices"]
-    return parse_devices(run(argv, " ".join(argv), env=tool_env({**env, **binary.env})))
+    found = parse_devices(run(argv, " ".join(argv), env=tool_env({**env, **binary.env})))
+    return found if "GGML_VK_VISIBLE_DEVICES" in env else without_integrated(found)
+
+
+def without_integrated(found: list[Device]) -> list[Device]:
+    """Vulkan lists a processor's own graphics beside the cards, and only its name tells."""
+    return [device for device in found if not _INTEGRATED.search(device.description)] or found
 
 
 def parse_devices(text: str) -> list[Device]:

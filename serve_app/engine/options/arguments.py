@@ -55,6 +55,8 @@ def arguments(plan: Plan, folder: Path) -> list[str]:
     if plan.config.kv_store and "--kv-unified" in overridden:
         # Otherwise the engine empties idle slots before they can be saved.
         optional["--no-cache-idle-slots"] = None
+    if plan.config.total_context == 0:
+        optional["--fit"] = "on"  # As bare llama-server has it.
     flags |= {flag: value for flag, value in optional.items() if flag in binary.flags}
     options = [(f,) if v is None else (f, v) for f, v in flags.items() if f not in overridden]
     if wordpiece.applies(plan):

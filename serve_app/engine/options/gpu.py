@@ -25,7 +25,7 @@ def granted(plan: Plan, listed: Sequence[Device], environ: Mapping[str, str]) ->
         gpus = native
     elif grant and len(gpus) > wanted:
         # Vulkan ignores the variables through which Ray hides the other GPUs.
-        gpus = [d for d in gpus if d.name.removeprefix("Vulkan") in grant.split(",")]
+        gpus = [d for index, d in enumerate(gpus) if str(index) in grant.split(",")]
     if len(gpus) < wanted:
         raise EngineError(
             f"{plan.name} asks for gpus: {plan.config.gpus:g}, but {plan.binary.path} finds "

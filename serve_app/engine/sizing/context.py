@@ -6,11 +6,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from serve_app.config.model import Task
 from serve_app.errors import EngineError
 
-SHORTEST = 4096
-AGENT_CONTEXT = 32768
-"""What a coding agent needs to be of use."""
+
+class Contexts(NamedTuple):
+    least: int
+    enough: int
+    """Slots are given up to keep this much."""
+
+
+# A coding agent needs 32k to be of use. An encoder's buffers grow much faster with its context.
+CONTEXTS: dict[Task, Contexts] = {
+    "generate": Contexts(4096, 32768),
+    "embed": Contexts(512, 2048),
+    "rerank": Contexts(512, 2048),
+}
 _STEP = 1024
 
 Excess = Callable[[int, int], float]
@@ -31,9 +42,9 @@ class Limits:
     """For a model that is too large for its share at any context."""
 
 
-def choose(trained: int, enough: int, slots: range, limits: Limits) -> Shape:
-    """Gives up slots, then the prompt cache, and only then goes below `enough` tokens."""
-    enough, least, fewest = min(enough, trained), min(SHORTEST, trained), slots[0]
+def choose(trained: int, wanted: Contexts, slots: range, limits: Limits) -> Shape:
+    """Gives up slots, then the prompt cache, and only then goes below enough tokens."""
+    enough, least, fewest = min(wanted.enough, trained), min(wanted.least, trained), slots[0]
     for count in reversed(slots):
         if context := longest(limits.with_cache, count, enough, trained):
             return Shape(context, count)

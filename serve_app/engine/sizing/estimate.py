@@ -40,9 +40,12 @@ class Estimator:
     remember: bool = True
     """Whether to keep the answers on disk, so that the next start need not ask."""
 
-    def usage(self, plan: Plan) -> dict[str, Usage]:
-        """What the model and its caches take, by device. No draft, projector or adapter."""
-        argv = [*self._command(plan), "--fit-print", "on"]
+    def usage(self, plan: Plan, *, repacked: bool = True) -> dict[str, Usage]:
+        """What the model and its caches take, by device. No draft, projector or adapter.
+
+        Without `repacked`, it leaves out the weights that the engine copies into a CPU's layout.
+        """
+        argv = [*self._command(plan, repacked), "--fit-print", "on"]
         ask = partial(self._run, plan, argv)
         variables = sorted(item for item in os.environ.items() if item[0].startswith("LLAMA_ARG_"))
         machine = config_ini.settings(self.build, os.environ), [d.description for d in plan.gpus]
@@ -55,6 +58,21 @@ class Estimator:
         if HOST not in rows:
             raise EngineError(f"llama-fit-params printed no figures: {answer[-300:]!r}")
         return rows
+
+    def mapped(self, plan: Plan) -> int:
+        """The weights on the host that are read from the file in place."""
+        args = arguments(plan, Path("/"))
+        mode = value_of(args, "-lm", "--load-mode") or "auto"
+        if "--no-mmap" in args or not mode.startswith(("auto", "mmap")):
+            return 0
+        return self.usage(plan, repacked=False)[HOST].weights
+
+    def failure(self, plan: Plan) -> str:
+        """The log of a model that it can't build. With --fit-print it aborts, and may lose that."""
+        try:
+            return self._run(plan, self._command(plan))
+        except EngineError as error:
+            return error.message
 
     def draft_usage(self, plan: Plan, draft: Path) -> dict[str, Usage]:
         """The draft has the model's context, and cache types of its own."""
@@ -73,7 +91,7 @@ class Estimator:
         words = shlex.split(printed[1])
         return (*zip(words[::2], words[1::2], strict=True), ("--fit", "off"))
 
-    def _command(self, plan: Plan) -> list[str]:
+    def _command(self, plan: Plan, repacked: bool = True) -> list[str]:
         """llama-server's own command line, less the flags that only a server has."""
         tool = self.build.tool("llama-fit-params")
         known = parse_flags(
@@ -82,7 +100,7 @@ class Estimator:
         options = split_options(arguments(plan, Path("/")))
         kept = [o for o in options if o[0] in known and not _LEFT_OUT.fullmatch(o[0])]
         # Weights that the engine repacks for the CPU would be missing from the figures.
-        unpacked = ["--no-repack"] if "--no-repack" in known else []
+        unpacked = ["--no-repack"] if repacked and "--no-repack" in known else []
         return [str(tool), *(word for option in kept for word in option), *unpacked]
 
     def _run(self, plan: Plan, argv: Sequence[str]) -> str:

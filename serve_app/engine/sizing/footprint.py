@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from serve_app.engine.options import gpu
-from serve_app.engine.options.arguments import value_of
+from serve_app.engine.options.arguments import granted_gpus, value_of
 from serve_app.engine.options.plan import Footprint, Plan
 from serve_app.engine.sizing.estimate import HOST, Estimator, Usage, fit_target
 from serve_app.errors import EngineError
@@ -18,6 +18,7 @@ _PROGRAM = 128 * 2**20
 _PROJECTOR_BUFFERS = 384 * 2**20
 _CHECKPOINT_BYTES = 2**30
 _FEWEST_CHECKPOINTS, _MOST_CHECKPOINTS = 2, 8
+_FIT_TRIES = 3
 # Longer than any sliding window.
 _LONG = 16384
 
@@ -37,8 +38,7 @@ class Meter:
     def measured(self, plan: Plan) -> Plan:
         """The plan with its footprint, and with fewer checkpoints where they are large."""
         config, generates = plan.config, plan.task == "generate"
-        model = self._usage(plan)
-        rows = [*model.items(), *self._companions(plan)]
+        rows = [*self._usage(plan).items(), *self._companions(plan)]
         weights, kv_cache, compute = map(sum, zip(*(usage for _, usage in rows), strict=True))
         each = min(self._checkpoint, kv_cache // config.slots)
         count = _checkpoint_count(plan, each)
@@ -49,7 +49,6 @@ class Meter:
             checkpoints=each * count * config.slots,
             prompt_cache=config.prompt_cache if generates else 0,
             devices=tuple(sum(sum(u) for name, u in rows if name == d.name) for d in plan.gpus),
-            mapped=weights if self._unified else model[HOST].weights,
             unified=self._unified,
         )
         return replace(plan, footprint=footprint, checkpoints=count)
@@ -58,26 +57,41 @@ class Meter:
         """A measured plan, with as much moved to the CPU as its GPUs can't hold."""
         room = [gpu.capacity(whole, device) for device in whole.gpus]
         wanted = whole.footprint.devices
-        if gpu.placed_by_hand(whole) or all(map(int.__le__, wanted, room)):
+        # With no figures the KV cache is unknown, so the server must find out what fits.
+        unsure = room and not self._estimator and "--fit-target" in whole.binary.flags
+        if gpu.placed_by_hand(whole) or (all(map(int.__le__, wanted, room)) and not unsure):
             return whole
-        margins = [d.free_bytes - size for d, size in zip(whole.gpus, room, strict=True)]
-        plan = self._fitted(whole, margins) or _fitted_by_server(whole, margins, room)
+        plan = self._fitted(whole, room) or _fitted_by_server(whole, room)
         spilled = max(0, sum(wanted) - sum(plan.footprint.devices))
         return replace(plan, footprint=replace(plan.footprint, spilled=spilled))
 
-    def _fitted(self, plan: Plan, margins: list[int]) -> Plan | None:
+    def with_mapped(self, plan: Plan) -> Plan:
+        """The plan with the weights that its replicas on one node share."""
+        if not self._estimator or (plan.gpus and not self._sees_gpus):
+            return plan
+        mapped = self._estimator.mapped(plan if self._sees_gpus else _on_cpu(plan))
+        return replace(plan, footprint=replace(plan.footprint, mapped=mapped))
+
+    def _fitted(self, whole: Plan, room: list[int]) -> Plan | None:
+        """The engine fits to what is free, so this asks again if another process changes that."""
         if not self._estimator or not self._sees_gpus:
             return None
-        beside = list(self._companions(plan))
-        margins = [
-            margin + sum(sum(usage) for name, usage in beside if name == device.name)
-            for device, margin in zip(plan.gpus, margins, strict=True)
-        ]
+        beside = list(self._companions(whole))
+        taken = [sum(sum(u) for name, u in beside if name == d.name) for d in whole.gpus]
         try:
-            return self.measured(replace(plan, offload=self._estimator.offload(plan, margins)))
+            for _ in range(_FIT_TRIES):
+                free = [device.free_bytes for device in granted_gpus(whole)]
+                margins = [max(0, f - r) + t for f, r, t in zip(free, room, taken, strict=True)]
+                plan = self.measured(
+                    replace(whole, offload=self._estimator.offload(whole, margins))
+                )
+                after = [device.free_bytes for device in granted_gpus(whole)]
+                steady = sum(free) - sum(after) < gpu.OVERHEAD
+                if steady and all(map(int.__le__, plan.footprint.devices, room)):
+                    return plan
         except EngineError as error:
-            logger.warning("%s: the layers are placed as the engine starts: %s", plan.name, error)
-            return None
+            logger.warning("%s: its layers are placed as it starts: %s", whole.name, error)
+        return None
 
     def _usage(self, plan: Plan, draft: Path | None = None) -> dict[str, Usage]:
         if self._estimator is None:
@@ -131,10 +145,11 @@ def _checkpoint_count(plan: Plan, size: int) -> int:
     return max(_FEWEST_CHECKPOINTS, min(_MOST_CHECKPOINTS, _CHECKPOINT_BYTES // max(size, 1)))
 
 
-def _fitted_by_server(plan: Plan, margins: list[int], room: list[int]) -> Plan:
+def _fitted_by_server(plan: Plan, room: list[int]) -> Plan:
     wanted = plan.footprint.devices
+    margins = [max(0, d.free_bytes - size) for d, size in zip(plan.gpus, room, strict=True)]
     offload = (("--fit", "on"), ("--fit-target", fit_target(margins)))
-    layers = ("--n-gpu-layers", str(plan.layers * sum(room) // sum(wanted)))
+    layers = ("--n-gpu-layers", str(plan.layers * sum(room) // max(1, sum(wanted))))
     return replace(
         plan,
         offload=offload if "--fit-target" in plan.binary.flags else (layers, ("--fit", "off")),

@@ -7,7 +7,7 @@ from serve_app.config.model import DEFAULT_CONTEXT
 from serve_app.config.units import human
 from serve_app.engine.options import gpu
 from serve_app.engine.options.plan import Plan
-from serve_app.engine.sizing.context import AGENT_CONTEXT, SHORTEST, Limits, Shape, choose, longest
+from serve_app.engine.sizing.context import CONTEXTS, Limits, Shape, choose, longest
 from serve_app.engine.sizing.estimate import Estimator
 from serve_app.engine.sizing.footprint import Meter, conversation_bytes
 
@@ -28,26 +28,30 @@ class Sizer:
             return Shape(plan.context, config.slots)
         fewest = 1 if config.slots_may_fall else config.slots
         limits = Limits(partial(self._over_share, cached=True), self._over_share, self._over_node)
-        enough = AGENT_CONTEXT if plan.task == "generate" else SHORTEST
-        trained = plan.trained_context or SHORTEST
+        trained = plan.trained_context or DEFAULT_CONTEXT
         most = config.slots
         wakes = config.sleep_after_s or not config.min_replicas
         if wakes and not plan.gpus and trained <= (tokens := most * DEFAULT_CONTEXT):
             # Clearing the KV cache is most of a small model's wake, so it does not grow.
             most = max(fewest, min(most, tokens // trained))
-        return choose(trained, enough, range(fewest, most + 1), limits)
+        return choose(trained, CONTEXTS[plan.task], range(fewest, most + 1), limits)
 
     def sized(self, shape: Shape) -> Plan:
         plan = self._within_node() if self.plan.config.total_context == 0 else self._whole(shape)
         if plan.config.nodes > 1:
             return plan  # Its layers are divided once the other nodes have said what is free.
-        plan = self._meter.offloaded(plan)
-        if plan.config.context == "auto" and not plan.gpus:
-            plan = with_larger_cache(plan, self.node_memory // 2 - plan.footprint.host)
-        if spilled := plan.footprint.spilled:
-            note = f"{human(spilled)} does not fit on its GPU and runs on the CPU, more slowly"
-            plan = replace(plan, notes=(*plan.notes, note))
-        return plan
+        plan = self._meter.with_mapped(self._meter.offloaded(plan))
+        footprint, room = plan.footprint, sum(gpu.capacity(plan, device) for device in plan.gpus)
+        if footprint.spilled:
+            note = f"{human(footprint.spilled)} does not fit its GPU and runs on the CPU, slowly"
+        elif sum(footprint.devices) > room:
+            note = (
+                f"`engine_args` puts {human(sum(footprint.devices))} on GPUs where it has "
+                f"{human(room)}, so it may not start; without --n-gpu-layers it is fitted"
+            )
+        else:
+            return plan
+        return replace(plan, notes=(*plan.notes, note))
 
     def problem(self, plan: Plan) -> str | None:
         """Why a sized plan can't run on this node."""
@@ -94,8 +98,8 @@ class Sizer:
         def excess(tokens: int, _: int) -> int:
             return self._over(pooled(tokens), int(self.node_memory * _MOST_OF_NODE))
 
-        trained = self.plan.trained_context or SHORTEST
-        least = min(SHORTEST, trained)
+        trained = self.plan.trained_context or DEFAULT_CONTEXT
+        least = min(DEFAULT_CONTEXT, trained)
         tokens = trained if self.estimator is None else longest(excess, 1, least, trained) or least
         return pooled(0 if tokens == trained else tokens)
 
@@ -136,8 +140,10 @@ def with_larger_cache(plan: Plan, room: int) -> Plan:
     return replace(_configured(plan, prompt_cache=size), footprint=footprint)
 
 
-def with_spare_memory(plan: Plan, free: int) -> Plan:
-    """The prompt cache takes at most half of what the node has left, so later replicas get some."""
+def with_spare_memory(plan: Plan, free: int, node_memory: int) -> Plan:
+    """The prompt cache fills the share of `auto` on a CPU. Others leave half for later replicas."""
+    if plan.config.context == "auto" and not plan.gpus:
+        return with_larger_cache(plan, min(free, node_memory // 2 - plan.footprint.host))
     return with_larger_cache(plan, free // 2)
 
 

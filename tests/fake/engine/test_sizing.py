@@ -7,7 +7,7 @@ import pytest
 from serve_app.cluster.deployments import engine_plan
 from serve_app.engine.options.arguments import arguments, value_of
 from serve_app.engine.prompt_cache.kv_store import fingerprint
-from serve_app.errors import DoesNotFit
+from serve_app.errors import DoesNotFit, EngineError
 from tests.support import fake_engine
 from tests.support.engines import fake_binary, option, running
 from tests.support.gguf_files import write_gguf
@@ -65,10 +65,20 @@ async def test_the_engine_gets_its_grant_and_its_layers(plan):
         assert fake_engine.inspect(pid)["env"]["CUDA_VISIBLE_DEVICES"] == "3,4"
 
 
+def test_an_engine_that_finds_no_gpu_does_not_fall_to_the_cpu(plan, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    with pytest.raises(EngineError, match="finds no GPU"):
+        plan(1, gpus=1)
+
+
 def test_layers_that_are_set_by_hand_are_counted_and_kept(plan):
     made = plan(40, gpus=1, context=8192, more="-ngl 8")
     assert made.footprint.devices == (11 * GIB,) and not made.notes
     assert flags(made, "--n-gpu-layers", "-ngl") == (None, "8")
+    assert (
+        "puts 44.0 GiB on GPUs where it has 23.4"
+        in plan(40, gpus=1, context=8192, more="-ngl 99").notes[0]
+    )
 
 
 def test_with_another_builds_figures_the_server_fits_itself_to_the_grant(plan, monkeypatch):
@@ -83,6 +93,21 @@ def test_with_no_figures_only_the_files_are_counted_and_it_says_so(plan, monkeyp
     made = plan(16, context="auto")
     assert (made.context, made.footprint.weights) == (4096, made.weights.stat().st_size)
     assert "`drover engine upgrade`" in made.notes[0]
+    assert flags(plan(16, gpus=0.5), "--n-gpu-layers", "--fit") == (None, "on")
+
+
+def test_replicas_that_follow_a_guess_say_so(plan, monkeypatch):
+    pins = Pins()
+    with monkeypatch.context() as patch:
+        patch.setattr(engine_plan, "estimator", lambda *_: None)
+        plan(4, context="auto", pins=pins)
+    later = plan(4, context="auto", pins=pins)
+    assert later.context == 4096 and "had no figures" in later.notes[0]
+
+
+def test_an_encoder_shortens_its_context_to_stay_on_its_gpu(plan):
+    made = plan(23, gpus=1, task="embed", context="auto")
+    assert (made.context, made.config.slots, made.footprint.spilled) == (3072, 1, 0)
 
 
 def test_a_share_too_small_for_a_layer_is_refused_with_figures(plan):

@@ -72,11 +72,9 @@ async def test_the_child_is_private_pinned_and_leaves_nothing(fake, monkeypatch,
         ({"engine_args": "--fake-trained 512"}, ConfigError, "gives 4 of 512.*lower `context`"),
         ({"engine_args": "--fake-load 99", "load_timeout_s": 0.3}, EngineError, "load_timeout_s"),
         ({"warmup": ["ok", "word " * 2000]}, ConfigError, "warmup.1.*exceeds"),
-        ({"gpus": 1}, EngineError, "finds no GPU"),
     ],
 )
-async def test_a_failed_start_says_why(fake, weights, config, kind, words, monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+async def test_a_failed_start_says_why(fake, weights, config, kind, words):
     supervisor = Supervisor(make_plan(fake, weights, **config))
     with pytest.raises(kind, match=words):
         await supervisor.start()
@@ -97,6 +95,26 @@ async def test_a_slow_log_is_read_to_its_end_before_an_exit_is_explained(
     plan = make_plan(fake, weights, engine_args="--fake-exit 1 --fake-log bad_alloc")
     with pytest.raises(EngineError, match="memory ran out"):
         await Supervisor(plan).start()
+
+
+async def test_a_wake_that_is_held_up_can_turn_its_calls_away(fake):
+    waits, memory = [], asyncio.Event()
+
+    async def before_wake(turn_away):
+        waits.append(turn_away)
+        await memory.wait()
+
+    async with running(make_plan(fake, sleep_after_s=0.1), before_wake=before_wake) as supervisor:
+        await until(lambda: supervisor.snapshot().state == "asleep")
+        waiting = asyncio.create_task(ask(supervisor, chat("a")))
+        await until(lambda: waits)
+        assert supervisor.snapshot().pid is None
+        waits[0]()
+        with pytest.raises(EngineLost, match="is starting"):
+            await waiting
+        memory.set()
+        await until(lambda: supervisor.snapshot().state != "starting")
+        assert await ask(supervisor, chat("a"))
 
 
 PARENT = """

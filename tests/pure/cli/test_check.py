@@ -1,6 +1,7 @@
 """Configs as people write and save them, through the real command."""
 
 import pickle
+import re
 import socket
 import sys
 import textwrap
@@ -13,7 +14,9 @@ from serve_app.config.file import load
 from serve_app.errors import TooManyRequests
 from tests.support.cluster import ROOT
 
-CLEAN = (ROOT / "configs/default.yaml").read_text()
+CLEAN = re.sub(
+    "context: auto.*", "context: 4096\n      slots: 4", (ROOT / "configs/default.yaml").read_text()
+)
 SERVICE = "kind: RayService\nspec:\n  serveConfigV2: |\n" + textwrap.indent(CLEAN, "    ")
 
 
@@ -62,7 +65,8 @@ def added(line):
 )
 def test_every_way_of_saving_reads_the_same(saved, tmp_path):
     (tmp_path / "c.yaml").write_bytes(saved)
-    assert load(tmp_path / "c.yaml").models == load(ROOT / "configs/default.yaml").models
+    (tmp_path / "clean.yaml").write_text(CLEAN)
+    assert load(tmp_path / "c.yaml").models == load(tmp_path / "clean.yaml").models
 
 
 @pytest.mark.parametrize(

@@ -30,17 +30,23 @@ def evicted(needed, *others, busy=(), pending_s=0):
 def test_replicas_share_the_weights_that_they_map():
     first, other = claim(60, file="a", mapped=50), claim(60, file="b", mapped=50)
     assert memory.used([first] * 3) == 80
-    assert memory.fits(first, [first] * 4) and not memory.fits(first, [other])
+    assert memory.fits(first, [first] * 3) and not memory.fits(first, [other])
 
 
-def test_a_grown_prompt_cache_limits_later_caches_but_stops_no_start():
+def test_several_leave_some_for_ray_but_a_default_prompt_cache_stops_none():
     others = [claim(30, spare=35)]
-    assert memory.fits(claim(70), others) and memory.unclaimed(claim(20), others) == 15
+    assert memory.fits(claim(65), others) and not memory.fits(claim(66), others)
+    assert memory.fits(claim(100), [])
+
+
+def test_a_replica_that_cannot_wake_comes_last():
+    waking = replace(holding(60, waiting=True), running=True)
+    assert model("m", waking).unready == {waking.id: "restarting"}
 
 
 def test_idle_models_go_for_memory_least_recently_used_first():
     old, recent = model("old", holding(40, 1)), model("recent", holding(40, 2))
-    assert evicted(20, old, recent) == {}
+    assert evicted(15, old, recent) == {}
     assert evicted(50, recent, old) == {"old": 0}
     assert evicted(70, old, recent) == {"old": 0, "recent": 0}
 

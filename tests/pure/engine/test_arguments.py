@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from serve_app.engine.build.binary import Binary, Device, parse_flags
+from serve_app.engine.build.binary import Binary, Device, parse_flags, without_integrated
 from serve_app.engine.options import gpu
 from serve_app.engine.options.arguments import arguments, environment, value_of
 from serve_app.engine.options.template import template_source
@@ -201,3 +201,21 @@ def test_a_profile_sets_the_batch_unless_the_user_does():
     assert [value_of(argv(profile=p), "--batch-size") for p in profiles] == ["128", "512", "2048"]
     args = argv(profile="throughput", engine_args="-b 64")
     assert value_of(args, "-b", "--batch-size") == "64" and "2048" not in args
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Intel(R) UHD Graphics 770 (ADL-S GT1)",
+        "Intel(R) Iris(R) Xe Graphics (TGL GT2)",
+        "Intel(R) Graphics (RPL-S)",
+        "AMD Radeon Graphics (RADV RAPHAEL_MENDOCINO)",
+        "AMD Radeon 780M (RADV PHOENIX)",
+    ],
+)
+def test_a_processors_own_graphics_give_way_to_cards(name):
+    names = (name, "AMD Radeon RX 7900 XTX (RADV NAVI31)", "Intel(R) Arc(tm) A770 Graphics (DG2)")
+    listed = [Device(f"Vulkan{n}", text, GIB, GIB) for n, text in enumerate(names)]
+    assert (cards := without_integrated(listed)) == listed[1:]
+    assert gpu.granted(make_plan(NEW, gpus=1), cards, {"CUDA_VISIBLE_DEVICES": "0"}) == cards[:1]
+    assert without_integrated(listed[:1]) == listed[:1]

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from serve_app.config.model import ModelConfig
-from serve_app.engine.sizing.context import Limits, choose, longest
+from serve_app.engine.sizing.context import CONTEXTS, Limits, choose, longest
 from serve_app.errors import ConfigError, EngineError
 
 K = 1024
@@ -36,7 +36,7 @@ def limits(share, node=0):
     ],
 )
 def test_slots_go_first_then_the_cache_then_context(trained, slots, share, node, expected):
-    assert choose(trained, 32 * K, slots, limits(share, node)) == expected
+    assert choose(trained, CONTEXTS["generate"], slots, limits(share, node)) == expected
 
 
 def test_the_search_finds_the_longest_in_few_measures():

@@ -19,4 +19,5 @@ def test_every_key_is_described():
         for name, field in model.model_fields.items():
             assert field.description and f"| `{name}` |" in page, name
     assert "| `staging.max_size` | size | `100GiB` |" in page
-    assert "| `context` | tokens, at least 16 |" in page
+    assert "| `context` | tokens or `auto` |" in page
+    assert "| `total_context` | tokens, at least 0 |" in page

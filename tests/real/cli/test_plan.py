@@ -69,7 +69,7 @@ def test_models_that_fit_only_apart_are_pointed_out(tmp_path, fake_env, monkeypa
         for n in "ab"
     ]
     text = plan(config(tmp_path, *apps))
-    assert "a fits: 1,024 tokens in each of 4 slots" in text and "min_replicas need 18" in text
+    assert "a fits: 1,024 tokens in each of 4 slots" in text and "min_replicas need 17.8" in text
     with pytest.raises(ConfigError, match="--gpus goes with a source"):
         plan(tmp_path / "c.yaml", "--gpus", 1)
 

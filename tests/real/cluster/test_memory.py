@@ -3,6 +3,7 @@
 from serve_app.engine.hardware.resources import total_memory
 from tests.support.api_clients import TEXT, error_of
 from tests.support.cluster import model_app, traffic
+from tests.support.engines import option
 from tests.support.gguf_files import write_gguf
 from tests.support.waiting import until
 
@@ -56,5 +57,6 @@ def test_auto_is_agreed_listed_and_scales_by_the_slots_that_it_leaves(cluster, f
     listed = until(lambda: (model := cluster.listed()["auto"])["context_length"] and model)
     assert 32768 <= listed["context_length"] <= 40_000 and listed["slots"] == 1
     with traffic(cluster, "auto", 3, 0, max_tokens=2000):
-        one, two = cluster.ready("auto", 2).running
-    assert one.report.memory == two.report.memory
+        cluster.ready("auto", 2)
+        sizes = [option(pid, "--ctx-size") for pid in cluster.engines("auto").values()]
+    assert sizes == [str(listed["context_length"])] * 2

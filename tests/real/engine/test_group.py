@@ -136,7 +136,7 @@ async def refusal(plan, members):
 
 
 async def test_what_cannot_work_says_why(planned, engine):
-    assert "room for 150 MiB: 50 MiB on the first node" in await refusal(planned(50), peers(engine))
+    assert "room for 150.0 MiB: 50.0 MiB on the first" in await refusal(planned(50), peers(engine))
     other = await refusal(planned(), peers(replace(engine, build="7 (abc)")))
     assert all(part in other for part in (HOSTS[0], "7 (abc)", engine.build, "same build"))
     anywhere = RpcServer("::1", engine, CpuGrant(1, None, ""))

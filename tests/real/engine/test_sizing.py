@@ -71,6 +71,9 @@ def test_weights_that_are_repacked_count_and_a_smaller_quantisation_is_named(eng
     measure = sizer(engine, file, 32 * GIB, context=4096, slots=1)
     plan = measure.sized(measure.shape())
     assert plan.footprint.weights == pytest.approx(file.stat().st_size, rel=0.01)
+    # A Q4_K tensor is copied into the CPU's own layout where that has AVX2 or dot products.
+    assert 0 < plan.footprint.mapped < plan.footprint.weights / 2
+    assert planned(engine, shapes.path("dense"), engine_args="--no-mmap").footprint.mapped == 0
     quants = [("Q8_0", 70 * GIB), ("Q3_K_M", 32 * GIB), ("Q2_K", 25 * GIB), ("IQ1_S", 15 * GIB)]
     assert advice(measure, plan, quants) == "It would fit with the quantisation Q2_K (25.0 GiB)"
 
@@ -134,7 +137,7 @@ def gpu_engine(monkeypatch):
 
 
 def share(plan, room):
-    """The grant that leaves this much of lavapipe, which is as large as the machine's memory."""
+    """The grant that leaves this much of the GPU."""
     return (room + OVERHEAD) / plan.gpus[0].total_bytes
 
 
