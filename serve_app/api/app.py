@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from serve_app.api.access.keys import check_access
 from serve_app.api.backend import Backend
@@ -44,7 +44,9 @@ def create_app(
             return JSONResponse({"status": "ok"})
         return JSONResponse({"status": "unavailable"}, 503)
 
-    routes = [_mounted(service, each, route) for each in protocols for route in each.routes]
+    routes = [
+        m for each in protocols for route in each.routes for m in _mounted(service, each, route)
+    ]
     refuse = partial(_refuse, protocols)
     app = Starlette(
         routes=[*routes, routing.Route("/health", health), routing.Route("/ready", ready)],
@@ -57,19 +59,30 @@ def create_app(
     return app
 
 
-def _mounted(service: Service, protocol: ApiProtocol, route: Route | InfoRoute) -> routing.Route:
+def _mounted(
+    service: Service, protocol: ApiProtocol, route: Route | InfoRoute
+) -> list[routing.BaseRoute]:
+    paths = (route.path, *route.aliases)
     if isinstance(route, Route):
         endpoint = Endpoint(service, route, protocol.render_error)
-        return routing.Route(route.path, endpoint, methods=["POST"])
+        return [routing.Route(path, endpoint, methods=["POST"]) for path in paths]
 
     async def answer(request: Request) -> Response:
+        query, headers = request.query_params, request.headers
+        given = {name: query[name] for name in route.query if name in query}
+        given |= {
+            name.replace("-", "_"): headers[name] for name in route.headers if name in headers
+        }
+        # An alias may have parameters that mean nothing here.
+        given |= {k: v for k, v in request.path_params.items() if f"{{{k}" in route.path}
         try:
-            catalog = service.catalog(caller(request))
-            return JSONResponse(route.answer(catalog, **request.path_params))
+            catalog = () if route.public else (service.catalog(caller(request)),)
+            reply = route.answer(*catalog, **given)
         except DroverError as error:
             return JSONResponse(protocol.render_error(error), error.status, error_headers(error))
+        return PlainTextResponse(reply) if isinstance(reply, str) else JSONResponse(reply)
 
-    return routing.Route(route.path, answer, methods=route.methods)
+    return [routing.Route(path, answer, methods=route.methods) for path in paths]
 
 
 def _cors(config: IngressConfig) -> Middleware:
@@ -78,7 +91,13 @@ def _cors(config: IngressConfig) -> Middleware:
         allow_origins=[origin.rstrip("/") for origin in config.cors_origins],
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
-        expose_headers=["x-request-id", "x-drover-replica", "retry-after"],
+        expose_headers=[
+            "x-request-id",
+            "request-id",
+            "x-drover-replica",
+            "x-drover-ignored",
+            "retry-after",
+        ],
     )
 
 
@@ -90,7 +109,7 @@ async def _refuse(protocols: Sequence[ApiProtocol], request: Request, cause: Exc
     elif "Allow" in headers:
         error = WrongMethod(f"{path} takes {headers['Allow']}, not {request.method}.")
     else:
-        known = sorted(r.path for r in request.app.routes if "{" not in r.path)
+        known = sorted({r.path for r in request.app.routes if "{" not in r.path})
         error = NotFound(f"There is no route {path}. The routes are: {', '.join(known)}.")
     owners = (each for each in protocols if each.prefix and path.startswith(each.prefix))
     render = next((each.render_error for each in owners), error_body)

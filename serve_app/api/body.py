@@ -14,6 +14,9 @@ Json = dict[str, Any]
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _STRING = re.compile(rb'"[^"]*"')
+_HALF_CHARACTER = re.compile(
+    rb"(?i)\\u(?:d[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f][0-9a-f]{2})"
+)
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
@@ -23,12 +26,22 @@ def parse_body(data: bytes | bytearray, limits: Limits) -> Json:
         if (encoding := json.detect_encoding(data)) != "utf-8":
             data = data.decode(encoding).encode()
         _check_structure(data, limits)
-        body = orjson.loads(data)
+        body = loads(data)
     except (orjson.JSONDecodeError, UnicodeError) as error:
         raise BadRequest(f"The body is not valid JSON: {error}.", code="invalid_json") from None
     if not isinstance(body, dict):
         raise BadRequest("The body must be a JSON object.", code="invalid_json")
     return body
+
+
+def loads(data: bytes | bytearray) -> Any:
+    """JavaScript clients cut strings inside surrogate pairs. Such a half becomes U+FFFD."""
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError as error:
+        if "surrogate" not in error.msg:
+            raise
+    return orjson.loads(_HALF_CHARACTER.sub(rb"\\ufffd", data.replace(b"\\\\", b"\\u005c")))
 
 
 def too_large(limits: Limits) -> TooLarge:

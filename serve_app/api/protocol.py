@@ -68,6 +68,8 @@ class Route:
 
     path: str
     handle: Handler
+    aliases: tuple[str, ...] = ()
+    """More paths. Logs and metrics show the first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,9 +77,16 @@ class InfoRoute:
     """A route that needs a key, reads no body and wakes no model."""
 
     path: str
-    answer: Callable[..., Json]
-    """Takes the key's `Catalog`, and the path's parameters by name."""
+    answer: Callable[..., Json | str]
+    """Takes the key's `Catalog`, and the path's parameters by name. A string goes out as text."""
     methods: tuple[str, ...] = ("GET",)
+    aliases: tuple[str, ...] = ()
+    query: tuple[str, ...] = ()
+    """The query's parameters that `answer` takes too, when they are given."""
+    headers: tuple[str, ...] = ()
+    """The same for headers, with `_` in place of `-`."""
+    public: bool = False
+    """It needs no key, and `answer` gets no `Catalog`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +102,7 @@ def generating(parse: Callable[[Fields, IngressConfig], Parsed]) -> Handler:
 
     async def handle(request: ApiRequest, body: Json) -> Json | Stream:
         resolved = request.resolve(body, "generate")
-        parsed = parse(Fields(body), request.config)
+        parsed = parse(Fields(body, ignored=request.ignored), request.config)
         return await respond(await resolved.admit(), parsed)
 
     return handle

@@ -40,6 +40,8 @@ class ModelConfig(Settings):
     """More names for this model."""
     task: Task | None = None
     """What the model does. By default the file says."""
+    truncate: bool = False
+    """Cut embedding inputs and rerank documents that are too long, in place of a 400."""
     context: Annotated[Tokens, Field(ge=16)] | Literal["auto"] | None = None
     """Tokens per request, whatever `slots` is; at least 16. `auto` takes [the most that
     fits](sizing.md#context-auto). By default 4096, or the trained length if less."""

@@ -55,6 +55,10 @@ class Catalog:
         return names is None or not names.isdisjoint((model.name, *model.config.aliases))
 
     def _named(self, name: str) -> ModelInfo | None:
+        # Ollama's clients add the default tag to a name.
+        return self._exactly(name) or self._exactly(name.removesuffix(":latest"))
+
+    def _exactly(self, name: str) -> ModelInfo | None:
         by_alias = (model for model in self._models if name in model.config.aliases)
         return next((m for m in self._models if m.name == name), None) or next(by_alias, None)
 

@@ -1,22 +1,55 @@
 """Embeddings and rerank scores, asked for in pieces."""
 
 from serve_app.api.body import Json
+from serve_app.api.generation.truncation import Cutter
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
+from serve_app.errors import BadRequest
 
 PIECE = 128
 """Texts in one call. The engine finishes a call that it can't stream, even if its client left."""
 _FIELDS = {"/v1/embeddings": ("input", "data"), "/v1/rerank": ("documents", "results")}
+# The engine does not say how many tokens a model's own template adds, so these are tried in turn.
+_MARGINS = (0, 1, 4, 32, 128, 256)
 
 
-async def encode(request: AdmittedRequest, path: str, body: Json) -> list[Json]:
-    """The engine's result for each text, in order. Their tokens go into the request's record."""
+async def encode(
+    request: AdmittedRequest,
+    path: str,
+    body: Json,
+    *,
+    truncate: bool = False,
+    most_tokens: int | None = None,
+    keep_end: bool = False,
+) -> list[Json]:
+    """The engine's result for each text, in order. Their tokens go into the request's record.
+
+    `truncate` cuts texts that the model can't hold, and `most_tokens` those that have more.
+    """
     inputs, outputs = _FIELDS[path]
-    slots, size = request.facts.slots, max(PIECE, 4 * request.facts.slots)
-    results = []
+    size, results = max(PIECE, 4 * request.facts.slots), []
     for start in range(0, len(body[inputs]), size):
-        piece = body[inputs][start : start + size]
-        call = EngineRequest(path, body | {inputs: piece}, min(len(piece), slots))
-        reply = await request.fetch(call)
+        piece = body | {inputs: body[inputs][start : start + size]}
+        cutter = Cutter(request, piece, most_tokens, keep_end)
+        reply = await _fetch(request, path, cutter, truncate or bool(most_tokens))
         request.record.prompt_tokens += reply.get("usage", {}).get("prompt_tokens", 0)
         results += [item | {"index": start + item["index"]} for item in reply[outputs]]
     return sorted(results, key=lambda item: item["index"])
+
+
+async def _fetch(request: AdmittedRequest, path: str, cutter: Cutter, truncate: bool) -> Json:
+    # Most texts fit, so nothing is tokenised until the engine has refused one.
+    body, margins = await cutter.as_asked(), iter(_MARGINS if truncate else ())
+    slots = min(len(body[_FIELDS[path][0]]), request.facts.slots)
+    while True:
+        try:
+            return await request.fetch(EngineRequest(path, body, slots))
+        except BadRequest as error:
+            if error.code != "context_length_exceeded":
+                raise
+            if (margin := next(margins, None)) is None:
+                advice = (
+                    " To have inputs cut to fit, send `truncate: true`, or set `truncate: true` "
+                    "in the model's config."
+                )
+                raise BadRequest(error.message + advice * (not truncate), code=error.code) from None
+            body = await cutter.within(request.facts.context - margin)

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Send
 
 from serve_app.api.body import Json
+from serve_app.api.http.headers import ignored_header
 from serve_app.api.protocol import Renderer
 from serve_app.api.request.record import RequestRecord
 
@@ -22,6 +23,7 @@ class Connection:
         self, receive: Receive, send: Send, record: RequestRecord, timeout_s: float
     ) -> None:
         self.left = False
+        self.ignored: set[str] = set()
         self.streaming = False
         """Whether a stream's status line has gone out."""
         self._receive = receive
@@ -84,7 +86,11 @@ class Connection:
 
     def _start(self, status: int, headers: Mapping[str, str]) -> Message:
         pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
-        pairs.append((b"x-request-id", self._record.request_id.encode()))
+        request_id = self._record.request_id.encode()
+        # Anthropic's SDK reads the second.
+        pairs += [(b"x-request-id", request_id), (b"request-id", request_id)]
+        if self.ignored:
+            pairs.append((b"x-drover-ignored", ignored_header(self.ignored).encode()))
         if self._record.replica:
             pairs.append((b"x-drover-replica", self._record.replica.encode()))
         return {"type": "http.response.start", "status": status, "headers": pairs}

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import re
-import secrets
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, aclosing, suppress
@@ -15,6 +13,7 @@ from serve_app.api.access.keys import Key
 from serve_app.api.body import Json, parse_body, too_large
 from serve_app.api.error_replies import error_headers
 from serve_app.api.http.connection import Connection
+from serve_app.api.http.headers import Headers, new_record, secrets_in, session_in
 from serve_app.api.protocol import Route, Stream
 from serve_app.api.request.record import CLIENT_LEFT, RequestRecord
 from serve_app.api.request.service import Service
@@ -22,20 +21,12 @@ from serve_app.api.request.stages import ApiRequest
 from serve_app.errors import BadRequest, BodyTimeout, DroverError
 
 logger = logging.getLogger(__name__)
-Headers = dict[bytes, bytes]
-_SANE_ID = re.compile(rb"[A-Za-z0-9_.:/+=@-]{1,128}")
 
 
 def caller(request: Request) -> Key:
     """The key of a request to a plain Starlette route. Raises Unauthorized."""
     service: Service = request.app.state.service
-    return service.keys.identify(_secrets_in(dict(request.scope["headers"])))
-
-
-def _secrets_in(headers: Headers) -> list[bytes]:
-    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-    found = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
-    return [secret.strip() for secret in found if secret.strip()]
+    return service.keys.identify(secrets_in(dict(request.scope["headers"])))
 
 
 class Endpoint:
@@ -51,12 +42,7 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: Headers = dict(scope["headers"])
-        own_id, arrived = headers.get(b"x-request-id", b""), time.monotonic()
-        record = RequestRecord(
-            own_id.decode() if _SANE_ID.fullmatch(own_id) else f"req_{secrets.token_hex(12)}",
-            self._route.path,
-            background=headers.get(b"x-drover-priority", b"").strip().lower() == b"batch",
-        )
+        record, arrived = new_record(headers, self._route.path), time.monotonic()
         client = Connection(receive, send, record, self._limits.client_timeout_s)
         try:
             await self._answer(headers, receive, client, record, arrived)
@@ -87,13 +73,15 @@ class Endpoint:
             # The request's place is given back before the last bytes go out, since a client may
             # send its next request as soon as it has them.
             with ExitStack() as cleanup:
-                key = service.keys.identify(_secrets_in(headers))
+                key = service.keys.identify(secrets_in(headers))
                 record.key = key.name
                 service.quotas.take(key, service.backend.peers(), arrived)
                 cleanup.callback(service.quotas.give_back, key)
                 body = parse_body(await self._read(headers, receive, cleanup), self._limits)
                 client.watch()
-                request = ApiRequest(service, key, record, cleanup, arrived)
+                request = ApiRequest(
+                    service, key, record, cleanup, arrived, client.ignored, session_in(headers)
+                )
                 result = await self._route.handle(request, body)
                 if isinstance(result, Stream):
                     client.open_stream(result.renderer, service.config.keepalive_s)

@@ -1,24 +1,31 @@
 """A chat's messages, in the one form that every engine build and template takes."""
 
+import re
+
 import orjson
 
-from serve_app.api.body import Json
+from serve_app.api.body import Json, loads
+from serve_app.api.parsing import media
 from serve_app.api.parsing.fields import Fields
 from serve_app.config.ingress import IngressConfig
-from serve_app.errors import BadRequest
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_PARTS = ("text", "refusal", "image_url", "input_audio")
+_THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
+_PARTS = ("text", "refusal", *media.KINDS, *_THOUGHTS)
+# Claude Code begins each request with a line that changes, so no prompt could be cached.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 def read_messages(fields: Fields, config: IngressConfig) -> list[Json]:
     fields.need("messages")
+    items = list(fields.children("messages", config.limits.max_inputs))
+    question = media.question_at([item.get("role") for item in items])
     messages: list[Json] = []
-    for item in fields.children("messages", config.limits.max_inputs):
-        message = _message(item, config)
+    for place, item in enumerate(items):
+        message = _message(item, config, place == question)
         if len(messages) == 1 and messages[0]["role"] == message["role"] == "system":
             # Many templates take only one system message.
-            messages[0] = _joined(messages[0], message)
+            messages[0] = _joined([messages[0], message])
         else:
             messages.append(message)
     if messages and messages[-1] == {"role": "assistant", "content": ""}:
@@ -26,12 +33,11 @@ def read_messages(fields: Fields, config: IngressConfig) -> list[Json]:
         messages.pop()
     if not messages:
         raise fields.bad("messages", "must hold at least one message")
+    # The engine continues one final assistant message, and refuses several.
+    start = max((n + 1 for n, m in enumerate(messages) if m["role"] != "assistant"), default=0)
+    if len(messages) - start > 1:
+        messages[start:] = [_joined(messages[start:])]
     return messages
-
-
-def has_image(messages: list[Json]) -> bool:
-    lists = (m["content"] for m in messages if isinstance(m["content"], list))
-    return any(part["type"] == "image_url" for parts in lists for part in parts)
 
 
 def is_prefilled(messages: list[Json]) -> bool:
@@ -47,71 +53,69 @@ def without_late_system(messages: list[Json]) -> list[Json]:
             message = {"role": "user", "content": message["content"]}
         last = folded[-1]
         if last["role"] == message["role"] != "tool" and "tool_calls" not in last:
-            folded[-1] = _joined(last, message)
+            folded[-1] = _joined([last, message])
         else:
             folded.append(message)
     return folded
 
 
-def _joined(first: Json, second: Json) -> Json:
-    contents = [first["content"], second["content"]]
+def _joined(messages: list[Json]) -> Json:
+    joined = {name: value for message in messages for name, value in message.items()}
+    contents = [message["content"] for message in messages]
     if all(isinstance(content, str) for content in contents):
-        return first | second | {"content": "\n\n".join(contents)}
-    lists = [[{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents]
-    return first | second | {"content": lists[0] + lists[1]}
+        joined["content"] = "\n\n".join(filter(None, contents))
+    else:
+        joined["content"] = [part for content in contents for part in media.as_parts(content)]
+    if "reasoning_content" in joined:
+        joined["reasoning_content"] = "".join(m.get("reasoning_content", "") for m in messages)
+    if "tool_calls" in joined:
+        joined["tool_calls"] = [call for m in messages for call in m.get("tool_calls", ())]
+    return joined
 
 
-def _message(item: Fields, config: IngressConfig) -> Json:
-    role = item.choice("role", _ROLES)
+def _message(item: Fields, config: IngressConfig, asked_about: bool) -> Json:
+    role = item.choice("role", _ROLES).replace("developer", "system")
     if role != "assistant":
         item.need("content")
-    message = {"role": "system" if role == "developer" else role, "content": _content(item, config)}
+    content, thoughts = _content(item, config, asked_about)
+    if role == "system" and isinstance(content, str):
+        content = _BILLING_LINE.sub("", content)
+    message: Json = {"role": role, "content": content or item.text("refusal")}
     if name := item.text("name"):
         message["name"] = name
     if role == "tool":
         message["tool_call_id"] = item.text("tool_call_id")
     if role == "assistant":
-        if "function_call" in item:
-            raise item.unsupported("function_call", "use 'tool_calls'")
-        if reasoning := item.text("reasoning_content") or item.text("reasoning"):
+        if "audio" in item:
+            item.ignore("audio")
+        if reasoning := item.text("reasoning_content") or item.text("reasoning") or thoughts:
             message["reasoning_content"] = reasoning
         if calls := [_call(call) for call in item.children("tool_calls")]:
             message["tool_calls"] = calls
     return message
 
 
-def _content(item: Fields, config: IngressConfig) -> str | list[Json]:
+def _content(
+    item: Fields, config: IngressConfig, asked_about: bool
+) -> tuple[str | list[Json], str]:
+    """The message's content, and the reasoning among its parts."""
     content = item.get("content")
     if isinstance(content, str | None):
-        return content or ""
+        return content or "", ""
     if not isinstance(content, list):
         raise item.bad("content", "must be a string or an array of parts")
-    parts = [_part(part, config) for part in item.children("content", config.limits.max_inputs)]
-    if all(part["type"] == "text" for part in parts):
-        return "\n".join(part["text"] for part in parts)
-    return parts
-
-
-def _part(part: Fields, config: IngressConfig) -> Json:
-    kind = part.choice("type", _PARTS)
-    if kind in ("text", "refusal"):
-        return {"type": "text", "text": part.text(kind, None)}
-    if kind == "input_audio":
-        audio = part.child(kind)
-        data = audio.text("data", None)
-        if data.startswith(("http", "file:")):
-            raise audio.bad("data", "must be base64 data, not an address")
-        return {"type": kind, kind: {"data": data, "format": audio.text("format", "wav")}}
-    url = part.get(kind) if isinstance(part.get(kind), str) else part.child(kind).text("url", None)
-    remote = config.allow_image_urls and url.startswith(("http://", "https://"))
-    if not remote and not (url.startswith("data:image/") and ";base64," in url[:200]):
-        raise BadRequest(
-            f"The image in '{part.path}' must be a URL of the form data:image/png;base64,... "
-            "Files are never read, and http(s) URLs need the ingress's `allow_image_urls`.",
-            code="invalid_image_url",
-            param=part.where(kind),
-        )
-    return {"type": kind, kind: {"url": url}}
+    parts, thoughts = [], []
+    for part in item.children("content", config.limits.max_inputs):
+        kind = part.choice("type", _PARTS)
+        if kind in media.KINDS:
+            parts.append(media.read_media(part, kind, config, asked_about=asked_about))
+        elif kind not in _THOUGHTS:
+            parts.append({"type": "text", "text": part.text(kind, None)})
+        elif isinstance(part.get(kind), list):  # Mistral's form.
+            thoughts += [inner.text("text") for inner in part.children(kind)]
+        else:
+            thoughts.append(part.text(kind) or part.text("text"))
+    return media.as_content(parts), "".join(thoughts)
 
 
 def _call(call: Fields) -> Json:
@@ -119,7 +123,7 @@ def _call(call: Fields) -> Json:
     function = call.child("function")
     arguments = function.get("arguments") or {}
     try:
-        parsed = orjson.loads(arguments) if isinstance(arguments, str) else arguments
+        parsed = loads(arguments.encode()) if isinstance(arguments, str) else arguments
         # Deeper nesting than orjson writes could overflow the engine's stack.
         text = orjson.dumps(parsed).decode() if isinstance(parsed, dict) else None
     except (orjson.JSONDecodeError, orjson.JSONEncodeError):

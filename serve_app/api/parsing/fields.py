@@ -13,13 +13,15 @@ _MOST_FIELDS = 200
 
 
 class Fields:
-    __slots__ = ("path", "values")
+    __slots__ = ("ignored", "path", "values")
 
-    def __init__(self, values: Any, path: str = "") -> None:
+    def __init__(self, values: Any, path: str = "", ignored: set[str] | None = None) -> None:
         if not isinstance(values, dict):
             raise BadRequest(f"'{path}' must be an object.", param=path)
         self.values: Json = values
         self.path = path
+        self.ignored = set() if ignored is None else ignored
+        """What the whole request asks for and does not get, for a header of the reply."""
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
@@ -35,6 +37,14 @@ class Fields:
 
     def unsupported(self, name: str, advice: str) -> BadRequest:
         return self.bad(name, f"is not supported: {advice}", "unsupported_parameter")
+
+    def ignore(self, name: str) -> None:
+        """Note a hint or a built-in tool that is left out."""
+        self.ignored.add(self.where(name))
+
+    def derived(self, values: Json) -> "Fields":
+        """The same part of the same request, in another form."""
+        return Fields(values, self.path, self.ignored)
 
     def need(self, name: str) -> Any:
         if name not in self:
@@ -92,16 +102,16 @@ class Fields:
         return items
 
     def child(self, name: str) -> "Fields":
-        return Fields(self.values[name] if name in self else {}, self.where(name))
+        return Fields(self.values[name] if name in self else {}, self.where(name), self.ignored)
 
     def children(self, name: str, most: int | None = None) -> Iterator["Fields"]:
         for index, item in enumerate(self.array(name, most)):
-            yield Fields(item, f"{self.where(name)}[{index}]")
+            yield Fields(item, f"{self.where(name)}[{index}]", self.ignored)
 
     def screen(self, known: frozenset[str], refused: Mapping[str, str]) -> None:
         """Refuse what would change the answer and can't be honoured, and likely misspellings.
 
-        Other unknown fields are left alone, because clients add their own.
+        Other fields are left out, since they are hints or a client's own.
         """
         if len(self.values) > _MOST_FIELDS:
             raise BadRequest(f"The body has more than {_MOST_FIELDS} fields.")
@@ -113,6 +123,8 @@ class Fields:
                     raise self.unsupported(name, refused[name])
             elif len(name) < 40 and (meant := _meant(name, known)):
                 raise self.bad(name, f"is unknown; did you mean '{meant}'", "unknown_parameter")
+            elif value:
+                self.ignore(name)
 
 
 @lru_cache(maxsize=1024)

@@ -83,7 +83,7 @@ def read_sampling(fields: Fields, *, least_tokens: int = 1) -> Json:
     """The engine's form of these settings. `fitted` completes it."""
     if not _SYNONYMS.keys().isdisjoint(fields.values):
         given = {_SYNONYMS[name]: fields.get(name) for name in _SYNONYMS if name in fields}
-        fields = Fields(fields.values | given, fields.path)
+        fields = fields.derived(fields.values | given)
     body: Json = {}
     for name, value in fields.values.items():
         if value is None:
@@ -179,8 +179,6 @@ def _constraint(fields: Fields) -> Json:
         form = fields.child("response_format")
         kind = form.choice("type", ("text", "json_object", "json_schema"), "text")
         holder = form.child("json_schema") if "json_schema" in form else form
-        if kind == "json_schema":
-            holder.need("schema")
         if kind != "text":
             schema = holder.child("schema").values or schema or {}
     grammar = fields.text("grammar")

@@ -18,11 +18,13 @@ _SHAPING = ("tools", "chat_template_kwargs", "reasoning_effort")
 class Prefixes:
     digests: tuple[str, ...] = ()
     affinity: str = ""
+    named: bool = False
+    """Whether the client chose the affinity. Its first choice holds."""
 
     def keyed(self, cache_key: str | None) -> "Prefixes":
-        if not cache_key:
+        if not cache_key or self.named:
             return self
-        return Prefixes(self.digests, hashlib.sha256(cache_key.encode()).hexdigest()[:32])
+        return Prefixes(self.digests, hashlib.sha256(cache_key.encode()).hexdigest()[:32], True)
 
 
 def of_chat(body: Json) -> Prefixes:

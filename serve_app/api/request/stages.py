@@ -45,6 +45,10 @@ class ApiRequest:
     cleanup: ExitStack
     """Closed when the request ends."""
     arrived: float
+    ignored: set[str]
+    """The fields that are left out, which a header of the reply names."""
+    session: str
+    """What the client's headers call this conversation, if anything."""
 
     @property
     def config(self) -> IngressConfig:
@@ -114,7 +118,7 @@ class AdmittedRequest(ResolvedRequest):
             background=self.record.background,
             tenant=self.key.tenant,
             prefixes=wanted.prefixes.digests,
-            affinity=wanted.prefixes.affinity,
+            affinity=wanted.prefixes.keyed(self.session).affinity,
             timeout_s=self.retries.time_left(),
         )
         backend, avoid = self.service.backend, self.retries.avoid
