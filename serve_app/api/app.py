@@ -15,7 +15,8 @@ from serve_app.api.access.keys import check_access
 from serve_app.api.backend import Backend
 from serve_app.api.error_replies import error_body, error_headers
 from serve_app.api.http.endpoint import Endpoint, caller
-from serve_app.api.protocol import ApiProtocol, InfoRoute, Route
+from serve_app.api.http.websocket import SocketEndpoint
+from serve_app.api.protocol import AnyRoute, ApiProtocol, Route, SocketRoute
 from serve_app.api.protocols import anthropic, llamacpp, openai
 from serve_app.api.request.service import Observer, Service
 from serve_app.config.ingress import IngressConfig
@@ -59,10 +60,10 @@ def create_app(
     return app
 
 
-def _mounted(
-    service: Service, protocol: ApiProtocol, route: Route | InfoRoute
-) -> list[routing.BaseRoute]:
+def _mounted(service: Service, protocol: ApiProtocol, route: AnyRoute) -> list[routing.BaseRoute]:
     paths = (route.path, *route.aliases)
+    if isinstance(route, SocketRoute):
+        return [routing.WebSocketRoute(path, SocketEndpoint(service, route)) for path in paths]
     if isinstance(route, Route):
         endpoint = Endpoint(service, route, protocol.render_error)
         return [routing.Route(path, endpoint, methods=["POST"]) for path in paths]

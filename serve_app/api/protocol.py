@@ -14,6 +14,7 @@ from serve_app.api.error_replies import error_body
 from serve_app.api.generation import failover
 from serve_app.api.generation.base import Generation
 from serve_app.api.parsing.fields import Fields
+from serve_app.api.request.service import Service
 from serve_app.api.request.stages import AdmittedRequest, ApiRequest
 from serve_app.config.ingress import IngressConfig
 from serve_app.errors import DroverError
@@ -89,9 +90,35 @@ class InfoRoute:
     """It needs no key, and `answer` gets no `Catalog`."""
 
 
+class Session(ABC):
+    """What one WebSocket keeps between its requests."""
+
+    @abstractmethod
+    async def handle(self, request: ApiRequest, body: Json) -> Json | Stream:
+        """A stream of server-sent events, each of which goes out as one message."""
+
+    @abstractmethod
+    def render_error(self, body: Json, error: DroverError) -> Json: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class SocketRoute:
+    """A WebSocket on which each message is a request."""
+
+    path: str
+    open: Callable[[Service], Session]
+    aliases: tuple[str, ...] = ()
+
+
+AnyRoute = Route | InfoRoute | SocketRoute
+
+
 @dataclass(frozen=True, slots=True)
 class ApiProtocol:
-    routes: tuple[Route | InfoRoute, ...]
+    routes: tuple[AnyRoute, ...]
     render_error: Callable[[DroverError], Json] = error_body
     prefix: str | None = None
     """Unknown paths and methods under it get this protocol's errors too."""

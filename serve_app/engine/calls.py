@@ -1,6 +1,7 @@
 """What passes between the API and an engine, wherever that engine runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from serve_app.config.model import Task
 
@@ -17,6 +18,12 @@ class Facts:
     tools: bool = False
     infill: bool = False
     vision: bool = False
+    architecture: str = ""
+    temperature: float = 0.8
+    top_p: float = 0.95
+    """What the engine samples with when a request does not say."""
+    template: dict[str, Any] = field(default_factory=dict)
+    """What the engine's /props says of the chat template."""
 
 
 @dataclass(frozen=True, slots=True)

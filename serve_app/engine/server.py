@@ -33,6 +33,7 @@ from serve_app.errors import ConfigError, DroverError, EngineError, EngineLost
 
 _GRACE_S = 3.0
 _VERBOSE = {"-v", "--verbose", "--log-verbose", "-lv", "--verbosity", "--log-verbosity"}
+_TEMPLATE_PROPS = ("chat_template", "chat_template_caps", "bos_token", "eos_token")
 
 
 class Engine:
@@ -171,6 +172,7 @@ class Engine:
             )
         generates = plan.task == "generate"
         caps = props.get("chat_template_caps", {})
+        sampling = props["default_generation_settings"].get("params", {})
         return Facts(
             task=plan.task,
             context=usable,
@@ -183,4 +185,12 @@ class Engine:
             # The engine checks for the model's infill tokens before it looks at the request.
             infill=generates and (await self.client.fetch("/infill", {}))[0] != 501,
             vision=bool(props.get("modalities", {}).get("vision")),
+            architecture=plan.architecture,
+            template={name: props[name] for name in _TEMPLATE_PROPS if generates and name in props},
+            # The engine's 32-bit numbers have a tail of noise.
+            **{
+                name: round(sampling[name], 6)
+                for name in ("temperature", "top_p")
+                if name in sampling
+            },
         )

@@ -127,7 +127,7 @@ def test_routes(api):
     found = [
         f"{method} {re.sub(r'{.*?}', '*', route.path)}"
         for route in api.app.routes
-        for method in route.methods - {"HEAD"}
+        for method in getattr(route, "methods", {"WEBSOCKET"}) - {"HEAD"}
     ]
     check("routes", found)
 

@@ -1,7 +1,7 @@
 """Embeddings and rerank scores, asked for in pieces."""
 
 from serve_app.api.body import Json
-from serve_app.api.generation.truncation import Cutter
+from serve_app.api.generation.truncation import Cut, Cutter
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
 from serve_app.errors import BadRequest
 
@@ -12,31 +12,20 @@ _FIELDS = {"/v1/embeddings": ("input", "data"), "/v1/rerank": ("documents", "res
 _MARGINS = (0, 1, 4, 32, 128, 256)
 
 
-async def encode(
-    request: AdmittedRequest,
-    path: str,
-    body: Json,
-    *,
-    truncate: bool = False,
-    most_tokens: int | None = None,
-    keep_end: bool = False,
-) -> list[Json]:
-    """The engine's result for each text, in order. Their tokens go into the request's record.
-
-    `truncate` cuts texts that the model can't hold, and `most_tokens` those that have more.
-    """
+async def encode(request: AdmittedRequest, path: str, body: Json, cut: Cut) -> list[Json]:
+    """The engine's result for each text, in order. Their tokens go into the request's record."""
     inputs, outputs = _FIELDS[path]
     size, results = max(PIECE, 4 * request.facts.slots), []
     for start in range(0, len(body[inputs]), size):
         piece = body | {inputs: body[inputs][start : start + size]}
-        cutter = Cutter(request, piece, most_tokens, keep_end)
-        reply = await _fetch(request, path, cutter, truncate or bool(most_tokens))
+        reply = await _fetch(request, path, Cutter(request, piece, cut))
         request.record.prompt_tokens += reply.get("usage", {}).get("prompt_tokens", 0)
         results += [item | {"index": start + item["index"]} for item in reply[outputs]]
     return sorted(results, key=lambda item: item["index"])
 
 
-async def _fetch(request: AdmittedRequest, path: str, cutter: Cutter, truncate: bool) -> Json:
+async def _fetch(request: AdmittedRequest, path: str, cutter: Cutter) -> Json:
+    truncate = cutter.cut.to_fit
     # Most texts fit, so nothing is tokenised until the engine has refused one.
     body, margins = await cutter.as_asked(), iter(_MARGINS if truncate else ())
     slots = min(len(body[_FIELDS[path][0]]), request.facts.slots)

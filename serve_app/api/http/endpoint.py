@@ -21,6 +21,10 @@ from serve_app.api.request.stages import ApiRequest
 from serve_app.errors import BadRequest, BodyTimeout, DroverError
 
 logger = logging.getLogger(__name__)
+_H2C = (
+    "The body is empty. Serve's proxy may have dropped it because of 'Upgrade: h2c'; set the "
+    "client to HTTP/1.1, or see 'HTTP/2 upgrades' in Drover's docs/api.md."
+)
 
 
 def caller(request: Request) -> Key:
@@ -127,6 +131,8 @@ class Endpoint:
                     self._service.buffer(len(part))
                     data += part
                     if not message.get("more_body"):
+                        if not data and headers.get(b"upgrade") == b"h2c":
+                            raise BadRequest(_H2C, code="invalid_json")
                         return data
         except TimeoutError:
             raise BodyTimeout(

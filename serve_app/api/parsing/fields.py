@@ -42,6 +42,11 @@ class Fields:
         """Note a hint or a built-in tool that is left out."""
         self.ignored.add(self.where(name))
 
+    def ignore_all_but(self, *honoured: str) -> None:
+        for name in self.values.keys() - set(honoured):
+            if self.values[name]:
+                self.ignore(name)
+
     def derived(self, values: Json) -> "Fields":
         """The same part of the same request, in another form."""
         return Fields(values, self.path, self.ignored)

@@ -37,6 +37,7 @@ _DEFAULTS = {
     "RAY_event_stats": "0",
     # Ray would keep an idle worker for each CPU, of a kind that no replica can use.
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve_app.cluster.ray_compat.proxy.use_h11",
 }
 
 

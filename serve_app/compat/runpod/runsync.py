@@ -4,22 +4,38 @@ from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import aclosing
 from functools import partial
 
+from serve_app.api.access.catalog import Catalog
 from serve_app.api.body import Json
 from serve_app.api.parsing.fields import Fields
-from serve_app.api.protocol import ApiProtocol, Route, Stream
+from serve_app.api.protocol import ApiProtocol, InfoRoute, Route, Stream
 from serve_app.api.protocols.openai import models
 from serve_app.api.request.stages import ApiRequest
 from serve_app.compat.runpod.job_input import MODELS, parse_job
-from serve_app.errors import DroverError
+from serve_app.errors import BadRequest, DroverError
 
 
 def protocol(routes: Mapping[str, Route]) -> ApiProtocol:
     """A job runs on one of `routes`."""
-    return ApiProtocol((Route("/runsync", partial(_run, routes)),), _render_error)
+    run = Route("/runsync", partial(_run, routes), sdk_paths("/runsync"))
+    first, *more = sdk_paths("/run")
+    return ApiProtocol((run, InfoRoute(first, _no_queue, ("POST",), tuple(more))), _render_error)
+
+
+def sdk_paths(path: str) -> tuple[str, ...]:
+    """RunPod's SDK puts the endpoint's id after its base URL, which usually ends in /v2."""
+    return f"/{{endpoint}}{path}", f"/v2/{{endpoint}}{path}"
+
+
+def _no_queue(catalog: Catalog, endpoint: str) -> Json:
+    raise BadRequest(
+        "No job is kept for later here. Use /runsync, which is the SDK's run_sync().",
+        code="not_stored",
+    )
 
 
 async def _run(routes: Mapping[str, Route], request: ApiRequest, body: Json) -> Json:
-    Fields(body).screen(frozenset(), {"webhook": "the result is this request's reply"})
+    refused = {"webhook": "the result is this request's reply"}
+    Fields(body, ignored=request.ignored).screen(frozenset({"input"}), refused)
     call = parse_job(body.get("input"))
     if call.route == MODELS:
         reply: Json | Stream = models.listing(request.service.catalog(request.key))

@@ -31,15 +31,16 @@ class GroundedChat:
     async def handle(self, request: ApiRequest, body: Json) -> Json | Stream:
         if body.get(OPTIONS) is None:
             return await generating(chat.parse)(request, body)
-        options = Fields(body).child(OPTIONS)
+        fields = Fields(body, ignored=request.ignored)
+        options = fields.child(OPTIONS)
         size = options.choice("search_context_size", _COUNTS, "medium")
         if "user_location" in options:
-            raise options.unsupported("user_location", "name the place in the question")
+            options.ignore("user_location")
         body = {key: value for key, value in body.items() if key != OPTIONS}
         # A request that would be refused spends no search.
         resolved, parsed = (
             request.resolve(body, "generate"),
-            chat.parse(Fields(body), request.config),
+            chat.parse(fields.derived(body), request.config),
         )
         await parsed.prepare(admitted := await resolved.admit())
         messages = list(body["messages"])
@@ -54,7 +55,7 @@ class GroundedChat:
         messages[position] = messages[position] | {"content": content}
 
         reply = await respond(
-            admitted, chat.parse(Fields(body | {"messages": messages}), request.config)
+            admitted, chat.parse(fields.derived(body | {"messages": messages}), request.config)
         )
         if isinstance(reply, Stream):
             return replace(reply, chunks=_cited(reply.chunks, pages))

@@ -66,6 +66,7 @@ class Plan:
     """Names the model's content, wherever its files are. Saved prompt caches are keyed by it."""
     weights_bytes: int = 0
     """The size of all its files."""
+    architecture: str = ""
     trained_context: int | None = None
     layers: int = 0
     tensors: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)

@@ -8,11 +8,12 @@ from serve_app.api.body import Json
 from serve_app.api.generation.base import Generation
 from serve_app.api.generation.chat import merge_chat
 from serve_app.api.generation.chat_request import ChatRequest
+from serve_app.api.generation.prewarm import Prewarm
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.parsing.sampling import MAX_STOPS
 from serve_app.api.protocol import Parsed, Renderer
 from serve_app.api.protocols.anthropic.messages_input import as_chat
-from serve_app.api.request.stages import ApiRequest
+from serve_app.api.request.stages import AdmittedRequest, ApiRequest
 from serve_app.api.sse import named_events
 from serve_app.config.ingress import IngressConfig
 from serve_app.errors import DroverError
@@ -29,15 +30,24 @@ _ERROR_TYPES = {
 
 def parse(fields: Fields, config: IngressConfig) -> Parsed:
     fields.need("max_tokens")
-    stream = fields.flag("stream")
+    stream, prewarm = fields.flag("stream"), fields.integer("max_tokens", -1) == 0
     stops = [stop for stop in fields.texts("stop_sequences", MAX_STOPS) if stop]
-    chat = ChatRequest.parse(Fields(as_chat(fields, config.limits.max_inputs)), config, stops)
-    return Parsed(chat.prepare, MessageRenderer, stream)
+    if prewarm:
+        fields = fields.derived(fields.values | {"max_tokens": 1})
+    chat = ChatRequest.parse(as_chat(fields, config.limits.max_inputs), config, stops)
+
+    async def prepare(request: AdmittedRequest) -> Generation:
+        generation = await chat.prepare(request)
+        return Prewarm.of(generation) if prewarm else generation
+
+    return Parsed(prepare, MessageRenderer, stream)
 
 
 async def count_tokens(request: ApiRequest, body: Json) -> Json:
     resolved, config = request.resolve(body, "generate"), request.config
-    chat = ChatRequest.parse(Fields(as_chat(Fields(body), config.limits.max_inputs)), config)
+    # Anthropic counts a request to compact like any other.
+    fields = Fields(body | {"compaction": None}, ignored=request.ignored)
+    chat = ChatRequest.parse(as_chat(fields, config.limits.max_inputs), config)
     generation = await chat.prepare(await resolved.admit())
     return {"input_tokens": await generation.count_prompt_tokens()}
 

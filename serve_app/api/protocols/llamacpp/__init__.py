@@ -1,7 +1,7 @@
 """llama-server's own API."""
 
-from serve_app.api.protocol import ApiProtocol, Route, generating
-from serve_app.api.protocols.llamacpp import completion, tokens
+from serve_app.api.protocol import ApiProtocol, InfoRoute, Route, generating
+from serve_app.api.protocols.llamacpp import completion, props, tokens
 
 PROTOCOL = ApiProtocol(
     routes=(
@@ -9,5 +9,6 @@ PROTOCOL = ApiProtocol(
         Route("/infill", generating(completion.parse_infill)),
         Route("/tokenize", tokens.tokenize),
         Route("/detokenize", tokens.detokenize),
+        InfoRoute("/props", props.props, query=("model",)),
     )
 )

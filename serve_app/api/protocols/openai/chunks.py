@@ -3,8 +3,6 @@
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import Callable
-from functools import partial
 
 import orjson
 
@@ -15,6 +13,10 @@ from serve_app.api.protocol import Renderer
 from serve_app.api.sse import DONE, data_events
 
 _CLOSING = b"]}\n\n"
+
+
+def wants_usage(fields: Fields) -> bool:
+    return fields.child("stream_options").flag("include_usage")
 
 
 class ChunkRenderer(Renderer):
@@ -33,15 +35,11 @@ class ChunkRenderer(Renderer):
             "system_fingerprint": generation.request.facts.build,
         }
         # Every chunk begins with the same bytes, so they are encoded once.
-        self._opening = b"data: " + orjson.dumps(self._shared)[:-1] + b',"choices":['
+        shared = self._shared | ({"usage": None} if with_usage else {})
+        self._opening = b"data: " + orjson.dumps(shared)[:-1] + b',"choices":['
 
-    @classmethod
-    def for_request(cls, fields: Fields) -> Callable[[Generation], Renderer]:
-        return partial(cls, with_usage=fields.child("stream_options").flag("include_usage"))
-
-    @staticmethod
     @abstractmethod
-    def merge(events: list[Json]) -> list[Json]:
+    def merge(self, events: list[Json]) -> list[Json]:
         """The choices of a whole reply."""
 
     def reply(self, events: list[Json]) -> Json:

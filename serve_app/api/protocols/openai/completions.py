@@ -1,11 +1,14 @@
 """/v1/completions, with fill-in-the-middle and llm-ls's `parameters`."""
 
+from functools import partial
+
+from serve_app.api.body import Json
 from serve_app.api.generation.text import TextGeneration, check_infill, merge_text
 from serve_app.api.parsing import sampling
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.parsing.prompts import Prompt, read_prompts
 from serve_app.api.protocol import Parsed
-from serve_app.api.protocols.openai.chunks import ChunkRenderer
+from serve_app.api.protocols.openai.chunks import ChunkRenderer, wants_usage
 from serve_app.api.request import prefixes
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
 from serve_app.config.ingress import IngressConfig
@@ -17,13 +20,15 @@ _PARAMETERS = {"stop_tokens": "stop", "stop_sequences": "stop", "return_full_tex
 
 class TextRenderer(ChunkRenderer):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    merge = staticmethod(merge_text)
+
+    def merge(self, events: list[Json]) -> list[Json]:
+        return merge_text(events)
 
 
 def parse(fields: Fields, config: IngressConfig) -> Parsed:
     fields = _with_parameters(fields)
     fields.screen(_KNOWN, sampling.REFUSED)
-    stream, renderer = fields.flag("stream"), TextRenderer.for_request(fields)
+    stream, renderer = fields.flag("stream"), partial(TextRenderer, with_usage=wants_usage(fields))
     echo, suffix = fields.flag("echo"), fields.text("suffix")
     cache_key, top = fields.text("prompt_cache_key"), _logprobs(fields, echo)
     settings = sampling.read_sampling(fields)
@@ -63,7 +68,7 @@ def _with_parameters(fields: Fields) -> Fields:
     values = {_PARAMETERS.get(k, k): v for k, v in nested.values.items() if v is not None}
     if not nested.flag("do_sample", True):
         values["temperature"] = 0
-    return Fields(values | {k: v for k, v in fields.values.items() if v is not None})
+    return fields.derived(values | {k: v for k, v in fields.values.items() if v is not None})
 
 
 def _logprobs(fields: Fields, echo: bool) -> int | None:

@@ -1,4 +1,4 @@
-"""/v1/embeddings and /v1/rerank."""
+"""/v1/embeddings, /v1/rerank and /v2/rerank."""
 
 import base64
 import math
@@ -6,21 +6,29 @@ import struct
 
 from serve_app.api.body import Json
 from serve_app.api.generation.encoding import encode
+from serve_app.api.generation.truncation import Cut
 from serve_app.api.parsing.fields import INT_MAX, Fields
 from serve_app.api.request.stages import ApiRequest
+from serve_app.config.model import ModelConfig
 
-_TRUNCATION = dict.fromkeys(
-    ("truncate", "truncate_prompt_tokens", "max_tokens_per_doc", "max_chunks_per_doc"),
-    "shorten or split the texts yourself",
+_CUTTING = {"truncate", "truncation", "truncate_prompt_tokens", "truncation_direction"}
+_EMBED = frozenset({"model", "input", "dimensions", "encoding_format", "embd_normalize", *_CUTTING})
+_RERANK = frozenset(
+    {"model", "query", "documents", "top_n", "top_k", "return_documents", "max_tokens_per_doc"}
+    | _CUTTING
 )
-_EMBED = frozenset({"model", "input", "dimensions", "encoding_format", "embd_normalize"})
-_RERANK = frozenset({"model", "query", "documents", "top_n", "top_k", "return_documents"})
+_GIVE_PROBABILITIES = ("qwen3", "qwen3vl")
+_CANNOT_RERANK = {
+    "rank_fields": "send each document as one text",
+    "max_chunks_per_doc": "split the documents yourself, or send 'truncate'",
+}
 
 
 async def embed(request: ApiRequest, body: Json) -> Json:
     resolved = request.resolve(body, "embed")
-    fields = Fields(body)
-    fields.screen(_EMBED, _TRUNCATION)
+    fields = Fields(body, ignored=request.ignored)
+    fields.screen(_EMBED, {})
+    cut = _cut(fields, resolved.model.config)
     asked: Json = {"input": _inputs(fields, request.config.limits.max_inputs)}
     if (norm := fields.integer("embd_normalize", -1, INT_MAX)) is not None:
         asked["embd_normalize"] = norm
@@ -30,7 +38,7 @@ async def embed(request: ApiRequest, body: Json) -> Json:
     packed = fields.choice("encoding_format", ("float", "base64"), "float") == "base64"
 
     data = []
-    for item in await encode(await resolved.admit(), "/v1/embeddings", asked):
+    for item in await encode(await resolved.admit(), "/v1/embeddings", asked, cut):
         vector = item["embedding"]
         if dimensions:
             if dimensions > len(vector):
@@ -42,23 +50,49 @@ async def embed(request: ApiRequest, body: Json) -> Json:
     return {"object": "list", "model": resolved.name, "data": data, "usage": _usage(request)}
 
 
-async def rerank(request: ApiRequest, body: Json) -> Json:
+async def rerank(request: ApiRequest, body: Json, *, from_0_to_1: bool = False) -> Json:
     resolved = request.resolve(body, "rerank")
-    fields = Fields(body)
-    fields.screen(_RERANK, _TRUNCATION | {"rank_fields": "send each document as one text"})
+    fields = Fields(body, ignored=request.ignored)
+    fields.screen(_RERANK, _CANNOT_RERANK)
+    cut = _cut(fields, resolved.model.config)
     query = fields.text("query", None)
     documents = _documents(fields, request.config.limits.max_inputs)
     top_n = fields.integer("top_n", 1) or fields.integer("top_k", 1)
     with_text = fields.flag("return_documents")
 
     asked = {"query": query, "documents": documents}
-    scored = await encode(await resolved.admit(), "/v1/rerank", asked)
+    scored = await encode(admitted := await resolved.admit(), "/v1/rerank", asked, cut)
+    squash = from_0_to_1 and admitted.facts.architecture not in _GIVE_PROBABILITIES
     results = []
     for item in sorted(scored, key=lambda item: -item["relevance_score"])[:top_n]:
-        results.append({"index": item["index"], "relevance_score": item["relevance_score"]})
+        score = item["relevance_score"]
+        # This is the logistic function, in a form that can't overflow.
+        score = (1 + math.tanh(score / 2)) / 2 if squash else score
+        results.append({"index": item["index"], "relevance_score": score})
         if with_text:
             results[-1]["document"] = {"text": documents[item["index"]]}
     return {"object": "list", "model": resolved.name, "results": results, "usage": _usage(request)}
+
+
+async def rerank_v2(request: ApiRequest, body: Json) -> Json:
+    """Cohere's form, which cuts long documents unasked and scores from 0 to 1."""
+    reply = await rerank(request, {"truncate": True} | body, from_0_to_1=True)
+    return reply | {"id": request.record.request_id}
+
+
+def _cut(fields: Fields, config: ModelConfig) -> Cut:
+    """Servers spell this in many ways, and their clients send all of them."""
+    name = "truncation" if "truncation" in fields else "truncate"
+    keep_end = fields.text("truncation_direction").lower() == "left"
+    if isinstance(given := fields.get(name), str):
+        side = fields.derived({name: given.upper()}).choice(name, ("NONE", "START", "END"))
+        to_fit, keep_end = side != "NONE", side == "START"
+    else:
+        to_fit = fields.flag(name, config.truncate)
+    most = fields.integer("truncate_prompt_tokens", -1)
+    to_fit = to_fit or bool(most)
+    most = fields.integer("max_tokens_per_doc", 0) or max(0, most or 0)
+    return Cut(to_fit or bool(most), most or None, keep_end)
 
 
 def _usage(request: ApiRequest) -> Json:

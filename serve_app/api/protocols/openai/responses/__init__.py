@@ -1,0 +1,1 @@
+"""/v1/responses, with no stored state, over the chat path."""
