@@ -1,15 +1,18 @@
 """A chat reply as OpenAI's chunks, without the fields that they all share."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 from serve_app.api.body import Json
 from serve_app.api.generation import logprobs
 from serve_app.api.generation.base import Generation, by_index
 from serve_app.api.generation.filters import CallReader, StopReader
+from serve_app.api.generation.strict import StrictSchemas
 from serve_app.api.parsing.conversation import is_prefilled, without_late_system
-from serve_app.api.request.engine_errors import TEMPLATE_REFUSED
+from serve_app.api.request.engine_errors import TEMPLATE_REFUSED, UnparsedOutput
 from serve_app.api.request.retry import retried
 from serve_app.api.request.stages import EngineRequest
 from serve_app.errors import BadRequest, DroverError, EngineLost
@@ -23,13 +26,15 @@ class ChatGeneration(Generation):
     call_reader: Callable[[], CallReader] | None
     """Set where a schema forces tool calls, which the engine then sends as plain text."""
     stops: Sequence[str]
+    strict: StrictSchemas | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         reader, self.watches_stops = self.call_reader, bool(self.stops)
         self._stop_reader = StopReader(self.stops) if self.stops else None
         self._readers = [reader() for _ in range(self.choices)] if reader else None
-        self._plain = self.top_logprobs is None and not reader and not self.stops
+        self._plain = self.top_logprobs is None and not (reader or self.stops or self.strict)
+        self._deltas: defaultdict[int, list[Json]] = defaultdict(list)
         self._begun: set[int] = set()
         self._content: list[str] = []
         self._reasoning: list[str] = []
@@ -84,6 +89,13 @@ class ChatGeneration(Generation):
 
     def repair(self, error: DroverError) -> None:
         messages = self.call.body["messages"]
+        if isinstance(error, UnparsedOutput) and is_prefilled(messages):
+            raise BadRequest(
+                "The engine can't read the final assistant message and its continuation as a "
+                "reply. If that message begins a tool call, it must name one of 'tools', in the "
+                "template's own form.",
+                param="messages",
+            )
         if error.code != TEMPLATE_REFUSED or (folded := without_late_system(messages)) == messages:
             raise error
         self.call = replace(self.call, body=self.call.body | {"messages": folded})
@@ -118,7 +130,7 @@ class ChatGeneration(Generation):
             self.advance(event)
             self._remember(delta)
         reader = self._readers[index] if self._readers else None
-        if reader and (text := reader.settle(delta.pop("content", ""), last=bool(reason))):
+        if reader and (text := reader.settle(delta.pop("content", ""))):
             delta["content"] = text
         if reader and not reader.answering:
             reason = self._read_calls(reader, delta, reason)
@@ -129,6 +141,8 @@ class ChatGeneration(Generation):
             self._arguments.setdefault((index, call["index"]), []).append(arguments)
         if reason == "tool_calls" and self._cut_short(index):
             reason = "stop"
+        if self.strict:
+            self._check(self.strict, index, delta, reason)
         if index not in self._begun:
             self._begun.add(index)
             opening = {"role": "assistant", "content": ""}
@@ -141,6 +155,18 @@ class ChatGeneration(Generation):
         if reason:
             self.finished += 1
             out.append({"index": index, "delta": {}, "finish_reason": reason})
+
+    def _check(self, strict: StrictSchemas, index: int, delta: Json, reason: str | None) -> None:
+        # Renderers change the deltas that they are given.
+        self._deltas[index].append(deepcopy(delta) if "tool_calls" in delta else dict(delta))
+        if reason not in ("stop", "tool_calls"):
+            return
+        message, messages = _message(self._deltas.pop(index)), self.call.body["messages"]
+        if "tool_calls" not in message and is_prefilled(messages):
+            message["content"] = f"{messages[-1]['content']}{message['content']}"
+        # A call that was cut short is reported as such, and is not run.
+        if reason == "tool_calls" or "tool_calls" not in message:
+            strict.check(message)
 
     def _remember(self, delta: Json) -> None:
         if "content" in delta:

@@ -8,12 +8,15 @@ from typing import Self
 from serve_app.api.body import Json
 from serve_app.api.generation.chat import ChatGeneration
 from serve_app.api.generation.filters import CallReader
+from serve_app.api.generation.strict import StrictSchemas
 from serve_app.api.parsing import chat_options, media, sampling
 from serve_app.api.parsing.conversation import is_prefilled, read_messages
 from serve_app.api.parsing.fields import Fields
+from serve_app.api.parsing.formats import given_format
 from serve_app.api.parsing.tools import Tools, call_or_answer_schema, call_schema, read_tools
 from serve_app.api.request import prefixes
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
+from serve_app.api.schemas.document import Document
 from serve_app.config.ingress import IngressConfig
 from serve_app.errors import BadRequest
 
@@ -26,6 +29,7 @@ class ChatRequest:
     call_reader: Callable[[], CallReader] | None
     stops: Sequence[str]
     cache_key: str
+    strict: StrictSchemas | None
 
     @classmethod
     def parse(cls, fields: Fields, config: IngressConfig, stops: Sequence[str] = ()) -> Self:
@@ -33,7 +37,8 @@ class ChatRequest:
         chat_options.screen(fields)
         body = sampling.read_sampling(fields) | chat_options.reasoning(fields)
         body["messages"] = read_messages(fields, config)
-        reader = _add_tools(fields, body, read_tools(fields, config.limits.max_inputs))
+        tools = read_tools(fields, config.limits.max_inputs)
+        reader = _add_tools(fields, body, tools)
         if (top := chat_options.top_logprobs(fields)) is not None:
             # The engine refuses `logprobs` in a stream with tools, but not its own `n_probs`.
             # For 0 alternatives, some builds give no scores at all.
@@ -41,7 +46,9 @@ class ChatRequest:
         if "json_schema" in body:
             schema = {"name": "reply", "schema": body["json_schema"]}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
-        return cls(body, top, reader, stops, fields.text("prompt_cache_key"))
+        return cls(
+            body, top, reader, stops, fields.text("prompt_cache_key"), _strict(fields, tools)
+        )
 
     async def prepare(self, request: AdmittedRequest) -> ChatGeneration:
         body = sampling.fitted(self.body, request)
@@ -61,7 +68,15 @@ class ChatRequest:
                 request.ignored.add("images")
         digests = prefixes.of_chat(body).keyed(self.cache_key)
         call = EngineRequest("/v1/chat/completions", body, body.get("n", 1), digests)
-        return ChatGeneration(request, call, self.top_logprobs, self.call_reader, self.stops)
+        return ChatGeneration(
+            request, call, self.top_logprobs, self.call_reader, self.stops, self.strict
+        )
+
+
+def _strict(fields: Fields, tools: Tools) -> StrictSchemas | None:
+    schema, strict = given_format(fields)
+    answer = Document(schema) if schema and strict else None
+    return StrictSchemas(answer, tools.strict) if answer or tools.strict else None
 
 
 def _add_tools(fields: Fields, body: Json, tools: Tools) -> Callable[[], CallReader] | None:
@@ -76,11 +91,11 @@ def _add_tools(fields: Fields, body: Json, tools: Tools) -> Callable[[], CallRea
         problem = "can't end with the assistant's if tools come with a required call or a format"
         raise fields.bad("messages", problem)
     if tools.forced:
-        schema = call_schema(tools.allowed, several=several)
+        schema = call_schema(fields, tools.allowed, several=several)
         body |= {"json_schema": schema, "tool_choice": "none"}
         return CallReader
     if "json_schema" in body:
-        schema = call_or_answer_schema(tools.allowed, body["json_schema"])
+        schema = call_or_answer_schema(fields, tools.allowed, body["json_schema"])
         body |= {"json_schema": schema, "tool_choice": "none"}
         return partial(CallReader, [tool["function"]["name"] for tool in tools.allowed])
     if "parallel_tool_calls" in fields:

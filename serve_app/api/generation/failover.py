@@ -6,7 +6,13 @@ from dataclasses import replace
 
 from serve_app.api.body import Json
 from serve_app.api.generation.base import Generation
-from serve_app.api.request.engine_errors import REPLACEMENT, StrayByte, from_engine, parse_reply
+from serve_app.api.request.engine_errors import (
+    REPLACEMENT,
+    StrayByte,
+    UnparsedOutput,
+    from_engine,
+    parse_reply,
+)
 from serve_app.api.request.retry import RetryPolicy, retrying
 from serve_app.api.request.stages import EngineRequest
 from serve_app.api.sse import EventParser
@@ -132,6 +138,8 @@ class _Attempts:
                 raise error
             self._stray, self._strays = error, self._strays + 1
             generation.insert(REPLACEMENT, self._inserted)
+        elif isinstance(error, UnparsedOutput):
+            generation.repair(error)
         elif not isinstance(error, BadRequest):
             raise error
         elif not generation.resumed:

@@ -29,14 +29,17 @@ class CallReader:
         self._depth = 0
         self._in_string = self._escaped = False
 
-    def settle(self, text: str, *, last: bool) -> str:
-        """Holds the text back for as long as it could begin either a call or an answer."""
+    def settle(self, text: str) -> str:
+        """Holds the text back for as long as it could begin either a call or an answer.
+
+        A reply that ends there is no answer, and is dropped like any other unfinished opening.
+        """
         if not self._openings:
             return text
         text, self._waiting = self._waiting + text, ""
         start = _tight(text)
         if not any(start.startswith(opening) for opening in self._openings):
-            if not last and any(opening.startswith(start) for opening in self._openings):
+            if any(opening.startswith(start) for opening in self._openings):
                 self._waiting = text
                 return ""
             self.answering = True

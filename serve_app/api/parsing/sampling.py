@@ -5,8 +5,8 @@ from typing import Any
 
 from serve_app.api.body import Json
 from serve_app.api.parsing.fields import INT_MAX, Fields
+from serve_app.api.parsing.formats import read_format
 from serve_app.api.request.stages import AdmittedRequest
-from serve_app.api.schemas.fitting import Fitter
 from serve_app.engine.calls import Facts
 from serve_app.errors import BadRequest
 
@@ -174,13 +174,7 @@ def _is_bias(pair: Any) -> bool:
 
 
 def _constraint(fields: Fields) -> Json:
-    schema = fields.child("json_schema").values if "json_schema" in fields else None
-    if "response_format" in fields:
-        form = fields.child("response_format")
-        kind = form.choice("type", ("text", "json_object", "json_schema"), "text")
-        holder = form.child("json_schema") if "json_schema" in form else form
-        if kind != "text":
-            schema = holder.child("schema").values or schema or {}
+    schema = read_format(fields)
     grammar = fields.text("grammar")
     if grammar and not re.search(r"\broot\s*::=", grammar):
         raise fields.bad("grammar", "must be GBNF with a rule named root")
@@ -190,16 +184,6 @@ def _constraint(fields: Fields) -> Json:
         return {"grammar": grammar} if grammar else {}
     if grammar:
         raise fields.bad("grammar", "can't be combined with a JSON format")
-    fitter = Fitter()
-    # Some builds take an empty schema for no constraint at all.
-    schema = fitter.fit(schema or {"type": "object"})
-    if fitter.lost:
-        raise BadRequest(
-            f"The engine can't enforce '{fitter.lost[0][:200]}' in the JSON schema. Simplify it, "
-            "or leave it out and check the reply yourself.",
-            code="unsupported_parameter",
-            param="response_format" if "response_format" in fields else "json_schema",
-        )
     return {"json_schema": schema}
 
 

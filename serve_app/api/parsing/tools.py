@@ -5,6 +5,8 @@ from typing import Any
 
 from serve_app.api.body import Json
 from serve_app.api.parsing.fields import Fields
+from serve_app.api.parsing.formats import screen_rules
+from serve_app.api.schemas.document import Document
 from serve_app.api.schemas.fitting import Fitter
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -17,6 +19,8 @@ class Tools:
     allowed: list[Json]
     """What the reply may call, with the schemas as the client sent them."""
     forced: bool
+    strict: dict[str, Document]
+    """The parameters of the strict ones among those allowed."""
 
 
 def read_tools(fields: Fields, most: int) -> Tools:
@@ -29,13 +33,23 @@ def read_tools(fields: Fields, most: int) -> Tools:
     if mode == "required" and not chosen:
         raise fields.bad("tool_choice", "requires a call, but 'tools' is empty")
     allowed, fitter = [] if mode == "none" else chosen, Fitter()
-    offered = [_shown(tool, fitter) for tool in (tools if mode == "required" else allowed)]
-    return Tools(offered, allowed, mode == "required")
+    offered, strict = [], {}
+    for tool in tools if mode == "required" else allowed:
+        # The engine makes its own grammar of these, and the model reads them.
+        function = dict(tool["function"])
+        is_strict = function.pop("strict")
+        fitted = fitter.fit(function["parameters"], shown=True, patterns=is_strict)
+        offered.append(tool | {"function": function | {"parameters": fitted.schema}})
+        if mode != "required":
+            screen_rules(fitted, fields, "tools", strict=is_strict)
+        if is_strict:
+            strict[function["name"]] = fitted.document
+    return Tools(offered, allowed, mode == "required", strict)
 
 
-def call_schema(tools: list[Json], *, several: bool) -> Json:
+def call_schema(fields: Fields, tools: list[Json], *, several: bool) -> Json:
     """The engine's own `required` allows any amount of prose first, so a schema is used."""
-    definitions, calls = {}, []
+    definitions, calls, fitter = {}, [], Fitter()
     for index, tool in enumerate(tools):
         function, place = tool["function"], f"#/$defs/tool{index}"
         parameters = function["parameters"]
@@ -43,7 +57,9 @@ def call_schema(tools: list[Json], *, several: bool) -> Json:
             parameters = _NO_PARAMETERS
         elif parameters.keys().isdisjoint(("anyOf", "oneOf", "allOf", "$ref")):
             parameters = parameters | {"type": "object"}
-        definitions[f"tool{index}"] = _moved(parameters, place)
+        fitted = fitter.fit(parameters)
+        screen_rules(fitted, fields, "tools", strict=function["strict"])
+        definitions[f"tool{index}"] = _moved(fitted.schema, place)
         calls.append(
             {
                 "type": "object",
@@ -54,21 +70,14 @@ def call_schema(tools: list[Json], *, several: bool) -> Json:
         )
     one = {"anyOf": calls}
     shape: Json = {"type": "array", "items": one, "minItems": 1} if several else one
-    return Fitter().fit(shape | {"$defs": definitions})
+    return shape | {"$defs": definitions}
 
 
-def call_or_answer_schema(tools: list[Json], answer: Json) -> Json:
+def call_or_answer_schema(fields: Fields, tools: list[Json], answer: Json) -> Json:
     """With a format of its own, the engine would allow no call."""
-    calls, place = call_schema(tools, several=False), "#/$defs/answer"
+    calls, place = call_schema(fields, tools, several=False), "#/$defs/answer"
     definitions = calls["$defs"] | {"answer": _moved(answer, place)}
     return {"anyOf": [*calls["anyOf"], {"$ref": place}], "$defs": definitions}
-
-
-def _shown(tool: Json, fitter: Fitter) -> Json:
-    """The engine makes its own grammar of these, and the model reads them."""
-    function = dict(tool["function"])
-    function["parameters"] = fitter.fit(function["parameters"], patterns=function.pop("strict"))
-    return tool | {"function": function}
 
 
 def _moved(schema: Any, place: str) -> Any:

@@ -15,7 +15,9 @@ REPLACEMENT = "\ufffd"
 _TEMPLATE = re.compile(r"Jinja Exception: (.*)|While executing .*\nError: (.*)", re.DOTALL)
 _TOO_LONG = re.compile(r"input \((\d+) tokens\) is (?:too large|larger)")
 # This message goes on to quote the model's output, whose words must not be taken for the engine's.
-_UNPARSED = re.compile(r"Failed to parse input at pos \d+")
+_UNPARSED = re.compile(
+    r"Failed to parse input at pos \d+|The model produced output that does not match"
+)
 # The engine's own grammar for tool calls met a token that it had not foreseen.
 _STUCK = "empty grammar stack"
 # What the engine answers with a 500 although the request is at fault.
@@ -28,6 +30,12 @@ _MISTAKE = re.compile(
 
 class StrayByte(DroverError):
     """The model wrote bytes that are not UTF-8, at which older engines give up."""
+
+    code = "engine_error"
+
+
+class UnparsedOutput(DroverError):
+    """The reply, with any prefill before it, does not have the form that its template expects."""
 
     code = "engine_error"
 
@@ -62,7 +70,7 @@ def from_engine(status: int, reply: Any, context: int, config: ModelConfig) -> D
                 "The model wrote bytes that are not UTF-8, and this build of llama.cpp stops at "
                 "them. Send the request again, or use a newer build."
             )
-        return DroverError(f"The engine failed: {message[:1000]}", code="engine_error")
+        return UnparsedOutput(f"The engine failed: {message[:1000]}")
     if match := _TOO_LONG.search(message):
         return _context_exceeded(context, int(match[1]), config)
     if match := _TEMPLATE.search(message):

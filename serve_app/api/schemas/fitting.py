@@ -2,132 +2,142 @@
 
 import math
 import sys
-from typing import Any
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache, partial
 
 from serve_app.api.body import Json
-from serve_app.api.schemas.patterns import MOST_REPEATS, spelled_out
+from serve_app.api.schemas import numbers
+from serve_app.api.schemas.cases import Cases
+from serve_app.api.schemas.document import Document
+from serve_app.api.schemas.keywords import LIMITS, types_in
+from serve_app.api.schemas.patterns import MOST_REPEATS, is_exact, spelled_out
+from serve_app.api.schemas.report import Report
+from serve_app.api.schemas.structure import Structure
+from serve_app.api.schemas.validation import Validator
 
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-# These keywords hold plain data. Any other may hold a schema, since a `$ref` can point anywhere.
-_VALUES = ("const", "enum", "default", "examples", "example")
 _COUNTS = {"Length": 1999, "Items": MOST_REPEATS}
-_LIMITS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
+_NUMBER_RULES = (*LIMITS, "multipleOf")
 _LARGEST_INTEGER = 2**63 - 2
-_ROOT = "whole-schema"
-# Parsing blocks the event loop, so one request may have only this many characters of patterns.
-_PATTERN_BUDGET = 50_000
+_ENGINE_FORMATS = ("date", "time", "date-time", "uuid")
+_BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HOST = r"[A-Za-z0-9]+((-+|\.)[A-Za-z0-9]+)*"
+_FORMAT_PATTERNS = {
+    "email": rf"^[\w+-]+(\.[\w+-]+)*@{_HOST}\.[A-Za-z]{{2,}}$",
+    "hostname": f"^{_HOST}$",
+    "ipv4": rf"^{_BYTE}(\.{_BYTE}){{3}}$",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Fitted:
+    schema: Json
+    """For the engine."""
+    document: Document
+    """What the client meant."""
+    report: Report
 
 
 class Fitter:
-    """Rewrites one request's schemas. A rule that it removes is noted in the `description`."""
+    """Rewrites one request's schemas. That blocks the event loop, so they share these budgets."""
 
     def __init__(self) -> None:
-        self.lost: list[str] = []
-        """The rules that were removed, apart from upper bounds that were only too large."""
-        self._budget = _PATTERN_BUDGET
-        self._recursive = False
+        self._pattern_characters = 50_000
+        self._listed_numbers = 5000
+        self._cases = 20_000
+        self._validator = Validator(seconds=0.25)
 
-    def fit(self, schema: Json, *, patterns: bool = True) -> Json:
-        """Returns a rewritten copy. If `patterns` is false, they are described but not enforced."""
-        self._recursive = False
-        fitted: Json = self._fit(schema, patterns)
-        if self._recursive and isinstance(definitions := fitted.pop("$defs", {}), dict):
-            return fitted | {"$defs": definitions | {_ROOT: fitted}}
-        return fitted
+    def fit(self, schema: Json, *, shown: bool = False, patterns: bool = True) -> Fitted:
+        """If `patterns` is false, they are described but not enforced."""
+        document, report = Document(schema), Report(shown)
+        report.unenforced |= document.malformed
+        report.lost += [document.malformed[n] for n in ("type", "$ref") if n in document.malformed]
+        cases = Cases(document, self._validator, self._cases)
+        finish = partial(self._finish, report=report, patterns=patterns)
+        fitted = Structure(document, cases, report, finish).rewritten(keep_properties=shown)
+        self._cases = cases.budget
+        # A schema that needed no change keeps its text, and so its place in prompt caches.
+        fitted |= {name: schema[name] for name in ("$schema", "$id") if name in schema}
+        in_order = dict.fromkeys(name for name in schema if name in fitted) | fitted
+        return Fitted(in_order, document, report)
 
-    def _fit(self, schema: Any, patterns: bool) -> Any:
-        if isinstance(schema, list):
-            return [self._fit(item, patterns) for item in schema]
-        if not isinstance(schema, dict):
-            return schema
-        fitted: Json = {}
-        for name, value in _unwrapped(schema).items():
-            if name in _NAMED_SCHEMAS and isinstance(value, dict):
-                fitted[name] = {k: self._fit(v, patterns) for k, v in value.items()}
-            else:
-                fitted[name] = value if name in _VALUES else self._fit(value, patterns)
-        if fitted.get("$ref") == "#":
-            # The engines can't follow a bare `#`, so `fit` copies the whole schema into `$defs`.
-            fitted["$ref"], self._recursive = f"#/$defs/{_ROOT}", True
-        empty = [self._lose(fitted, n) for n in ("enum", "anyOf", "oneOf") if fitted.get(n) == []]
-        notes = empty + self._counts(fitted) + self._integers(fitted)
-        if isinstance(fitted.get("pattern"), str):
-            notes.append(self._pattern(fitted, patterns))
-        if notes:
-            fitted["description"] = (
-                f"{fitted.get('description') or ''} ({'; '.join(notes)})".strip()
-            )
-        return fitted
+    def _finish(self, schema: Json, report: Report, patterns: bool) -> None:
+        if schema.get("enum") == []:
+            report.lose(schema, "enum")
+        _fit_counts(schema, report)
+        self._fit_string(schema, report, patterns)
+        if schema.keys() & _NUMBER_RULES:
+            self._fit_number(schema, report)
 
-    def _counts(self, schema: Json) -> list[str]:
-        """Removes length and item limits that are impossible or too large. Returns the notes."""
-        notes = []
-        for what, largest in _COUNTS.items():
-            low, high = f"min{what}", f"max{what}"
-            given = {name: schema[name] for name in (low, high) if _is_number(schema.get(name))}
-            least, most = given.get(low, 0), given.get(high, math.inf)
-            if not 0 <= least <= min(most, largest):
-                notes.append(self._lose(schema, *given))
-            elif high in given and most > largest:
-                notes.append(f"{high}: {schema.pop(high)}")
-        return notes
+    def _fit_string(self, schema: Json, report: Report, wanted: bool) -> None:
+        """An engine follows one rule only: a pattern, or else a format, or else the lengths."""
+        lengths = int(schema.get("minLength", 0)), int(schema.get("maxLength", sys.maxsize))
+        form, pattern = schema.get("format"), schema.get("pattern")
+        if pattern is None:
+            if form in _ENGINE_FORMATS:
+                for name in schema.keys() & {"minLength", "maxLength"}:
+                    report.note(name, schema[name])
+            elif form in _FORMAT_PATTERNS and not report.shown and lengths == (0, sys.maxsize):
+                schema["pattern"] = _format_pattern(form)
+            return
+        self._pattern_characters -= len(pattern) + 10 if wanted else 0
+        if not wanted:
+            report.drop(schema, "pattern")
+        elif self._pattern_characters < 0 or not (spelling := spelled_out(pattern, *lengths)):
+            report.lose(schema, "pattern")
+        else:
+            if not is_exact(pattern, *lengths):
+                report.note("pattern", pattern)
+            report.describe(schema, "pattern", pattern)
+            schema["pattern"] = spelling
 
-    def _integers(self, schema: Json) -> list[str]:
-        """Makes an integer's limits whole and inclusive. Returns a note if no integer meets them.
-
-        The engines round a limit towards zero, and crash on an empty range.
-        """
-        kind = schema.get("type")
-        if "integer" not in (kind if isinstance(kind, list) else [kind]):
-            return []
-        given = {name: schema[name] for name in _LIMITS if type(schema.get(name)) in (int, float)}
-        lows, highs = [-_LARGEST_INTEGER], [_LARGEST_INTEGER]
-        for name, value in given.items():
-            # Older JSON Schema drafts make `minimum` exclusive with a flag beside it.
-            strict = name.startswith("ex") or schema.get(f"exclusive{name.title()}") is True
-            if name.endswith("inimum"):
-                lows.append(math.floor(value) + 1 if strict else math.ceil(value))
-            else:
-                highs.append(math.ceil(value) - 1 if strict else math.floor(value))
-        if max(lows) > min(highs):
-            return [self._lose(schema, *given)]
-        for name in _LIMITS:
-            schema.pop(name, None)
-        limits = {"minimum": max(lows), "maximum": min(highs)}
-        schema |= {name: n for name, n in limits.items() if abs(n) < _LARGEST_INTEGER}
-        return []
-
-    def _pattern(self, schema: Json, wanted: bool) -> str:
-        pattern, spelling = schema["pattern"], None
-        if wanted:
-            self._budget -= len(pattern) + 10
-        if wanted and self._budget >= 0:
-            lengths = (
-                int(schema[name]) if _is_number(schema.get(name)) else usual
-                for name, usual in (("minLength", 0), ("maxLength", sys.maxsize))
-            )
-            spelling = spelled_out(pattern, *lengths)
-        if not spelling:
-            return self._lose(schema, "pattern")
-        schema["pattern"] = spelling
-        return f"pattern: {pattern}"
-
-    def _lose(self, schema: Json, *names: str) -> str:
-        """Removes the keywords, records them in `lost`, and returns the note about them."""
-        self.lost.append(", ".join(f"{name}: {schema.pop(name)}" for name in names))
-        return self.lost[-1]
+    def _fit_number(self, schema: Json, report: Report) -> None:
+        kinds = types_in(schema)
+        kind = "number" if "number" in kinds else "integer"
+        given = [name for name in _NUMBER_RULES if name in schema]
+        if not numbers.has_room(schema, kind) or (kind == "integer" and not _fit_range(schema)):
+            report.lose(schema, *given)
+            return
+        if kind == "integer":
+            given = ["multipleOf"] if schema.get("multipleOf", 1) != 1 else []
+        # The model would have to read such a list in a tool's schema.
+        may_list = given and not report.shown and self._listed_numbers > 0
+        if may_list and (found := numbers.listed(schema, kind)):
+            self._listed_numbers -= len(found)
+            others = sorted(kinds - {"number", "integer"})
+            rest = {name: schema.pop(name) for name in list(schema)} | {"type": others}
+            schema |= {"anyOf": [{"enum": found}, rest]} if others else {"enum": found}
+        else:
+            for name in given:
+                report.note(name, schema[name])
 
 
-def _unwrapped(schema: Json) -> Json:
-    """Merges an `allOf` of one schema into its parent.
+@cache
+def _format_pattern(form: str) -> str | None:
+    return spelled_out(_FORMAT_PATTERNS[form])
 
-    Pydantic 1 wraps references that way, and the engines treat every `allOf` as an object.
+
+def _fit_counts(schema: Json, report: Report) -> None:
+    """Removes length and item limits that are impossible or too large."""
+    for what, largest in _COUNTS.items():
+        low, high = f"min{what}", f"max{what}"
+        least, most = schema.get(low, 0), schema.get(high, math.inf)
+        if not 0 <= least <= min(most, largest):
+            report.lose(schema, *(name for name in (low, high) if name in schema))
+        elif high in schema and most > largest:
+            report.drop(schema, high)
+
+
+def _fit_range(schema: Json) -> bool:
+    """Makes an integer's limits whole and inclusive, or returns False if none is left.
+
+    The engines round a limit towards zero, and crash on an empty range.
     """
-    match schema:
-        case {"allOf": [dict() as only], **rest} if "properties" not in rest:
-            return _unwrapped(only | rest)
-    return schema
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
+    low, high = numbers.multiples(schema, Fraction(1))
+    if max(low, -_LARGEST_INTEGER) > min(high, _LARGEST_INTEGER):
+        return False
+    for name in LIMITS:
+        schema.pop(name, None)
+    limits = {"minimum": low, "maximum": high}
+    schema |= {name: n for name, n in limits.items() if abs(n) < _LARGEST_INTEGER}
+    return True

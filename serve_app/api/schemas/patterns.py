@@ -4,6 +4,8 @@ The engines know no shorthand such as \\d, need both anchors, and match the JSON
 instead of its value.
 """
 
+from collections.abc import Iterator
+
 from serve_app.api.schemas.characters import EVERYTHING, complement, spell_set
 from serve_app.api.schemas.nodes import (
     UNBOUNDED,
@@ -14,6 +16,7 @@ from serve_app.api.schemas.nodes import (
     Node,
     Repeat,
     Sequence,
+    Unsupported,
 )
 from serve_app.api.schemas.parser import parse
 
@@ -44,6 +47,58 @@ def spelled_out(pattern: str, shortest: int = 0, longest: int = UNBOUNDED) -> st
         return None
 
 
+def is_exact(pattern: str, shortest: int = 0, longest: int = UNBOUNDED) -> bool:
+    """Whether the spelling of a pattern that has one allows no more than these three rules do."""
+    tree = _limit_length(parse(pattern), shortest, longest)
+    before = list(_nodes(tree))
+    bounds = [node.most for node in before if isinstance(node, Repeat)]
+    if tree.min_length < shortest or _longest(tree) > longest:
+        return False
+    _loosen(tree)
+    left_out = any(isinstance(node, LookAround) or node == Anchor() for node in before)
+    return not left_out and bounds == [node.most for node in before if isinstance(node, Repeat)]
+
+
+def lengths(pattern: str) -> tuple[int, int]:
+    """No string that matches is shorter than the first, or longer than the second."""
+    try:
+        tree = parse(pattern)
+    except ValueError:
+        return 0, UNBOUNDED
+    return tree.min_length, _longest(tree)
+
+
+def _nodes(node: Node) -> Iterator[Node]:
+    yield node
+    match node:
+        case Sequence(items=children) | Alternatives(branches=children):
+            for child in children:
+                yield from _nodes(child)
+        case Repeat(body=body):
+            yield from _nodes(body)
+
+
+def _longest(node: Node, *, whole: bool = True) -> int:
+    if whole and not _is_anchored(node):
+        return UNBOUNDED
+    match node:
+        case Sequence(items=items):
+            return min(UNBOUNDED, sum(_longest(item, whole=False) for item in items))
+        case Alternatives(branches=branches):
+            return max(_longest(branch, whole=False) for branch in branches)
+        case Repeat(body=body, most=most):
+            return most * _longest(body, whole=False)
+    return UNBOUNDED if isinstance(node, Unsupported) else node.min_length
+
+
+def _is_anchored(node: Node) -> bool:
+    """Whether every match is the whole string. A branch without its own anchors may not be."""
+    match node:
+        case Sequence(items=[Anchor(starts_anchored=True), *_, Anchor(ends_anchored=True)]):
+            return True
+    return False
+
+
 def _limit_length(tree: Sequence, shortest: int, longest: int) -> Sequence:
     """Moves the length limits into the pattern, since the engines ignore them beside one.
 
@@ -54,8 +109,8 @@ def _limit_length(tree: Sequence, shortest: int, longest: int) -> Sequence:
             tree.starts_anchored and tree.ends_anchored
         ):
             rest = tree.min_length - repeat.least
-            least, most = max(repeat.least, shortest - rest), min(repeat.most, longest - rest)
-            limited = Repeat(repeat.body, least, most)
+            most = repeat.most if longest == UNBOUNDED else min(repeat.most, longest - rest)
+            limited = Repeat(repeat.body, max(repeat.least, shortest - rest), most)
             return Sequence([limited if item is repeat else item for item in tree.items])
     return tree
 

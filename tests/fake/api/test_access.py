@@ -146,7 +146,6 @@ def test_no_other_engine_route_is_reachable(api):
     for path in (
         "/slots",
         "/slots/0?action=save",
-        "/props",
         "/metrics",
         "/lora-adapters",
         "/tools",

@@ -175,7 +175,6 @@ def test_the_free_tiers_limits_are_shared_between_ingresses():
     [
         {"web_search_options": {"search_context_size": "huge"}},
         {"web_search_options": True},
-        {"web_search_options": {"user_location": {"approximate": {"country": "GB"}}}},
         {"temperature": "hot"},
         {"messages": [{"role": "system", "content": "No question."}]},
         {"messages": user("word " * 3000)},
@@ -192,7 +191,11 @@ def test_a_bad_request_spends_no_search(api, service, change):
 )
 def test_search_is_off_unless_both_variables_are_set(service, change):
     with environment(**service.env | change), serving_extras(FakeBackend()) as api:
-        assert "web search is not enabled" in error_of(api.post(CHAT, **ASK), 400)["message"]
+        response = api.post(CHAT, **ASK)
+    assert (response.status_code, response.headers["x-drover-ignored"]) == (
+        200,
+        "web_search_options",
+    )
     assert not service.asked
 
 

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from serve_app.api.schemas.fitting import Fitter
-from serve_app.api.schemas.patterns import spelled_out
+from serve_app.api.schemas.patterns import is_exact, spelled_out
 
 VALUES = ["".join(cs) for n in range(4) for cs in itertools.product('ab1- "\né', repeat=n)]
 ATOMS = [
@@ -80,8 +80,24 @@ def test_a_malformed_or_unsupported_pattern_is_refused(pattern):
 @pytest.mark.parametrize(("depth", "lost"), [(100, False), (101, True)])
 def test_nesting_is_limited_before_the_stack_runs_out(depth, lost):
     schema = {"pattern": "(a|" * depth + ")*" * depth}
-    for _ in range(128):
-        schema = [schema]
-    fitter = Fitter()
-    fitter.fit({"anyOf": schema})
-    assert bool(fitter.lost) == lost
+    for _ in range(126):
+        schema = {"items": schema}
+    assert bool(Fitter().fit(schema).report.lost) == lost
+
+
+@pytest.mark.parametrize(
+    ("pattern", "lengths", "exact"),
+    [
+        (r"^\d{2}-\w+$", (), True),
+        (r"^[a-z]+$", (2, 5), True),
+        (r"^a|bc$", (1,), True),
+        (r"^(a|bc)$", (0, 2), True),
+        (r"^(a|bc)$", (2,), False),
+        (r"^a", (0, 5), False),
+        (r"^(?!b)\w$", (), False),
+        (r"^a\b.$", (), False),
+        (r"^a{2,9000}$", (), False),
+    ],
+)
+def test_a_spelling_is_known_to_be_exact_or_not(pattern, lengths, exact):
+    assert is_exact(pattern, *lengths) == exact

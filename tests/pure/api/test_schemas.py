@@ -52,7 +52,7 @@ def test_javascripts_forms_are_read(javascript, python):
 
 
 def test_a_length_is_kept_beside_a_pattern():
-    fitted = Fitter().fit({"pattern": "^ab*$", "minLength": 3, "maxLength": 5})
+    fitted = Fitter().fit({"pattern": "^ab*$", "minLength": 3, "maxLength": 5}).schema
     assert fitted["pattern"] == "^[a]([b]){2,4}$"
 
 
@@ -81,15 +81,14 @@ def test_a_format_that_cannot_be_enforced_is_refused(pattern):
         {"exclusiveMinimum": 1, "exclusiveMaximum": 2},
         {"minimum": 1.2, "maximum": 1.8},
         {"enum": []},
-        {"anyOf": []},
     ],
 )
 def test_a_rule_that_nothing_meets_never_reaches_the_engine(rule):
-    fitter, kind = Fitter(), {"type": ["integer", "string", "array"]}
-    note = ", ".join(f"{name}: {value}" for name, value in rule.items())
-    fitted = fitter.fit({"components": {"schemas": {"A": kind | rule}}})
-    assert fitted["components"]["schemas"]["A"] == kind | {"description": f"({note})"}
-    assert fitter.lost == [note]
+    kind, names = {"type": ["integer", "string", "array"]}, ", ".join(rule)
+    fitted = Fitter().fit({"$ref": "#/components/A", "components": {"A": kind | rule}})
+    assert rule.keys().isdisjoint(fitted.schema["$defs"]["A"])
+    (lost,) = fitted.report.lost
+    assert ", ".join(re.findall(r"(\w+):", lost)) == names
 
 
 @pytest.mark.parametrize(
@@ -101,7 +100,7 @@ def test_a_rule_that_nothing_meets_never_reaches_the_engine(rule):
     ],
 )
 def test_an_integers_limits_become_whole_and_inclusive(given, limits):
-    assert Fitter().fit({"type": "integer"} | given) == {"type": "integer"} | limits
+    assert Fitter().fit({"type": "integer"} | given).schema == {"type": "integer"} | limits
 
 
 def test_a_grammar_with_a_reversed_repetition_is_refused():
@@ -112,20 +111,17 @@ def test_a_grammar_with_a_reversed_repetition_is_refused():
 
 
 def test_only_keywords_are_changed():
-    plain = {
-        "properties": {"pattern": {"type": "string", "maxLength": 1999}},
-        "const": {"pattern": r"\d", "maxItems": 9000},
-    }
-    assert Fitter().fit(plain) == plain
-    nested = {"$defs": {"a": {"anyOf": [{"maxItems": 9000, "description": "Names."}]}}}
-    described = {"description": "Names. (maxItems: 9000)"}
-    assert Fitter().fit(nested) == {"$defs": {"a": {"anyOf": [described]}}}
+    data = {"const": {"pattern": r"\d", "maxItems": 9000}}
+    plain = {"properties": {"pattern": {"type": "string", "maxLength": 1999}, "b": data}}
+    assert Fitter().fit(plain).schema == plain
+    names = {"items": {"type": "string"}, "description": "Names."}
+    nested = {"anyOf": [names | {"maxItems": 9000}]}
+    described = names | {"description": "Names. (maxItems: 9000)"}
+    assert Fitter().fit(nested).schema == {"anyOf": [described]}
 
 
 def test_the_work_on_patterns_is_bounded():
-    fitter = Fitter()
-    fitter.fit({"anyOf": [{"pattern": "a" * 1000}] * 60})
-    assert len(fitter.lost) == 11
+    assert len(Fitter().fit({"anyOf": [{"pattern": "a" * 1000}] * 60}).report.lost) == 11
 
 
 @pytest.mark.parametrize(("strict", "kept"), [(False, {}), (True, {"pattern": "^[0-9]$"})])
@@ -142,12 +138,11 @@ def test_the_model_sees_a_tools_pattern_as_it_was_written(strict, kept):
         ('{ "name": "f",\n "arguments": {"a": 1}}', False),
         ('{"name": "f", "age": 3}', True),
         ('{"name": "g", "arguments": {}}', True),
-        ('{"name": "f", "argu', True),
         ("7", True),
     ],
 )
 def test_a_call_is_told_from_an_answer_wherever_the_text_is_cut(text, answering):
     for cut in range(len(text)):
         reader = CallReader(["f"])
-        passed = reader.settle(text[:cut], last=False) + reader.settle(text[cut:], last=True)
+        passed = reader.settle(text[:cut]) + reader.settle(text[cut:])
         assert (passed, reader.answering) == (text, answering)

@@ -197,6 +197,9 @@ def test_with_a_format_the_model_may_call_or_answer(api, no_thinking):
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
     Place.model_validate_json(call.function.arguments)
 
+    cut = api.whole(CHAT, **ask | {"max_tokens": 3}, logit_bias=no_thinking | {seven: -100})
+    assert (cut.choices[0].message.content, cut.choices[0].finish_reason) == ("", "length")
+
     stream = api.stream(CHAT, **ask, logit_bias=no_thinking | {seven: 100})
     assert (json.loads(stream.text()), stream.finish()) == (7, "stop")
 
@@ -217,6 +220,14 @@ def test_a_prefill_cannot_begin_a_call(api, rule):
     messages = [*HABIT, {"role": "assistant", "content": "{"}]
     response = api.post(CHAT, model="tools", messages=messages, tools=[WEATHER], **rule)
     assert error_of(response, 400)["param"] == "messages"
+
+
+def test_a_prefill_that_calls_an_unknown_tool_is_a_400(api):
+    begun = {"role": "assistant", "content": '<tool_call>\n{"name": "nope", "arguments": {'}
+    response = api.post(
+        CHAT, model="tools", messages=[*COUNT, begun], tools=[WEATHER], max_tokens=3
+    )
+    assert "must name one of 'tools'" in error_of(response, 400)["message"]
 
 
 def test_what_the_model_lacks_is_a_400(api):

@@ -1,0 +1,43 @@
+"""What an engine will not enforce of one schema."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from serve_app.api.body import Json
+
+_LONGEST_NOTE = 1000
+
+
+@dataclass
+class Report:
+    shown: bool
+    """Whether the model reads the schema, as it does a tool's."""
+    unenforced: dict[str, str] = field(default_factory=dict)
+    """Keywords that a reply may break, each with an example."""
+    lost: list[str] = field(default_factory=list)
+    """Rules without which a reply would hardly ever be right."""
+
+    def note(self, name: str, rule: Any) -> None:
+        if name not in self.unenforced:
+            self.unenforced[name] = _written(name, rule)[:_LONGEST_NOTE]
+
+    def describe(self, schema: Json, name: str, rule: Any) -> None:
+        """Tells the model of a rule that the engine does not get."""
+        schema["description"] = (
+            f"{schema.get('description') or ''} ({_written(name, rule)})".strip()
+        )
+
+    def drop(self, schema: Json, name: str) -> None:
+        self.note(name, schema[name])
+        self.describe(schema, name, schema.pop(name))
+
+    def lose(self, schema: Json, *names: str) -> None:
+        self.lost.append(", ".join(_written(name, schema[name]) for name in names))
+        for name in names:
+            self.drop(schema, name)
+
+
+def _written(name: str, rule: Any) -> str:
+    return f"{name}: {rule if isinstance(rule, str) else orjson.dumps(rule).decode()}"

@@ -1,0 +1,93 @@
+"""What an engine writes under a rewritten schema meets the schema that the client sent."""
+
+import json
+import random
+
+import pytest
+from jsonschema.validators import validator_for
+
+from tests.support.api_clients import CHAT, error_of, user
+from tests.support.schemas import PYDANTIC, ZOD, random_schema
+
+FLAG = {"type": "boolean"}
+ITEM = {"properties": {"ok": FLAG}, "required": ["ok"]}
+
+
+@pytest.fixture(scope="module")
+def write(api):
+    # The small model would otherwise spend its tokens on white space and endless strings.
+    blanks = [a + b * n for a in ("", "\n", "\n\n") for b in " \t" for n in range(21) if a or n]
+    tokens = {t for blank in blanks for t in api.post("/tokenize", content=blank).json()["tokens"]}
+    bias = dict.fromkeys(map(str, tokens), -100) | {'"': 6, '",': 6, "}": 4, "null": 9, " null": 9}
+
+    def write(schema, strict=False, **settings):
+        form = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+        ask = {"max_tokens": 120, "temperature": 1.5, "logit_bias": bias} | settings
+        return api.post(CHAT, messages=user("JSON:"), response_format=form, **ask)
+
+    return write
+
+
+def written(response):
+    assert response.status_code == 200, response.text
+    (choice,) = response.json()["choices"]
+    assert choice["finish_reason"] == "stop", choice
+    return json.loads(choice["message"]["content"])
+
+
+def test_random_schemas(write):
+    rng, checked = random.Random(1), 0
+    for seed in range(20):
+        response = write(schema := random_schema(rng), seed=seed)
+        if "no value meets" not in response.text and "x-drover-ignored" not in response.headers:
+            validator_for(schema)(schema).validate(written(response))
+            checked += 1
+    assert checked >= 14
+
+
+@pytest.mark.parametrize("name", [name for name in PYDANTIC | ZOD if name != "4: formats"])
+def test_what_libraries_write(write, name):
+    schema = (PYDANTIC | ZOD)[name]
+    validator_for(schema)(schema).validate(written(write(schema, strict=True, seed=1)))
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"properties": {"a": FLAG, "b": FLAG}, "oneOf": [{"required": [n]} for n in "ab"]},
+        {"anyOf": [{"not": {}}, FLAG]},
+        {"type": "number", "minimum": 0.25, "maximum": 0.5},
+        {"type": "string", "enum": ["null", "a"], "not": {"const": "null"}},
+    ],
+)
+def test_rules_that_engines_pass_over(write, rule):
+    schema = {"properties": {"x": rule}, "required": ["x"]}
+    validator_for(schema)(schema).validate(written(write(schema, temperature=0)))
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        True,
+        {"type": "array", "prefixItems": [FLAG, {"enum": ["a"]}], "items": False},
+        {"type": "array", "items": {"$ref": "#/$defs/Item", "$defs": {"Item": ITEM}}},
+        {"$ref": "#/$defs/a~1b"},
+        {"type": "dict", "required": True},
+    ],
+)
+def test_tools_whose_schemas_engines_refuse(api, rule, choice):
+    parameters = {"properties": {"x": rule}, "required": ["x"], "$defs": {"a/b": FLAG}}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    ask = {"model": "tools", "messages": user("Hi"), "max_tokens": 1}
+    assert api.whole(CHAT, **ask, tools=tools, tool_choice=choice).choices
+
+
+def test_a_reply_that_breaks_a_strict_schema_is_an_error(api, write):
+    schema = {"type": "array", "prefixItems": [{"type": "number", "minimum": 1e40}]}
+    ask = {"logit_bias": {"]": 100, "e": -100, "E": -100}, "temperature": 0}
+    lax = write(schema, **ask)
+    assert (written(lax)[0] < 1e40, lax.headers["x-drover-ignored"]) == (True, "schema.minimum")
+    assert error_of(write(schema, strict=True, **ask), 400)["code"] == "schema_violation"
+    streamed = write(schema, strict=True, stream=True, **ask).text
+    assert ("schema_violation" in streamed, "[DONE]" in streamed) == (True, False)
