@@ -17,12 +17,12 @@ from serve_app.api.error_replies import error_body, error_headers
 from serve_app.api.http.endpoint import Endpoint, caller
 from serve_app.api.http.websocket import SocketEndpoint
 from serve_app.api.protocol import AnyRoute, ApiProtocol, Route, SocketRoute
-from serve_app.api.protocols import anthropic, llamacpp, openai
+from serve_app.api.protocols import anthropic, llamacpp, ollama, openai
 from serve_app.api.request.service import Observer, Service
 from serve_app.config.ingress import IngressConfig
 from serve_app.errors import DroverError, NotFound, WrongMethod
 
-PROTOCOLS = (openai.PROTOCOL, anthropic.PROTOCOL, llamacpp.PROTOCOL)
+PROTOCOLS = (openai.PROTOCOL, anthropic.PROTOCOL, llamacpp.PROTOCOL, ollama.PROTOCOL)
 _CAN_SERVE = ("ready", "asleep", "idle")
 
 

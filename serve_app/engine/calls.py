@@ -19,6 +19,11 @@ class Facts:
     infill: bool = False
     vision: bool = False
     architecture: str = ""
+    quantisation: str = ""
+    parameters: int = 0
+    size: int = 0
+    """Of the weights, in bytes."""
+    dimensions: int = 0
     temperature: float = 0.8
     top_p: float = 0.95
     """What the engine samples with when a request does not say."""

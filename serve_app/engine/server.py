@@ -186,6 +186,10 @@ class Engine:
             infill=generates and (await self.client.fetch("/infill", {}))[0] != 501,
             vision=bool(props.get("modalities", {}).get("vision")),
             architecture=plan.architecture,
+            quantisation=plan.quantisation,
+            parameters=meta.get("n_params", 0),
+            size=meta.get("size", 0),
+            dimensions=meta.get("n_embd", 0),
             template={name: props[name] for name in _TEMPLATE_PROPS if generates and name in props},
             # The engine's 32-bit numbers have a tail of noise.
             **{

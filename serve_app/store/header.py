@@ -20,6 +20,14 @@ class Header:
     """The `--spec-type` that it needs as a draft. None for a head, which the engine detects."""
     uncased_wordpiece: bool
     """True only for BERT files that Drover converted, whose tokenizers are always uncased."""
+    file_type: object = None
+
+    @property
+    def quantisation(self) -> str:
+        import gguf  # It brings numpy, which is slow to import.
+
+        names = (kind.name for kind in gguf.LlamaFileType if kind == self.file_type)
+        return next(names, "").partition("_")[2]
 
 
 def header_of(shards: Sequence[GgufFile]) -> Header:
@@ -37,6 +45,7 @@ def header_of(shards: Sequence[GgufFile]) -> Header:
         draft_type=_draft_type(architecture, tensors),
         uncased_wordpiece=metadata.get("tokenizer.ggml.model") == "bert"
         and "drover.converter_version" in metadata,
+        file_type=metadata.get("general.file_type"),
     )
 
 

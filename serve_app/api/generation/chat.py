@@ -11,11 +11,19 @@ from serve_app.api.generation import logprobs
 from serve_app.api.generation.base import Generation, by_index
 from serve_app.api.generation.filters import CallReader, StopReader
 from serve_app.api.generation.strict import StrictSchemas
-from serve_app.api.parsing.conversation import is_prefilled, without_late_system
-from serve_app.api.request.engine_errors import TEMPLATE_REFUSED, UnparsedOutput
+from serve_app.api.parsing.conversation import (
+    is_prefilled,
+    text_size,
+    without_late_system,
+    without_oldest_turns,
+)
+from serve_app.api.request.engine_errors import TEMPLATE_REFUSED, ContextExceeded, UnparsedOutput
 from serve_app.api.request.retry import retried
 from serve_app.api.request.stages import EngineRequest
 from serve_app.errors import BadRequest, DroverError, EngineLost
+
+_PROMPT_SHARE = 0.75
+"""Of the context, for a prompt that had to be shortened. The rest is for the reply."""
 
 
 @dataclass(eq=False)
@@ -27,6 +35,8 @@ class ChatGeneration(Generation):
     """Set where a schema forces tool calls, which the engine then sends as plain text."""
     stops: Sequence[str]
     strict: StrictSchemas | None
+    drops_history: bool
+    """Whether the oldest turns give way when the prompt is too long."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -96,9 +106,17 @@ class ChatGeneration(Generation):
                 "template's own form.",
                 param="messages",
             )
-        if error.code != TEMPLATE_REFUSED or (folded := without_late_system(messages)) == messages:
+        changed = messages
+        if error.code == TEMPLATE_REFUSED:
+            changed = without_late_system(messages)
+        elif isinstance(error, ContextExceeded) and self.drops_history:
+            size = sum(map(text_size, messages)) + len(json.dumps(self.call.body.get("tools")))
+            changed = without_oldest_turns(messages, size * (1 - error.share * _PROMPT_SHARE))
+            if changed != messages:
+                self.request.ignored.add("oldest_messages")
+        if changed == messages:
             raise error
-        self.call = replace(self.call, body=self.call.body | {"messages": folded})
+        self.call = replace(self.call, body=self.call.body | {"messages": changed})
 
     async def count_prompt_tokens(self) -> int:
         """Generates nothing, and takes no slot."""

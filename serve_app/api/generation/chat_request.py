@@ -30,6 +30,7 @@ class ChatRequest:
     stops: Sequence[str]
     cache_key: str
     strict: StrictSchemas | None
+    drops_history: bool = False
 
     @classmethod
     def parse(cls, fields: Fields, config: IngressConfig, stops: Sequence[str] = ()) -> Self:
@@ -69,7 +70,13 @@ class ChatRequest:
         digests = prefixes.of_chat(body).keyed(self.cache_key)
         call = EngineRequest("/v1/chat/completions", body, body.get("n", 1), digests)
         return ChatGeneration(
-            request, call, self.top_logprobs, self.call_reader, self.stops, self.strict
+            request,
+            call,
+            self.top_logprobs,
+            self.call_reader,
+            self.stops,
+            self.strict,
+            self.drops_history,
         )
 
 

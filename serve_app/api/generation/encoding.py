@@ -1,5 +1,7 @@
 """Embeddings and rerank scores, asked for in pieces."""
 
+import math
+
 from serve_app.api.body import Json
 from serve_app.api.generation.truncation import Cut, Cutter
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
@@ -22,6 +24,12 @@ async def encode(request: AdmittedRequest, path: str, body: Json, cut: Cut) -> l
         request.record.prompt_tokens += reply.get("usage", {}).get("prompt_tokens", 0)
         results += [item | {"index": start + item["index"]} for item in reply[outputs]]
     return sorted(results, key=lambda item: item["index"])
+
+
+def shortened(vector: list[float], dimensions: int) -> list[float]:
+    """The start of the vector, with a length of 1 again."""
+    length = math.hypot(*vector[:dimensions]) or 1.0
+    return [value / length for value in vector[:dimensions]]
 
 
 async def _fetch(request: AdmittedRequest, path: str, cutter: Cutter) -> Json:

@@ -35,6 +35,8 @@ class TextGeneration(_PromptGeneration):
     """Each prompt's text, for the echo and for the offsets of log-probabilities."""
     top_logprobs: int | None
     echo: bool
+    chat_scores: bool = False
+    """Whether log-probabilities take the shape that they have in a chat."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,6 +82,8 @@ class TextGeneration(_PromptGeneration):
         self._held[index] += (choice.get("logprobs") or {}).get("content") or ()
         if not choice["text"]:
             return None
+        if self.chat_scores:
+            return logprobs.for_chat(self._held.pop(index), top)
         shaped = logprobs.for_text(self._held.pop(index), top, self._offsets[index])
         self._offsets[index] += len(choice["text"])
         return shaped

@@ -59,6 +59,25 @@ def without_late_system(messages: list[Json]) -> list[Json]:
     return folded
 
 
+def without_oldest_turns(messages: list[Json], size: float) -> list[Json]:
+    """Drops about `size` bytes of whole turns. System messages and the last turn stay."""
+    start, dropped = 0, 0
+    for place, message in enumerate(messages):
+        if message["role"] == "user" and dropped:
+            start = place
+            if dropped >= size:
+                break
+        if message["role"] != "system":
+            dropped += text_size(message)
+    return [m for place, m in enumerate(messages) if place >= start or m["role"] == "system"]
+
+
+def text_size(message: Json) -> int:
+    """Images are left out, since their bytes say nothing of their tokens."""
+    parts = [part.get("text", "") for part in media.as_parts(message["content"])]
+    return len(orjson.dumps(message | {"content": parts}))
+
+
 def _joined(messages: list[Json]) -> Json:
     joined = {name: value for message in messages for name, value in message.items()}
     contents = [message["content"] for message in messages]

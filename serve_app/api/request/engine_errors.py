@@ -34,6 +34,12 @@ class StrayByte(DroverError):
     code = "engine_error"
 
 
+class ContextExceeded(BadRequest):
+    code = "context_length_exceeded"
+    share = 1.0
+    """The part of the input that the context holds."""
+
+
 class UnparsedOutput(DroverError):
     """The reply, with any prefill before it, does not have the form that its template expects."""
 
@@ -93,8 +99,9 @@ def _context_exceeded(limit: int, tokens: int, config: ModelConfig) -> BadReques
     remedy = ", or set `context: auto` in the model's config" * (
         by_default and limit >= DEFAULT_CONTEXT
     )
-    return BadRequest(
+    error = ContextExceeded(
         f"This model's maximum context length is {limit} tokens. However, your request has "
-        f"{tokens} input tokens. Please reduce the length of the input{remedy}.",
-        code="context_length_exceeded",
+        f"{tokens} input tokens. Please reduce the length of the input{remedy}."
     )
+    error.share = limit / max(1, tokens)
+    return error

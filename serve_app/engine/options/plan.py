@@ -67,6 +67,7 @@ class Plan:
     weights_bytes: int = 0
     """The size of all its files."""
     architecture: str = ""
+    quantisation: str = ""
     trained_context: int | None = None
     layers: int = 0
     tensors: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)

@@ -5,7 +5,7 @@ import math
 import struct
 
 from serve_app.api.body import Json
-from serve_app.api.generation.encoding import encode
+from serve_app.api.generation.encoding import encode, shortened
 from serve_app.api.generation.truncation import Cut
 from serve_app.api.parsing.fields import INT_MAX, Fields
 from serve_app.api.request.stages import ApiRequest
@@ -43,7 +43,7 @@ async def embed(request: ApiRequest, body: Json) -> Json:
         if dimensions:
             if dimensions > len(vector):
                 raise fields.bad("dimensions", f"is more than this model's {len(vector)}")
-            vector = _unit(vector[:dimensions])
+            vector = shortened(vector, dimensions)
         if packed:
             vector = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
         data.append({"object": "embedding", "index": item["index"], "embedding": vector})
@@ -120,8 +120,3 @@ def _documents(fields: Fields, most: int) -> list[str]:
     if not texts or not all(isinstance(text, str) for text in texts):
         raise fields.bad("documents", "must hold one or more strings, or objects with 'text'")
     return [str(text) for text in texts]
-
-
-def _unit(vector: list[float]) -> list[float]:
-    length = math.hypot(*vector) or 1.0
-    return [value / length for value in vector]

@@ -19,7 +19,6 @@ _ALWAYS: Json = {
     "output": [],
     "store": False,
     "background": False,
-    "truncation": "disabled",
     "service_tier": "default",
     **dict.fromkeys(("error", "incomplete_details", "completed_at", "usage", "max_tool_calls")),
     **dict.fromkeys(("previous_response_id", "safety_identifier")),

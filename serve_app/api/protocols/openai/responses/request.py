@@ -1,6 +1,6 @@
 """A Responses request as a chat request, and the routes that take one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -51,8 +51,15 @@ class ResponseRequest:
         _note_hints(fields)
         chat = _settings(fields) | tools.as_chat(fields) | {"messages": history.messages}
         parsed = ChatRequest.parse(fields.derived(chat), config)
+        truncation = fields.choice("truncation", ("auto", "disabled"), "disabled")
+        parsed = replace(parsed, drops_history=truncation == "auto")
         prewarm = fields.child("prompt_cache_options").flag("prewarm")
-        return cls(parsed, tools, _repeated(fields) | {"tools": tools.repeated}, prewarm)
+        return cls(
+            parsed,
+            tools,
+            _repeated(fields) | {"tools": tools.repeated, "truncation": truncation},
+            prewarm,
+        )
 
     async def prepare(self, request: AdmittedRequest) -> Generation:
         generation = await self.chat.prepare(request)
@@ -78,8 +85,6 @@ def stored(catalog: Catalog, rest: str) -> Json:
 
 
 def _note_hints(fields: Fields) -> None:
-    if fields.choice("truncation", ("auto", "disabled"), "disabled") == "auto":
-        fields.ignore("truncation")
     if (text := fields.child("text")).text("verbosity", "medium") != "medium":
         text.ignore("verbosity")
     if set(fields.texts("include", 64)) - {_LOGPROBS}:
