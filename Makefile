@@ -9,7 +9,7 @@ NO_CLUSTER := --ignore tests/real/cluster --ignore tests/real/launcher
 EVERY_CORE := --numprocesses auto --dist loadscope
 INSTALLED := tests/real/launcher/test_installed.py
 
-.PHONY: serve setup quick check test test-installed test-cluster test-local lint soak bench lock clean
+.PHONY: serve setup quick check test test-installed test-cluster test-local test-clients lint soak bench lock clean
 
 # exec, so that a signal sent to make reaches Drover and not a shell.
 serve: .venv/.serve
@@ -41,6 +41,12 @@ test-cluster:
 
 test-local:
 	$(BIN)/pytest -q $(NO_CLUSTER)
+
+# In a namespace that has only loopback, since the agents also call their makers' servers.
+test-clients: setup
+	$(BIN)/python -m tests.support.agent_programs
+	unshare --net --map-root-user $(BIN)/python -m tests.support.netwatch /dev/null \
+		$(BIN)/pytest -qs tests/clients $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
