@@ -72,6 +72,8 @@ def _export(file: ServeFile, folder: Path) -> None:
             else:
                 stack.callback(model.release)
                 found.update(model.found)
+                for note in model.notes:
+                    warn(f"{name}: {note}")
         if faults:
             raise type(faults[0])("\n".join(map(str, faults)))
         pack(folder, dict(sorted(engines.items())), found)

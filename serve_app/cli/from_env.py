@@ -10,7 +10,10 @@ from serve_app.compat.environment.setup import OPEN, Setup, from_environment
 from serve_app.config.file import ServeFile, parse
 from serve_app.errors import ConfigError
 
-_STORE_PREFIXES = ("HF_", "HUGGINGFACE_", "DROVER_HOME", "DROVER_OFFLINE", "DROVER_LLAMA_SERVER")
+_STORE_PREFIXES = (
+    *("HF_", "HUGGINGFACE_", "OLLAMA_MODELS"),
+    *("DROVER_HOME", "DROVER_OFFLINE", "DROVER_LLAMA_SERVER"),
+)
 
 
 def load_setup() -> Setup:

@@ -14,7 +14,7 @@ from serve_app.config.paths import absolute
 from serve_app.engine.hardware import resources
 from serve_app.engine.install.gpus import usable_gpus
 from serve_app.engine.sizing.context import CONTEXTS
-from serve_app.store.source import LocalSource, parse_source, redacted
+from serve_app.store.source import LocalSource, OllamaSource, parse_source, redacted
 
 Gpus = Annotated[
     float,
@@ -38,6 +38,9 @@ def one_model(source: str, gpus: float | None, *, alone: bool = True) -> ServeFi
         source = str(replace(parsed, path=str(absolute(parsed.path))))
     name = name_for(source)
     args: dict[str, Any] = {"source": source, "context": "auto", "aliases": [redacted(source)]}
+    if isinstance(parsed, OllamaSource):
+        # The name that its clients already send. `NAME:latest` reaches `NAME` anyway.
+        args["aliases"].insert(0, parsed.name.removesuffix(":latest"))
     if alone:
         # One engine on every core is faster than several on a share each.
         args |= {"cpus": resources.performance_cores(), "autoscaling": {"max_replicas": 1}}

@@ -7,7 +7,7 @@ import typer
 
 from serve_app.cli.fetch import fetch
 from serve_app.cli.from_env import export_store_variables
-from serve_app.cli.output import say
+from serve_app.cli.output import say, warn
 from serve_app.config.file import load
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ConfigError
@@ -42,12 +42,14 @@ def pull(
         models = {redacted(target): ModelConfig.parse({"source": target, "revision": revision})}
 
     paths = []
-    for model in models.values():
+    for name, model in models.items():
         # This machine need not be a node, so staging is left to the nodes.
         unstaged = model.model_copy(update={"staging": None})
         prepared = fetch(unstaged, refresh=refresh, runs_here=False)
         paths.append(prepared.weights)
         prepared.release()
+        for note in prepared.notes:
+            warn(f"{name}: {note}")
     if stage:
         from serve_app.cluster.launcher import deploy
         from serve_app.cluster.launcher.prefetch import prepare_on_nodes

@@ -1,13 +1,14 @@
 """Finds models in a bundle, by the sources written in the config that it was exported from."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from serve_app.config.bundle import Bundle
 from serve_app.errors import ModelError
 from serve_app.store.parts import ModelPart
 from serve_app.store.remote import identity
 from serve_app.store.request import FetchRequest, ModelFiles
-from serve_app.store.source import HubSource, RemoteSource
+from serve_app.store.source import HubSource, OllamaSource, RemoteSource
 
 
 def bundle_key(part: ModelPart) -> str:
@@ -18,6 +19,8 @@ def bundle_key(part: ModelPart) -> str:
         name = f"hub {where}@{source.revision or 'main'}"
     elif isinstance(source, RemoteSource):
         name = f"url {identity(source)}"
+    elif isinstance(source, OllamaSource):
+        name = f"ollama {source.name.lower()}"
     else:
         name = f"path {source}"
     return f"{part.role}{'+projector' if part.with_projector else ''} {name}"
@@ -33,7 +36,11 @@ def find_bundled(bundle: Bundle, part: ModelPart, request: FetchRequest) -> Mode
     if faults := list(bundle.damage([*model.shards, *model.projector])):
         raise ModelError(f"{'; '.join(faults)}; copy the bundle again")
     projector = bundle.folder / model.projector[0] if model.projector else None
-    return request.verified(bundle.folder / model.shards[0], projector, model.commit)
+    files = request.verified(bundle.folder / model.shards[0], projector, model.commit)
+    if isinstance(part.source, OllamaSource):
+        adapter = bundle_key(ModelPart(part.source, "adapter"))
+        return replace(files, has_adapter=adapter in bundle.manifest.models)
+    return files
 
 
 def _described(part: ModelPart) -> str:

@@ -17,10 +17,12 @@ from serve_app.store.gguf_file import GgufFile
 from serve_app.store.header import Header, header_of
 from serve_app.store.hub import HubResolver
 from serve_app.store.local import find_local
+from serve_app.store.ollama.find import find_ollama
+from serve_app.store.ollama.modelfile import modelfile_notes
 from serve_app.store.parts import ModelPart, parts_of
 from serve_app.store.remote import find_remote
 from serve_app.store.request import FetchRequest, ModelFiles, Pins, offline_switch
-from serve_app.store.source import HubSource, LocalSource, Source
+from serve_app.store.source import HubSource, LocalSource, OllamaSource, Source
 from serve_app.store.staging import StagingFolder
 from serve_app.store.verify import unreadable
 
@@ -45,6 +47,8 @@ class PreparedModel:
     """The files that decide what the model computes: all but the draft."""
     found: Mapping[ModelPart, ModelFiles] = field(repr=False)
     """The files of each source."""
+    notes: tuple[str, ...] = ()
+    """What its user should know, such as the settings of an Ollama model that are not applied."""
     locks: ExitStack = field(default_factory=ExitStack, repr=False)
 
     @cached_property
@@ -120,9 +124,14 @@ def gather(config: ModelConfig, common: FetchRequest) -> PreparedModel:
             common.report(f"using the projector {name}; `mmproj: false` drops it")
         projector = get(parts.projector).shards if parts.projector else model.projector
         draft = get(parts.draft).shards if parts.draft else ()
-        loras = [get(part).shards for part in parts.loras]
+        adapters, own_adapter = parts.loras, ModelPart(parts.model.source, "adapter")
+        if model.has_adapter and own_adapter not in adapters:
+            adapters = (own_adapter, *adapters)
+        loras = [get(part).shards for part in adapters]
 
-        header = header_of(model.shards)
+        header, notes = header_of(model.shards), []
+        if model.modelfile and (config.task or header.task) == "generate":
+            notes = modelfile_notes(model.modelfile, model.shards[0], config)
         for lora in loras:
             if (architecture := header_of(lora).architecture) != header.architecture:
                 raise ConfigError(
@@ -143,6 +152,7 @@ def gather(config: ModelConfig, common: FetchRequest) -> PreparedModel:
             staged=staging is not None and all(map(staging.has, sizes)),
             content=content,
             found=found,
+            notes=tuple(notes),
         )
         if config.kv_store and not common.preview_folder:
             _ = prepared.content_id  # read here, where blocking is expected
@@ -155,4 +165,6 @@ def _find(source: Source, request: FetchRequest) -> ModelFiles:
         return find_local(source, request)
     if isinstance(source, HubSource):
         return HubResolver(source, request).find()
+    if isinstance(source, OllamaSource):
+        return find_ollama(source, request)
     return find_remote(source, request)

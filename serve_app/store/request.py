@@ -1,4 +1,4 @@
-"""The input and the result of a fetch, shared by local, Hub, remote and bundled sources."""
+"""The input and the result of a fetch, shared by all kinds of source."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from serve_app.config.home import offline
 from serve_app.errors import ModelError
 from serve_app.store.choice import Role
+from serve_app.store.ollama.modelfile import Modelfile
 from serve_app.store.verify import Shards, verify_model
 
 UpdateProgress = Callable[[int, int | None], None]
@@ -33,6 +34,10 @@ class ModelFiles:
     shards: Shards
     projector: Shards = ()
     commit: str | None = None
+    has_adapter: bool = False
+    """Whether the same source holds an adapter that belongs to these weights."""
+    modelfile: Modelfile | None = None
+    """Known only while Ollama's folder is at hand: copies do not keep it."""
 
     @property
     def files(self) -> list[Path]:

@@ -8,7 +8,7 @@ from serve_app.errors import ConfigError
 
 _FORMS = (
     "write org/repo, org/repo:QUANT, org/repo/path/file.gguf, a path that starts with /, ~ or ./, "
-    "or an https://, s3:// or gs:// URL"
+    "an https://, s3:// or gs:// URL, or ollama://NAME:TAG for a model that Ollama has"
 )
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _SCHEMES = {"s3": "s3", "gs": "gs", "gcs": "gs", "http": "http", "https": "https"}
@@ -16,6 +16,11 @@ _NAME = re.compile(r"\w([\w.-]{0,94}\w)?", re.ASCII)
 _TAGGED = re.compile(r"(.+):([\w.-]+)", re.ASCII)
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".onnx")
+_OLLAMA = "ollama://"
+_OLLAMA_HOST, _OLLAMA_NAMESPACE = "registry.ollama.ai", "library"
+_OLLAMA_NAME = re.compile(
+    r"(?:(?:(\w[\w.:-]*)/)?(\w[\w-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,30 @@ class RemoteSource:
         return redacted(self.url) + (f":{self.tag}" if self.tag else "")
 
 
-Source = LocalSource | HubSource | RemoteSource
+@dataclass(frozen=True)
+class OllamaSource:
+    host: str
+    namespace: str
+    model: str
+    tag: str
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.host, self.namespace, self.model, self.tag
+
+    @property
+    def name(self) -> str:
+        """As `ollama list` shows it."""
+        path = [self.host, self.namespace, self.model]
+        if self.host.lower() == _OLLAMA_HOST:
+            path = path[2:] if self.namespace.lower() == _OLLAMA_NAMESPACE else path[1:]
+        return f"{'/'.join(path)}:{self.tag}"
+
+    def __str__(self) -> str:
+        return _OLLAMA + self.name
+
+
+Source = LocalSource | HubSource | RemoteSource | OllamaSource
 
 
 def redacted(text: str) -> str:
@@ -87,6 +115,8 @@ def parse_source(text: str, revision: str | None = None) -> Source:
 def _parse(text: str) -> Source:
     if not text or not text.isprintable():
         raise ConfigError(f"a source must be one line of text; {_FORMS}")
+    if text.lower().startswith(_OLLAMA):
+        return _ollama(text)
     if text.lower().startswith(tuple(f"{host}/" for host in _HUB_HOSTS)):
         text = f"https://{text}"
     if _URL.match(text):
@@ -96,6 +126,18 @@ def _parse(text: str) -> Source:
     if body.startswith(("/", "~", ".")) or (len(parts) <= 2 and is_gguf(body)):
         return LocalSource(body, tag)
     return _hub(parts, tag)
+
+
+def _ollama(text: str) -> OllamaSource:
+    if not (match := _OLLAMA_NAME.fullmatch(text[len(_OLLAMA) :])):
+        raise ConfigError(
+            f"{redacted(text)!r} is not an Ollama model's name; write {_OLLAMA} and a name from "
+            f"`ollama list`, such as {_OLLAMA}qwen3:8b"
+        )
+    host, namespace, model, tag = match.groups()
+    return OllamaSource(
+        host or _OLLAMA_HOST, namespace or _OLLAMA_NAMESPACE, model, tag or "latest"
+    )
 
 
 def _untag(text: str) -> tuple[str, str | None]:

@@ -17,7 +17,7 @@ from serve_app.store.hub import pin_key
 from serve_app.store.model_cache import MANIFEST, CacheEntry, ModelCache, digest
 from serve_app.store.remote import identity
 from serve_app.store.request import FetchRequest, ModelFiles
-from serve_app.store.source import HubSource, LocalSource, RemoteSource, Source
+from serve_app.store.source import HubSource, LocalSource, OllamaSource, RemoteSource, Source
 
 ORIGIN_TIMEOUT_S = 3.0
 _CHUNK = 8 * 2**20
@@ -53,7 +53,8 @@ class StagingFolder:
             origin = origin or find(at_origin)
             if not request.preview_folder:
                 try:
-                    return _found(self._copy_of(origin, str(source), source_key, request), request)
+                    entry = self._copy_of(origin, str(source), source_key, request)
+                    return replace(_found(entry, request), modelfile=origin.modelfile)
                 except (ModelError, OSError) as error:
                     request.report(f"not staging {source}: {error}")
             request.locks.push(origin_locks.pop_all())
@@ -86,7 +87,12 @@ class StagingFolder:
             if _version(origin) != version:
                 raise ModelError("it changed while it was being copied")
             projector = origin.projector[0].path.name if origin.projector else None
-            facts = {"version": version, "commit": origin.commit, "projector": projector}
+            facts = {
+                "version": version,
+                "commit": origin.commit,
+                "projector": projector,
+                "has_adapter": origin.has_adapter,
+            }
             return cache.publish(copies, source_key, source, request.locks, **facts)
 
     def _evict_for(self, size: int) -> None:
@@ -129,19 +135,23 @@ def _found(entry: CacheEntry, request: FetchRequest) -> ModelFiles:
     with suppress(OSError):
         os.utime(entry.folder / MANIFEST)  # Eviction goes by this time.
     projector = entry.facts.get("projector")
-    return request.verified(entry.files[0], entry.folder / projector if projector else None)
+    files = request.verified(entry.files[0], entry.folder / projector if projector else None)
+    return replace(files, has_adapter=bool(entry.facts.get("has_adapter")))
 
 
 def _name(source: Source) -> object:
     if isinstance(source, RemoteSource):
         return identity(source)
+    if isinstance(source, OllamaSource):
+        return str(source).lower()
     # The repr ends up in folder names, so renaming HubSource or its fields orphans staged copies.
     return (absolute(source.path), source.tag) if isinstance(source, LocalSource) else repr(source)
 
 
 def _version(origin: ModelFiles) -> str:
     states = [(file.name, file.stat()) for file in origin.files]
-    return digest(origin.commit, *((name, s.st_size, s.st_mtime_ns) for name, s in states))
+    version = digest(origin.commit, *((name, s.st_size, s.st_mtime_ns) for name, s in states))
+    return f"{version}+adapter" if origin.has_adapter else version
 
 
 def _copy(file: Path, folder: Path, request: FetchRequest) -> Path:

@@ -6,12 +6,20 @@ from functools import cached_property
 
 import anthropic
 import httpx
+import ollama
 import openai
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
+from websockets.sync.client import connect
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+OFFERS_HTTP2 = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMA"}
+RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
 
 
 def user(text):
@@ -23,6 +31,16 @@ def events_in(lines):
     for line in lines:
         if line.startswith("data: "):
             yield "[DONE]" if line == "data: [DONE]" else json.loads(line[6:])
+
+
+def turn(socket, **body):
+    """One request on a Responses WebSocket. Returns its response, or its error event."""
+    socket.send(json.dumps({"type": "response.create"} | body))
+    while (event := json.loads(socket.recv(120)))["type"] != "error":
+        RESPONSE_EVENT.validate_python(event, strict=True)
+        if event["type"] == "response.completed":
+            return event["response"]
+    return event
 
 
 def error_of(response, status):
@@ -91,6 +109,15 @@ class Clients:
     @cached_property
     def anthropic(self):
         return anthropic.Anthropic(base_url=self.url, api_key=self.key or "-", max_retries=0)
+
+    @cached_property
+    def ollama(self):
+        return ollama.Client(self.url, headers=dict(self.http.headers), trust_env=False)
+
+    def socket(self, path="/v1/responses", **options):
+        headers = {"authorization": f"Bearer {self.key}"} if self.key else {}
+        address = self.url.replace("http", "ws", 1) + path
+        return connect(address, additional_headers=headers, proxy=None, **options)
 
     def post(self, path, headers=None, **body):
         return self.http.post(path, json=self._named(body), headers=headers)

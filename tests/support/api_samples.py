@@ -21,6 +21,15 @@ _SAMPLING = {
     "stream_options": {"include_usage": True},
     "prompt_cache_key": "k",
 }
+_NAMESPACE = {"type": "namespace", "name": "sky", "tools": [{"type": "function"} | _FUNCTION]}
+_OLLAMA = {
+    "options": {"num_predict": 1, "num_ctx": 8192, "temperature": 0.5, "stop": ["x"]},
+    "format": SCHEMA,
+    "think": "low",
+    "stream": False,
+    "keep_alive": "5m",
+    "logprobs": True,
+}
 _MESSAGES = {
     "max_tokens": 1,
     "system": [{"type": "text", "text": "Be brief."}],
@@ -100,6 +109,32 @@ SAMPLES = {
         "include": ["message.output_text.logprobs"],
         "metadata": {"a": "b"},
     },
+    "/v1/responses/input_tokens": {
+        "input": [
+            {"role": "user", "content": [{"type": "input_image", "image_url": _PNG}]},
+            {"type": "custom_tool_call", "call_id": "c", "name": "edit", "input": "x"},
+            {"type": "custom_tool_call_output", "call_id": "c", "output": "Done"},
+            {"type": "tool_search_output", "call_id": "d", "tools": [_NAMESPACE]},
+            {"type": "configuration_update", "tools": {"remove": [{"name": "edit"}]}},
+        ],
+        "tools": [{"type": "custom", "name": "edit", "format": {"type": "text"}}, _NAMESPACE],
+    },
+    "/api/chat": _OLLAMA
+    | {
+        "messages": [
+            {"role": "user", "content": "Hi", "images": ["QUJD"]},
+            {
+                "role": "assistant",
+                "thinking": "Hm",
+                "tool_calls": [{"function": {"name": "weather", "arguments": {"city": "Rome"}}}],
+            },
+            {"role": "tool", "tool_name": "weather", "content": "Sun"},
+        ],
+        "tools": [{"type": "function", "function": _FUNCTION}],
+    },
+    "/api/generate": _OLLAMA
+    | {"prompt": "a", "system": "Be brief.", "images": ["QUJD"], "raw": False, "context": []},
+    "/api/embed": {"input": ["a", "b"], "dimensions": 4, "truncate": True},
 }
 
 

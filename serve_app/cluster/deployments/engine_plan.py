@@ -85,10 +85,12 @@ def unsized(name: str, config: ModelConfig, binary: Binary, model: PreparedModel
         weights_bytes=model.size_bytes,
         trained_context=header.trained_context,
         layers=header.layers,
+        architecture=header.architecture,
+        quantisation=header.quantisation,
         uncased_wordpiece=header.uncased_wordpiece,
     )
     plan = replace(plan, gpus=tuple(granted_gpus(plan)))
-    return replace(plan, notes=machine_settings(plan, os.environ))
+    return replace(plan, notes=(*model.notes, *machine_settings(plan, os.environ)))
 
 
 def sizer_for(plan: Plan, report: Callable[[str], None], *, remember: bool = True) -> Sizer:

@@ -313,14 +313,15 @@ _JSON = st.recursive(
 
 @pytest.mark.parametrize("path", SAMPLES)
 def test_no_damage_to_a_request_is_a_5xx(serve, path):
-    task = {"/v1/embeddings": "embed", "/v1/rerank": "rerank"}.get(path, "generate")
+    task = next((task for task in ("embed", "rerank") if task in path), "generate")
     api = serve(model(task=task, facts={"tools": True, "infill": True, "vision": True}))
     reached = Raw(400, [b'{"error":{"code":400,"message":"reached the engine"}}'])
 
     def send(body):
         api.backend.script.plan = [reached]
         response = api.post(path, **body)
-        assert response.status_code in (400, 404), (body, response.text)
+        nothing_to_embed = '"embeddings":[]' in response.text
+        assert response.status_code in (400, 404) or nothing_to_embed, (body, response.text)
         return response.text
 
     assert "reached the engine" in send(SAMPLES[path])

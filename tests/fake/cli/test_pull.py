@@ -14,7 +14,7 @@ from serve_app.errors import EngineError
 
 def test_the_name_that_nodes_report_holds_no_credentials(monkeypatch):
     url, sent = "https://me:SECRET@models.test/m.gguf?sig=SECRET", {}
-    prepared = SimpleNamespace(weights=Path("m.gguf"), release=lambda: None)
+    prepared = SimpleNamespace(weights=Path("m.gguf"), notes=(), release=lambda: None)
     prefetch = SimpleNamespace(prepare_on_nodes=lambda models, **_: sent.update(models))
     deploy = SimpleNamespace(connect=lambda address: None)
     monkeypatch.setattr("serve_app.cli.pull.fetch", lambda config, **_: prepared)
@@ -53,7 +53,7 @@ def test_a_gpu_model_is_fetched_on_a_machine_without_a_gpu(
 )
 def test_a_file_that_is_no_gguf_is_a_config(monkeypatch, capsys, tmp_path, name, start, is_config):
     def fetched(config, **_):
-        return SimpleNamespace(weights=config.source, release=lambda: None)
+        return SimpleNamespace(weights=config.source, notes=(), release=lambda: None)
 
     monkeypatch.setattr("serve_app.cli.pull.fetch", fetched)
     file, config = tmp_path / name, from_apps("c", "127.0.0.1", 8000, {"m": {"source": "a/b"}}, {})

@@ -85,3 +85,12 @@ async def test_the_handler_reports_an_endpoint_that_is_gone():
     assert (
         "connection to Drover failed" in (await worker.whole({"input": {"prompt": "a"}}))["error"]
     )
+
+
+@pytest.mark.parametrize("path", ["/runsync", "/abc/runsync", "/v2/abc/runsync"])
+def test_the_sdks_paths_and_nested_sampling_params(path):
+    with serving_extras(FakeBackend()) as api:
+        job = {"prompt": "go", "sampling_params": {"max_tokens": 2, "stop": ["5"]}}
+        (reply,) = api.post(path, input=job).json()["output"]
+        assert (reply["usage"]["completion_tokens"], api.backend.bodies()[0]["stop"]) == (2, ["5"])
+        assert api.post("/v2/abc/openai/v1/completions", prompt="go").status_code == 200

@@ -3,6 +3,7 @@
 import base64
 import math
 import struct
+from contextlib import closing
 
 import openai
 import pytest
@@ -128,3 +129,48 @@ def test_rerank(api):
     assert best["relevance_score"] > second["relevance_score"]
     assert error_of(api.post("/v1/rerank", **ask | {"documents": ["a " * 600]}), 400)
     assert error_of(api.post("/v1/rerank", **ask | {"model": "embed"}), 400)["code"] == "wrong_task"
+
+
+def test_a_long_input_is_cut_only_when_that_is_asked_for(api):
+    def vector(text, **more):
+        return api.post("/v1/embeddings", model="embed", input=text, **more).json()["data"][0][
+            "embedding"
+        ]
+
+    long = "a " * 510 + "b " * 510
+    refused = error_of(api.post("/v1/embeddings", model="embed", input=long), 400)
+    assert "`truncate: true` in the model's config" in refused["message"]
+    assert vector(long, truncate=True) == pytest.approx(vector("a " * 510), abs=1e-3)
+    assert vector(long, truncate="START") == pytest.approx(vector("b " * 510), abs=1e-3)
+
+
+def test_a_model_can_cut_inputs_for_clients_that_cannot_ask(engine, embed_gguf):
+    with closing(EngineBackend(engine)) as backend:
+        backend.add("e", embed_gguf, "embed", truncate=True)
+        with serving(backend) as api:
+            reply = api.openai.embeddings.create(model="e", input=["| 1 " * 900, "a"])
+            assert reply.usage.prompt_tokens == 512 + 3
+            assert api.post("/v1/embeddings", input="a " * 900, truncate=False).status_code == 400
+
+
+def test_rerank_scores_and_cuts(api):
+    def scores(path, *documents, **more):
+        reply = api.post(
+            path, model="rerank", query="What causes tides?", documents=documents, **more
+        )
+        return [item["relevance_score"] for item in reply.json()["results"]]
+
+    good, bad = "The moon causes tides.", "Bread needs yeast."
+    raw, squashed = scores("/rerank", good, bad), scores("/v2/rerank", good, bad)
+    assert squashed == pytest.approx([1 / (1 + math.exp(-score)) for score in raw], abs=1e-3)
+    assert raw[1] < 0 < squashed[1] < 0.1 < 0.9 < squashed[0] < 1
+    cut = scores("/v1/rerank", f"{good} {bad}", max_tokens_per_doc=5)
+    assert cut == pytest.approx(raw[:1], abs=0.05)
+    assert len(scores("/v2/rerank", good * 300)) == 1
+
+
+def test_props_name_no_path(api, chat_gguf):
+    reply = api.http.get("/props", params={"model": "tools"})
+    assert reply.json()["default_generation_settings"]["n_ctx"] == 512
+    assert "<tool_call>" in reply.json()["chat_template"]
+    assert chat_gguf.parent.name not in reply.text

@@ -5,14 +5,13 @@ import json
 import anthropic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
-from openai.types.responses import Response, ResponseStreamEvent
+from openai.types.responses import Response
 from pydantic import TypeAdapter
 
-from tests.support.api_clients import CHAT, error_of, user
+from tests.support.api_clients import CHAT, RESPONSE_EVENT, error_of, turn, user
 from tests.support.api_samples import SAMPLES, SCHEMA
 
 QUESTION = "Count from 1 to 30: 1, 2, 3,"
-RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
 MESSAGE_EVENT = TypeAdapter(RawMessageStreamEvent)
 THOUGHT = {"type": "thinking", "thinking": "Let me", "signature": ""}
 
@@ -66,6 +65,50 @@ def test_responses_with_tools_and_reasoning(api, no_thinking):
     final = response_events(api, **ask | {"max_output_tokens": 2}, input=history)[-1].response
     assert [item.type for item in final.output] == ["reasoning"]
     assert final.usage.input_tokens > events[-1].response.usage.input_tokens + 20
+
+
+def test_a_custom_tool_in_a_namespace(api, no_thinking):
+    tools = [{"type": "namespace", "name": "files", "tools": [{"type": "custom", "name": "edit"}]}]
+    ask = {"model": "tools", "input": "Say yes.", "tools": tools}
+    steer = {"tool_choice": "required", "logit_bias": no_thinking | {'"}': 15}}
+    response = response_events(api, **ask, **steer, max_output_tokens=60)[-1].response
+    (call,) = response.output
+    assert (call.type, call.namespace, call.name) == ("custom_tool_call", "files", "edit")
+    counted = api.openai.responses.input_tokens.count(**ask).input_tokens
+    assert counted == response.usage.input_tokens
+
+
+def test_a_conversation_on_a_websocket_is_read_once(api):
+    ask = {"model": "chat", "temperature": 0, "max_output_tokens": 3}
+    with api.socket() as socket:
+        warmed = turn(socket, **ask, input="My name is Ada.", generate=False)
+        first = turn(socket, **ask, input=[], previous_response_id=warmed["id"])
+        second = turn(socket, **ask, input="Again?", previous_response_id=first["id"])
+    assert (warmed["output"], warmed["usage"]["output_tokens"]) == ([], 0)
+    for earlier, later in ((warmed, first), (first, second)):
+        cached = later["usage"]["input_tokens_details"]["cached_tokens"]
+        assert cached >= earlier["usage"]["input_tokens"] - 1
+
+
+def test_the_oldest_turns_give_way_only_when_that_is_asked_for(api):
+    history = [*user("a " * 100), {"role": "assistant", "content": "Yes."}] * 8 + user("Hi")
+    ask = {"input": history, "instructions": "Be brief.", "max_output_tokens": 1}
+    assert error_of(api.post("/v1/responses", **ask), 400)["code"] == "context_length_exceeded"
+    response = api.post("/v1/responses", **ask, truncation="auto")
+    assert response.headers["x-drover-ignored"] == "oldest_messages"
+    assert 128 < response.json()["usage"]["input_tokens"] <= 448
+
+
+def test_a_changing_billing_line_costs_no_cache(api):
+    def ask(mark):
+        system = [f"x-anthropic-billing-header: cch={mark};", "Be brief. " * 30]
+        blocks = [{"type": "text", "text": text} for text in system]
+        return api.anthropic.messages.create(
+            model="chat", system=blocks, messages=user("Hi"), max_tokens=0
+        )
+
+    first, second = ask("a1"), ask("b2")
+    assert (first.content, first.usage.output_tokens, second.usage.input_tokens) == ([], 0, 1)
 
 
 def test_messages(api):

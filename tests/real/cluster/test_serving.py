@@ -9,7 +9,7 @@ from http.client import HTTPConnection
 import httpx
 import pytest
 
-from tests.support.api_clients import CHAT, TEXT, error_of, user
+from tests.support.api_clients import CHAT, OFFERS_HTTP2, TEXT, error_of, turn, user
 from tests.support.engines import option
 from tests.support.waiting import until
 
@@ -37,6 +37,24 @@ def test_routes_by_model_and_alias(shared):
     )
     assert message.usage.output_tokens == 4
     assert error_of(shared.clients("nope").post(TEXT, prompt="a"), 404)["code"] == "model_not_found"
+
+
+def test_a_request_that_offers_http2_keeps_its_body(shared):
+    reply = shared.clients("smollm2").post(TEXT, OFFERS_HTTP2, prompt="a", max_tokens=1)
+    assert reply.status_code == 200
+
+
+def test_ollamas_client_and_a_websocket(shared):
+    clients = shared.clients()
+    assert (
+        clients.ollama.generate("smollm2:latest", "Hi", options={"num_predict": 2}).eval_count == 2
+    )
+    details = clients.ollama.show("smollm2").details
+    assert (details.family, details.quantization_level) == ("llama", "Q8_0")
+    with clients.socket() as socket:
+        first = turn(socket, model="smollm2", input="Hi", max_output_tokens=2)
+        more = {"input": "More", "max_output_tokens": 2, "previous_response_id": first["id"]}
+        assert turn(socket, model="smollm2", **more)["usage"]["output_tokens"] == 2
 
 
 def test_only_health_needs_no_key(shared):

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.api_clients import CHAT, Clients, Streamed, events_in, user
+from tests.support.api_clients import CHAT, OFFERS_HTTP2, Clients, Streamed, events_in, turn, user
 from tests.support.cluster import BIN, ROOT, alive
 from tests.support.overload import overloaded, replicas, spare_workers
 from tests.support.waiting import until
@@ -39,6 +39,7 @@ def test_a_first_session(launcher):
     clients = Clients(URL, model="smollm2")
     the_printed_curl_line_works(launcher)
     the_openai_sdk_works(clients)
+    a_websocket_and_an_offer_of_http2_pass_haproxy(clients)
     replicas_have_the_real_home_and_ray_wants_its_token(launcher, clients)
     it_scales_up_into_its_spare_worker_and_back_when_idle(launcher, clients)
     ctrl_c_lets_a_stream_finish_and_leaves_no_process(launcher, clients)
@@ -64,6 +65,12 @@ def the_openai_sdk_works(clients):
     assert "Paris" in sdk.completions.create(prompt=prompt, **ask).choices[0].text
     chunks = sdk.completions.create(prompt=prompt, stream=True, **ask)
     assert "Paris" in "".join(chunk.choices[0].text for chunk in chunks)
+
+
+def a_websocket_and_an_offer_of_http2_pass_haproxy(clients):
+    with clients.socket() as socket:
+        assert turn(socket, model="smollm2", input="Hi", max_output_tokens=2)["output"]
+    assert clients.post(CHAT, OFFERS_HTTP2, messages=user("Hi"), max_tokens=1).status_code == 200
 
 
 def replicas_have_the_real_home_and_ray_wants_its_token(launcher, clients):

@@ -19,6 +19,12 @@ from serve_app.config.ingress import IngressConfig
 from serve_app.errors import DroverError
 
 _REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
+_TEXT = {"type": "text", "text": "", "citations": None}
+_TOOL_USE = {"type": "tool_use", "input": {}, "caller": {"type": "direct"}}
+_NO_DETAILS = dict.fromkeys(("stop_details", "container"))
+_NOT_COUNTED = dict.fromkeys(
+    ("cache_creation", "inference_geo", "output_tokens_details", "server_tool_use", "service_tier")
+)
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -85,12 +91,12 @@ class MessageRenderer(Renderer):
                 self._enter(out, "thinking", {"type": "thinking", "thinking": "", "signature": ""})
                 self._add(out, {"type": "thinking_delta", "thinking": text})
             if text := delta.get("content"):
-                self._enter(out, "text", {"type": "text", "text": ""})
+                self._enter(out, "text", _TEXT)
                 self._add(out, {"type": "text_delta", "text": text})
             for call in delta.get("tool_calls", ()):
                 function = call.get("function", {})
-                use = {"type": "tool_use", "id": call.get("id"), "name": function.get("name")}
-                self._enter(out, call["index"], use | {"input": {}})
+                use = _TOOL_USE | {"id": call.get("id"), "name": function.get("name")}
+                self._enter(out, call["index"], use)
                 if text := function.get("arguments"):
                     self._add(out, {"type": "input_json_delta", "partial_json": text})
             self._reason = choice.get("finish_reason") or self._reason
@@ -132,6 +138,7 @@ def _message(generation: Generation) -> Json:
         "stop_reason": None,
         "stop_sequence": None,
         "usage": _usage(generation),
+        **_NO_DETAILS,
     }
 
 
@@ -140,10 +147,10 @@ def _blocks(message: Json) -> list[Json]:
     if thinking := message.get("reasoning_content"):
         blocks.append({"type": "thinking", "thinking": thinking, "signature": ""})
     if message["content"]:
-        blocks.append({"type": "text", "text": message["content"]})
+        blocks.append(_TEXT | {"text": message["content"]})
     for call in message.get("tool_calls", ()):
         name, arguments = call["function"]["name"], _object(call["function"]["arguments"])
-        blocks.append({"type": "tool_use", "id": call["id"], "name": name, "input": arguments})
+        blocks.append(_TOOL_USE | {"id": call["id"], "name": name, "input": arguments})
     return blocks
 
 
@@ -159,7 +166,7 @@ def _object(text: str) -> Json:
 def _stop(generation: Generation, reason: str) -> Json:
     found = generation.stop_found
     name = "stop_sequence" if found else _REASONS.get(reason, "end_turn")
-    return {"stop_reason": name, "stop_sequence": found}
+    return {"stop_reason": name, "stop_sequence": found} | _NO_DETAILS
 
 
 def _usage(generation: Generation) -> Json:
@@ -170,4 +177,5 @@ def _usage(generation: Generation) -> Json:
         "cache_read_input_tokens": cached,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage["completion_tokens"],
+        **_NOT_COUNTED,
     }

@@ -115,6 +115,8 @@ def _found(tools: list[Json]) -> str:
 
 
 def _part(part: Fields) -> Json:
+    if part.get("type") == "input_video_reference":
+        return {"type": "file", "file": {}}  # It fares like any other file that can't be read.
     kind = part.choice("type", (*_TEXTS, "input_image", "input_file", "input_audio"))
     if kind in _TEXTS:
         return {"type": "text", "text": part.text(kind if kind == "refusal" else "text", None)}

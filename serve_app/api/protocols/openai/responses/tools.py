@@ -65,6 +65,7 @@ class Tools:
         return {"tools": tools, "tool_choice": choice}
 
     def _add(self, tool: Fields, namespace: str, preface: str, loaded: bool) -> Json | None:
+        tool = tool.child("definition") if "definition" in tool else tool
         kind = tool.text("type", None)
         if kind == "namespace" and not namespace:
             if not (name := tool.text("name", None)):

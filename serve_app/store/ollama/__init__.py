@@ -1,0 +1,1 @@
+"""Models that Ollama has downloaded. Its folder is only ever read."""
