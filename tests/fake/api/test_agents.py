@@ -69,6 +69,19 @@ def test_a_response_calls_a_tool_in_its_own_shape(api, tool, name, arguments, it
     )
 
 
+def test_an_update_changes_the_tools(api):
+    a, b, c = ({"type": "function", "name": name} for name in "abc")
+    history = user("go")
+    for change, left in (
+        ({"remove": [a]}, ["b"]),
+        ({"add": [{"definition": c}]}, ["b", "c"]),
+        ({"replace": [{"reference": a}]}, ["a"]),
+    ):
+        history.append({"type": "configuration_update", "tools": change})
+        api.post(RESPONSES, input=history, tools=[a, b])
+        assert offered(api) == left
+
+
 def test_a_chat_has_custom_tools_and_the_older_functions(api):
     calling(api, "edit", {"input": TEXT})
     ask = HI | {"tools": [{"type": "custom", "custom": {"name": "edit"}}]}

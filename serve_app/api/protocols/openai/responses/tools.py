@@ -1,6 +1,6 @@
 """A Responses request's tools, as the flat list of functions that a chat template takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from serve_app.api.body import Json
 from serve_app.api.parsing.fields import Fields
@@ -31,6 +31,8 @@ class Tools:
     def __init__(self, fields: Fields, most: int) -> None:
         self._most = most
         self._by_name: dict[str, Tool] = {}
+        self._declared: dict[str, Tool] = {}
+        """Those that were removed too, since an update may bring one back by its name."""
         self.repeated = self.add(fields, "tools")
         """The request's own, for the response."""
 
@@ -42,13 +44,19 @@ class Tools:
         if "replace" in change:
             self._by_name.clear()
         for gone in change.children("remove", self._most):
-            name, namespace = gone.text("name"), gone.text("namespace")
-            if gone.get("type") == "namespace":
-                self._by_name = {k: t for k, t in self._by_name.items() if t.namespace != name}
-            else:
-                self._by_name.pop(function_name(name, namespace), None)
-        self.add(change, "replace")
-        self.add(change, "add")
+            for name in self._referred(gone):
+                self._by_name.pop(name, None)
+        for entry in (each for n in ("replace", "add") for each in change.children(n, self._most)):
+            if "reference" not in entry:
+                self._add(entry.child("definition"), "", "", False)
+            for name in self._referred(entry.child("reference")):
+                self._by_name[name] = replace(self._declared[name], deferred=False)
+
+    def _referred(self, reference: Fields) -> list[str]:
+        name = reference.text("name", SEARCH if reference.get("type") == SEARCH else "")
+        if reference.get("type") == "namespace":
+            return [key for key, tool in self._declared.items() if tool.namespace == name]
+        return list({function_name(name, reference.text("namespace"))} & self._declared.keys())
 
     def called(self, name: str) -> Tool:
         return self._by_name.get(name) or Tool("function", name)
@@ -65,7 +73,6 @@ class Tools:
         return {"tools": tools, "tool_choice": choice}
 
     def _add(self, tool: Fields, namespace: str, preface: str, loaded: bool) -> Json | None:
-        tool = tool.child("definition") if "definition" in tool else tool
         kind = tool.text("type", None)
         if kind == "namespace" and not namespace:
             if not (name := tool.text("name", None)):
@@ -92,6 +99,7 @@ class Tools:
         shown = {"name": name, "description": f"{preface}\n{function['description']}".strip()}
         deferred = tool.flag("defer_loading") and not loaded
         self._by_name[name] = Tool(kind, function["name"], namespace, function | shown, deferred)
+        self._declared[name] = self._by_name[name]
         return repeated
 
     def _choice(self, fields: Fields) -> tuple[Json | str, set[str]]:
