@@ -33,7 +33,7 @@ class KvStore(Settings):
 
 class ModelConfig(Settings):
     source: Text
-    """A GGUF file or folder, a Hub repository (`org/repo`, `org/repo:QUANT`) or a URL."""
+    """A GGUF file or folder, a Hub repository (`org/repo[:QUANT]`), a URL or `ollama://NAME`."""
     revision: Text | None = None
     """The Hub branch, tag or commit."""
     aliases: Names = ()
