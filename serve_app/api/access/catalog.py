@@ -55,8 +55,9 @@ class Catalog:
         return names is None or not names.isdisjoint((model.name, *model.config.aliases))
 
     def _named(self, name: str) -> ModelInfo | None:
-        # Ollama's clients add the default tag to a name.
-        return self._exactly(name) or self._exactly(name.removesuffix(":latest"))
+        # Ollama's clients add the default tag to a name, or leave it out.
+        other = name.removesuffix(":latest") if ":" in name else f"{name}:latest"
+        return self._exactly(name) or self._exactly(other)
 
     def _exactly(self, name: str) -> ModelInfo | None:
         by_alias = (model for model in self._models if name in model.config.aliases)

@@ -1,6 +1,7 @@
 """A chat's messages, in the one form that every engine build and template takes."""
 
 import re
+from itertools import compress
 
 import orjson
 
@@ -60,16 +61,19 @@ def without_late_system(messages: list[Json]) -> list[Json]:
 
 
 def without_oldest_turns(messages: list[Json], size: float) -> list[Json]:
-    """Drops about `size` bytes of whole turns. System messages and the last turn stay."""
+    """Drops about `size` bytes: whole turns, and then the last turn's calls with their results."""
+    roles = [message["role"] for message in messages]
+    question = max((n for n, role in enumerate(roles) if role == "user"), default=0)
     start, dropped = 0, 0
-    for place, message in enumerate(messages):
-        if message["role"] == "user" and dropped:
+    for place, role in enumerate(roles):
+        if dropped and role == ("user" if place <= question else "assistant"):
             start = place
             if dropped >= size:
                 break
-        if message["role"] != "system":
-            dropped += text_size(message)
-    return [m for place, m in enumerate(messages) if place >= start or m["role"] == "system"]
+        if role != "system" and place != question:
+            dropped += text_size(messages[place])
+    stay = (n >= start or n == question or role == "system" for n, role in enumerate(roles))
+    return list(compress(messages, stay))
 
 
 def text_size(message: Json) -> int:

@@ -8,7 +8,16 @@ from serve_app.errors import BadRequest
 
 # OpenAI's strict mode takes these, and a model that was told of them seldom breaks them. So they
 # are served, and the finished reply is checked.
-_CHECKED = {*LIMITS, "multipleOf", "pattern", "minLength", "maxLength", "maxItems", "format"}
+_CHECKED = {
+    *LIMITS,
+    "multipleOf",
+    "pattern",
+    "minLength",
+    "maxLength",
+    "maxItems",
+    "format",
+    "precision",
+}
 
 
 def given_format(fields: Fields) -> tuple[Json | None, bool]:

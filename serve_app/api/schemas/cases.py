@@ -93,6 +93,7 @@ class Cases:
 
     def _exactly_one(self, cases: list[Json], branches: list[Schema]) -> Iterator[Json]:
         each = [self._both(cases, self.of(branch)) for branch in branches]
+        self._spend(len(each) ** 2 // 10)
         for place, own in enumerate(each):
             for other, theirs in enumerate(each):
                 if other != place and any(map(self._can_be_filled, self._both(own, theirs))):
@@ -100,28 +101,34 @@ class Cases:
             yield from own
 
     def _can_be_filled(self, case: Json) -> bool:
-        """False if a required property has no value, as when two cases differ in a tag."""
-        needed = (case.get("properties", {}).get(key, True) for key in case.get("required", ()))
+        """False if a part that it must have has no value, as when two cases differ in a tag."""
+        if types_in(case) == {"array"}:
+            return not case.get("minItems") or bool(self.of(_item(case, 0)))
+        needed = (_property(case, key) for key in case.get("required", ()))
         return types_in(case) != {"object"} or all(map(self.of, needed))
 
     def _without(self, cases: list[Json], refused: Schema) -> list[Json]:
         others, kept = self._of_any(opposites(refused, self._document)), []
         for case in cases:
-            found = self._both([case], others)
-            # Leaving a property out is more natural than adding it with a value that is wrong.
+            found = list(filter(self._can_be_filled, self._both([case], others)))
+            # A property that is added only to be wrong would make the reply valid but useless.
             known = {*case.get("properties", ()), *case.get("required", ())}
-            kept += [each for each in found if known.issuperset(each.get("required", ()))] or found
+            natural = [each for each in found if known.issuperset(each.get("required", ()))]
+            kept += natural or [case | {UNSOLVED: True}] * bool(found)
         return kept
+
+    def _spend(self, work: int) -> None:
+        self.budget -= work
+        if self.budget < 0:
+            raise TooComplex
 
     def _both(self, first: list[Json], second: list[Json]) -> list[Json]:
         cases = []
         for a in first:
             for b in second:
                 merged = _merged(a, b)
-                self.budget -= 1 + len(orjson.dumps(merged)) // 100
-                self.budget -= len(merged.get("pattern", "")) // 2
-                if self.budget < 0:
-                    raise TooComplex
+                self._spend(1 + len(orjson.dumps(merged)) // 100)
+                self._spend(len(merged.get("pattern", "")) // 2)
                 if (case := self._narrowed(merged)) is not None:
                     cases.append(case)
         return cases
@@ -163,8 +170,12 @@ def _merged(a: Json, b: Json) -> Json:
         merged["enum"] = []
     if not (a.keys().isdisjoint(_NAMING) or b.keys().isdisjoint(_NAMING)):
         keys = a.get("properties", {}) | b.get("properties", {})
+        if _closed_to(a, keys) and _closed_to(b, keys):
+            # Generators write an intersection of objects so, and mean all of their properties.
+            a, b = (side | {"additionalProperties": True} for side in (a, b))
+            merged.setdefault(UNSOLVED, "additionalProperties")
         merged["properties"] = {key: _all(_property(a, key), _property(b, key)) for key in keys}
-        if (name := "additionalProperties") in merged:
+        if merged.get(name := "additionalProperties", False) is not False:
             merged[name] = _all(a.get(name, True), b.get(name, True))
     if not (a.keys().isdisjoint(_PLACING) or b.keys().isdisjoint(_PLACING)):
         if places := max(len(a.get("prefixItems", ())), len(b.get("prefixItems", ()))):
@@ -172,6 +183,11 @@ def _merged(a: Json, b: Json) -> Json:
         if "items" in merged:
             merged["items"] = _all(a.get("items", True), b.get("items", True))
     return merged
+
+
+def _closed_to(schema: Json, keys: Json) -> bool:
+    own = schema.get("properties")
+    return schema.get("additionalProperties") is False and bool(own and keys.keys() - own)
 
 
 def _both_rules(name: str, a: Json, b: Json) -> Json:

@@ -70,6 +70,7 @@ class Document:
             return schema is not False
         scope = scope_of(schema, scope)
         read: Json = {}
+        notes = []
         for name, value in (schema if _OLDER.isdisjoint(schema) else _modern(schema)).items():
             if name in _LAYOUT or (value is None and name in RULES and name != "const"):
                 continue
@@ -88,7 +89,10 @@ class Document:
             elif _is_well_formed(name, value):
                 read[name] = value
             else:
-                self.malformed.setdefault(name, f"{name}: {str(value)[:200]}")
+                notes.append(f"{name}: {str(value)[:200]}")
+                self.malformed.setdefault(name, notes[-1])
+        if notes:
+            read["description"] = f"{read.get('description') or ''} ({'; '.join(notes)})".strip()
         return read
 
     def _resolve(self, reference: Any, scope: Any) -> str | None:

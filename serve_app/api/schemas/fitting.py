@@ -43,7 +43,7 @@ class Fitter:
 
     def __init__(self) -> None:
         self._pattern_characters = 50_000
-        self._listed_numbers = 5000
+        self._listed_numbers = 10_000
         self._cases = 20_000
         self._validator = Validator(seconds=0.25)
 
@@ -104,6 +104,8 @@ class Fitter:
         may_list = given and not report.shown and self._listed_numbers > 0
         if may_list and (found := numbers.listed(schema, kind)):
             self._listed_numbers -= len(found)
+            if "multipleOf" not in schema:
+                report.note("precision", len(found))
             others = sorted(kinds - {"number", "integer"})
             rest = {name: schema.pop(name) for name in list(schema)} | {"type": others}
             schema |= {"anyOf": [{"enum": found}, rest]} if others else {"enum": found}

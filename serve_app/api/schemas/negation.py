@@ -65,7 +65,7 @@ def _breaking(name: str, schema: Json, document: Document) -> Iterator[Schema]:
         case "dependentSchemas":
             for key, inner in rule.items():
                 yield {"type": "object", "required": [key], "not": inner}
-        case "then" | "else" | "format":
+        case "then" | "else":
             pass
         case _ if name in _OPPOSITE_LIMITS:
             yield {"type": kind, _OPPOSITE_LIMITS[name]: rule}

@@ -50,15 +50,15 @@ def _step(schema: Json, kind: str) -> Fraction | None:
 
 
 def _fine_step(schema: Json) -> Fraction:
-    """A power of ten, a hundredth at most, that cuts the range into at least 100 steps."""
+    """A power of ten, a hundredth at most, that cuts the range into up to 1,000 steps."""
     lows = [_exact(schema[name]) for name in LIMITS[:2] if name in schema]
     highs = [_exact(schema[name]) for name in LIMITS[2:] if name in schema]
     if not (lows and highs):
         return _COARSEST_STEP
     if (width := min(highs) - max(lows)) <= 0:
         return Fraction(1, max(lows).denominator)
-    power = math.floor(math.log10(width.numerator) - math.log10(width.denominator) + 1e-9)
-    return min(Fraction(10) ** (power - 2), _COARSEST_STEP)
+    power = math.ceil(math.log10(width.numerator) - math.log10(width.denominator) - 1e-9)
+    return min(Fraction(10) ** (power - 3), _COARSEST_STEP)
 
 
 def _exact(number: float) -> Fraction:

@@ -1,14 +1,16 @@
-"""Rewrites a schema's alternatives, objects and arrays into the forms that an engine enforces.
+"""Walks a schema, and rewrites its combinations into the forms that an engine enforces.
 
 A part that already has such a form stays as it is, since the model reads a tool's schema.
 """
 
+import re
 from collections.abc import Callable
 
 import orjson
 
 from serve_app.api.body import Json
 from serve_app.api.schemas.cases import Cases, TooComplex
+from serve_app.api.schemas.containers import ANYTHING, Containers
 from serve_app.api.schemas.document import Document
 from serve_app.api.schemas.keywords import (
     COMBINING,
@@ -21,14 +23,14 @@ from serve_app.api.schemas.keywords import (
     values_in,
 )
 from serve_app.api.schemas.negation import UNSOLVED
-from serve_app.api.schemas.patterns import MOST_REPEATS
 from serve_app.api.schemas.report import Report
+from serve_app.api.schemas.unions import differ_in_value, tag_of
 from serve_app.api.schemas.validation import Undecided
 
-# Older engines take an empty schema for an object.
-ANYTHING = {"type": ["object", "array", "string", "number", "boolean", "null"]}
 _IMPLY_A_TYPE = ("type", "properties", "items", "prefixItems", "pattern")
-_MOST_TUPLE_LENGTHS = 8
+_LEAST_ALLOWANCE, _MOST_GROWTH = 2000, 4
+_LONGEST_COPY = 100
+_POINTER = re.compile(rb'"\$ref":"(#/[^"]+)"')
 
 
 class Structure:
@@ -37,8 +39,13 @@ class Structure:
     ) -> None:
         """`finish` changes each part in place, for the rules of its strings, numbers and counts."""
         self._document, self._cases, self._report, self._finish = document, cases, report, finish
+        self._containers = Containers(document, report, self._rewrite, self._shared)
         self._parts: list[Json] = []
         self._added: dict[str, Schema] = {}
+        self._tags: list[tuple[str, str]] = []
+        """Definitions in a union, each with the property that tells it from the others."""
+        self._inlined = False
+        self._allowance = _LEAST_ALLOWANCE + len(orjson.dumps(document.definitions))
         self._open: dict[bytes, str] = {}
         """The combinations being rewritten, with the pointer of any that contains itself."""
 
@@ -47,16 +54,22 @@ class Structure:
         document = self._document
         root = self._rewrite(document.root, keep_properties=keep_properties)
         found = {pointer: self._rewrite(each) for pointer, each in document.definitions.items()}
+        for pointer, tag in self._tags:
+            _require(found[pointer], tag)
+        found |= self._added
+        if self._inlined:
+            found = _reachable(root, found)
         # Patterns nest deeply too, so they are read once the stack has unwound.
         for part in self._parts:
             self._finish(part)
-        named = {p.rpartition("/")[2]: self._met(each) for p, each in (found | self._added).items()}
+        named = {pointer.rpartition("/")[2]: self._met(each) for pointer, each in found.items()}
         return self._met(root) | ({document.folder: named} if named else {})
 
     def _met(self, schema: Schema) -> Json:
         if isinstance(schema, dict):
             return schema
         self._report.lost.append("rules that no value meets")
+        self._report.note("unsatisfiable", True)
         return {"type": "object"}
 
     def _rewrite(self, schema: Schema, *, keep_properties: bool = False) -> Schema:
@@ -71,24 +84,67 @@ class Structure:
             return self._document.definitions[schema["$ref"]] is not False and schema
         if rules == {"anyOf"}:
             return _any_of([self._rewrite(branch) for branch in schema["anyOf"]], schema)
-        key = orjson.dumps(schema)
+        if rules - {"type"} in ({"anyOf"}, {"oneOf"}) and (union := self._union(schema)):
+            return union
+        key, self._inlined = orjson.dumps(schema), True
         if key in self._open:
             if not self._open[key]:
                 self._open[key] = f"#/{self._document.folder}/combined--{len(self._added)}"
                 self._added[self._open[key]] = dict(ANYTHING)
             return {"$ref": self._open[key]}
         self._open[key] = ""
+        rewritten: Schema | None
         try:
             rewritten = self._combined(schema, keep_properties and "properties" in schema)
+            if len(self._open) == 1 and self._report.shown:
+                self._check_for_a_tool(schema, rewritten, len(key))
         except (TooComplex, Undecided, RecursionError):
             if len(self._open) > 1:
                 raise  # Only the outermost combination can be given up in linear time.
-            rewritten = self._uncombined(schema)
+            rewritten = None
         finally:
             pointer = self._open.pop(key)
+        if rewritten is None:
+            return self._uncombined(schema)
         if pointer:
             self._added[pointer] = rewritten
         return rewritten
+
+    def _union(self, schema: Json) -> Schema:
+        """Branches that need no rule from beside them keep their references. False if they do."""
+        name = "anyOf" if "anyOf" in schema else "oneOf"
+        given, definitions = schema[name], self._document.definitions
+        if not given or not all(isinstance(each, dict) for each in given):
+            return False
+        meant = [definitions[b["$ref"]] if rules_in(b) == {"$ref"} else b for b in given]
+        plain = [each for each in meant if isinstance(each, dict) and COMBINING.isdisjoint(each)]
+        if len(plain) < len(given) or any(types_in(each) - types_in(schema) for each in plain):
+            return False
+        tag = None
+        if name == "oneOf" and not differ_in_value(plain) and not (tag := tag_of(plain)):
+            return False
+        branches = [self._rewrite(each) for each in given]
+        # A tag with a default is optional in the schema, but its readers need it.
+        for branch in branches:
+            if tag and isinstance(branch, dict) and "$ref" in branch:
+                self._tags.append((branch["$ref"], tag))
+            elif tag:
+                _require(branch, tag)
+        return _any_of(branches, {k: v for k, v in schema.items() if k not in RULES})
+
+    def _check_for_a_tool(self, schema: Json, rewritten: Schema, size: int) -> None:
+        if rewritten is False and schema.keys() & COMBINING != {"not"}:
+            raise TooComplex  # Its author hardly meant that the parameter can't be given.
+        if len(orjson.dumps(rewritten)) > self._allowance + _MOST_GROWTH * size:
+            raise TooComplex  # The model would have to read it all.
+
+    def _shared(self, schema: Schema) -> Schema:
+        """For a part that is used many times. Copies within copies would multiply."""
+        if len(orjson.dumps(schema)) <= _LONGEST_COPY:
+            return schema
+        pointer = f"#/{self._document.folder}/shared--{len(self._added)}"
+        self._added[pointer] = schema
+        return {"$ref": pointer}
 
     def _combined(self, schema: Json, as_one: bool) -> Schema:
         remarks = {name: value for name, value in schema.items() if name not in RULES}
@@ -139,7 +195,8 @@ class Structure:
             sides = ["object"], sorted(kinds - {"object"})
             return _any_of([self._plain(given | {"type": side}) for side in sides], {})
         for kind in present:
-            if (forms := (self._object if kind == "object" else self._array)(schema)) is not None:
+            fit = self._containers.fit_object if kind == "object" else self._containers.fit_array
+            if (forms := fit(schema)) is not None:
                 if "type" in given and (others := sorted(kinds - {kind})):
                     forms.append(self._plain(given | {"type": others}))
                 return forms[0] if len(forms) == 1 else _any_of(forms, {})
@@ -151,98 +208,27 @@ class Structure:
             valid = self._cases.with_valid_values(schema)
         except Undecided:
             valid = None
+        if not self._open and None in schema.get("enum", ()) and "null" not in types_in(schema):
+            valid = None  # People write a nullable choice so.
         if valid is None:
             self._report.note("enum", values_in(schema))
         held = ("properties", "additionalProperties", "items", "prefixItems", "pattern")
         return {name: value for name, value in (valid or schema).items() if name not in held}
 
-    def _object(self, schema: Json) -> list[Schema] | None:
-        """Changes the schema in place. Or else it returns the alternatives that replace it."""
-        rest, patterns = schema.get("additionalProperties"), schema.get("patternProperties", {})
-        required, properties = schema.get("required", []), dict(schema.get("properties", {}))
-        names = schema.get("propertyNames", True)
-        if isinstance(names, dict) and rules_in(names) == {"$ref"}:
-            names = self._document.definitions[names["$ref"]]
-        if isinstance(names, dict) and (listed := values_in(names)) and not properties:
-            # A record with known keys.
-            value = True if rest is None else rest
-            properties, rest = {name: value for name in listed if isinstance(name, str)}, False
-            names = rules_in(names) <= {"type", "enum", "const"}
-        if names not in (True, {}, {"type": "string"}):
-            self._report.note("propertyNames", schema["propertyNames"])
-        if patterns:
-            if properties or rest is False:
-                self._report.note("patternProperties", list(patterns))
-            if not properties:
-                rest = {"allOf": [*patterns.values(), *[rest] * isinstance(rest, dict)]}
-        # An engine writes only the properties that are listed.
-        for name in required:
-            if name not in properties and rest is False:
-                self._report.note("required", name)
-            properties.setdefault(name, rest or True)
-        rewritten = {name: self._rewrite(inner) for name, inner in properties.items()}
-        if any(rewritten[name] is False for name in required):
-            return []
-        kept = {name: inner for name, inner in rewritten.items() if inner is not False}
-        if len(kept) < len(rewritten) and (rest is not None or not kept):
-            rest = False
-        if properties:
-            schema["properties"] = kept
-        if rest is not None:
-            schema["additionalProperties"] = rest if isinstance(rest, bool) else self._rewrite(rest)
-        most = len(kept) if rest is False or (kept and rest is None) else float("inf")
-        if schema.get("minProperties", 0) > len(set(required)):
-            self._report.note("minProperties", schema["minProperties"])
-        if schema.get("maxProperties", most) < most:
-            self._report.note("maxProperties", schema["maxProperties"])
-        self._pass_over(schema, "unevaluatedProperties")
-        return None
 
-    def _array(self, schema: Json) -> list[Schema] | None:
-        if schema.get("uniqueItems") and schema.get("maxItems", 2) > 1:
-            self._report.note("uniqueItems", True)
-        self._pass_over(schema, "contains", "unevaluatedItems")
-        rest = self._rewrite(schema["items"]) if "items" in schema else None
-        if rest is not False and not schema.get("prefixItems"):
-            # An engine counts items only if it is told what they are.
-            schema.pop("prefixItems", None)
-            schema["items"] = dict(ANYTHING) if rest is None else rest
-            return None
-        # An engine writes all of a tuple's items and no more, so each length is an alternative.
-        first = [self._rewrite(inner) for inner in schema.get("prefixItems", ())]
-        if False in first:
-            first, rest = first[: first.index(False)], False
-        least = int(schema.get("minItems", 0))
-        usual = len(first) if rest is False else max(len(first), least)
-        most = min(usual + _MOST_TUPLE_LENGTHS * bool(rest), int(schema.get("maxItems", 2**31)))
-        lengths = range(max(least, min(most, len(first))), most + 1)
-        if lengths and most > len(first):
-            # Items are copied for each length, so tuples within tuples would multiply.
-            size = len(orjson.dumps([first, rest]))
-            self._cases.budget -= len(lengths) * (most - len(first)) * (1 + size // 100)
-            if self._cases.budget < 0 or most > MOST_REPEATS:
-                lengths = range(len(first), len(first) + 1)
-                if least > len(first):
-                    self._report.lost.append(f"minItems: {least}")
-        bare = {name: value for name, value in schema.items() if name != "items"} | {
-            "type": "array"
-        }
-        return [
-            bare
-            | {
-                "prefixItems": (first + [rest or ANYTHING] * (n - len(first)))[:n],
-                "minItems": n,
-                "maxItems": n,
-            }
-            if n
-            else {"const": []}
-            for n in lengths
-        ]
+def _require(schema: Schema, name: str) -> None:
+    if isinstance(schema, dict) and name not in schema.get("required", ()):
+        schema["required"] = [name, *schema.get("required", ())]
 
-    def _pass_over(self, schema: Json, *names: str) -> None:
-        for name in names:
-            if schema.get(name, True) is not True or (name == "contains" and name in schema):
-                self._report.note(name, schema[name])
+
+def _reachable(root: Schema, definitions: dict[str, Schema]) -> dict[str, Schema]:
+    used: set[str] = set()
+    waiting = [root]
+    while waiting:
+        found = {each.decode() for each in _POINTER.findall(orjson.dumps(waiting.pop()))}
+        waiting += [definitions[pointer] for pointer in found - used if pointer in definitions]
+        used |= found
+    return {pointer: each for pointer, each in definitions.items() if pointer in used}
 
 
 def _any_of(branches: list[Schema], remarks: Json) -> Schema:

@@ -84,6 +84,10 @@ def test_looking_and_unloading_wake_nothing(serve):
     assert (api.backend.woken, api.backend.calls) == ([], [])
 
 
+def test_the_default_tag_may_be_left_out(serve):
+    assert serve(model(aliases=["llama3.2:latest"])).ollama.show("llama3.2").capabilities
+
+
 def test_keys_and_errors(serve, tmp_path):
     (file := tmp_path / "keys.yaml").write_text("keys: [{name: a, key: sk-a, models: [m]}]")
     api = serve(model(), model("other"), api_keys_file=str(file), key="sk-a")

@@ -42,7 +42,7 @@ def test_a_rewritten_schema_accepts_nothing_new_and_is_refused_only_if_nothing_m
         assert not any(f'"{name}"' in text for name in ("oneOf", "allOf", "not", "if"))
         if fitted.report.lost:
             assert not any(map(given.is_valid, VALUES)), schema
-        elif not fitted.report.unenforced:
+        elif fitted.report.unenforced.keys() <= {"precision"}:
             exact += 1
             accepted = filter(Draft202012Validator(fitted.schema).is_valid, VALUES)
             assert all(map(given.is_valid, accepted)), schema
@@ -94,6 +94,75 @@ def test_cases_that_multiply_are_given_up():
     for _ in range(40):
         nested = {"prefixItems": [FLAG], "items": nested}
     assert len(json.dumps(formatted(nested)[0])) < 5_000_000
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner: {"type": "object", "required": ["a", "b"], "additionalProperties": inner},
+        lambda inner: {"propertyNames": {"enum": list("abcdefgh")}, "additionalProperties": inner},
+        lambda inner: {"prefixItems": [inner], "items": FLAG},
+    ],
+)
+def test_a_part_that_is_used_many_times_is_written_once(wrap):
+    schema = FLAG
+    for _ in range(40):
+        schema = wrap(schema)
+    assert len(json.dumps(formatted(schema)[0])) < 100 * len(json.dumps(schema))
+
+
+def test_a_tagged_union_keeps_its_references_and_always_has_its_tag():
+    union = {"oneOf": [{"$ref": f"#/$defs/N{n}"} for n in range(60)]}
+    nodes = {
+        f"N{n}": {"type": "object", "properties": {"op": {"const": n}, "next": union}}
+        for n in range(60)
+    }
+    schema = {"properties": {"tree": union}, "$defs": nodes}
+    fitted = Fitter().fit(schema, shown=True)
+    assert fitted.schema["properties"]["tree"] == {"anyOf": union["oneOf"]}
+    assert (fitted.schema["$defs"]["N7"]["required"], fitted.report.unenforced) == (["op"], {})
+
+
+def closed(name):
+    return {"type": "object", "properties": {name: FLAG}, "additionalProperties": False}
+
+
+@pytest.mark.parametrize(
+    ("schema", "meant", "name"),
+    [
+        ({"oneOf": [{"type": "string", "format": f} for f in ("date", "time")]}, "a", "oneOf"),
+        (
+            {"oneOf": [{"type": "object", "properties": {n: FLAG}} for n in "ab"]},
+            {"a": True},
+            "oneOf",
+        ),
+        ({"allOf": [closed("a"), closed("b")]}, {"a": True, "b": True}, "additionalProperties"),
+        (
+            {"patternProperties": {"^a": FLAG, "^b": {"type": "null"}}},
+            {"a": True},
+            "patternProperties",
+        ),
+        ({"type": "string", "enum": ["x", None]}, None, "enum"),
+        ({"type": "number", "minimum": 0, "maximum": 1}, 0.005, "precision"),
+    ],
+)
+def test_what_an_author_meant_can_still_be_written(schema, meant, name):
+    fitted, ignored = formatted({"properties": {"x": schema}, "required": ["x"]})
+    rule = fitted["properties"]["x"]
+    assert meant in rule["enum"] if "enum" in rule else Draft202012Validator(rule).is_valid(meant)
+    assert ignored == {f"schema.{name}"}
+
+
+def test_a_tool_keeps_a_parameter_that_strictly_no_value_meets():
+    fitted = Fitter().fit({"properties": {"x": {"oneOf": [FLAG, FLAG]}}}, shown=True)
+    assert (fitted.schema["properties"]["x"], *fitted.report.unenforced) == (
+        {"anyOf": [FLAG] * 2},
+        "oneOf",
+    )
+
+
+def test_combinations_within_one_that_is_given_up_are_given_up_too():
+    assert "schema.oneOf" in formatted({"oneOf": [{"not": {"const": 1}}] * 9000})[1]
 
 
 def test_a_combination_may_contain_itself():

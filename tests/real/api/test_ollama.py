@@ -77,6 +77,12 @@ def test_a_long_chat_loses_its_oldest_turns(api):
         api.ollama.chat("chat", [*history, *user("a " * 600)])
 
 
+def test_a_long_loop_of_calls_loses_its_oldest_ones(api):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    loop = [*user(QUESTION), *[call, {"role": "tool", "content": "a " * 80}] * 10]
+    assert 128 < api.ollama.chat("tools", loop, options=GREEDY).prompt_eval_count < 512
+
+
 def test_embeddings(api):
     reply = api.ollama.embed("embed", ["a cat", "", "a " * 900])
     assert reply.prompt_eval_count == 4 + 2 + 512

@@ -39,7 +39,8 @@ def test_random_schemas(write):
     rng, checked = random.Random(1), 0
     for seed in range(20):
         response = write(schema := random_schema(rng), seed=seed)
-        if "no value meets" not in response.text and "x-drover-ignored" not in response.headers:
+        named = response.headers.get("x-drover-ignored", "schema.precision")
+        if "no value meets" not in response.text and named == "schema.precision":
             validator_for(schema)(schema).validate(written(response))
             checked += 1
     assert checked >= 14

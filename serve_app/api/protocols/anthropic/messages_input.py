@@ -94,7 +94,7 @@ def _output(fields: Fields) -> Json:
     if form.values:
         form.choice("type", ("json_schema",))
         form.need("schema")
-        given = {"schema": form.child("schema").values, "strict": True}
+        given = {"schema": form.child("schema").values}
         chat["response_format"] = {"type": "json_schema", "json_schema": given}
     if kind := thinking.choice("type", _THINKING, ""):
         variables = fields.child("chat_template_kwargs").values

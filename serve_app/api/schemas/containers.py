@@ -1,0 +1,111 @@
+"""Rewrites the rules for objects and arrays into the forms that an engine enforces."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from serve_app.api.body import Json
+from serve_app.api.schemas.document import Document
+from serve_app.api.schemas.keywords import Schema, rules_in, values_in
+from serve_app.api.schemas.patterns import MOST_REPEATS
+from serve_app.api.schemas.report import Report
+
+# Older engines take an empty schema for an object.
+ANYTHING = {"type": ["object", "array", "string", "number", "boolean", "null"]}
+_MOST_TUPLE_LENGTHS = 8
+
+
+@dataclass(frozen=True)
+class Containers:
+    _document: Document
+    _report: Report
+    _rewrite: Callable[[Schema], Schema]
+    _shared: Callable[[Schema], Schema]
+
+    def fit_object(self, schema: Json) -> list[Schema] | None:
+        """Changes the schema in place. Or else it returns the alternatives that replace it."""
+        rest, patterns = schema.get("additionalProperties"), schema.get("patternProperties", {})
+        required, properties = schema.get("required", []), dict(schema.get("properties", {}))
+        names, unlisted = (
+            schema.get("propertyNames", True),
+            [n for n in required if n not in properties],
+        )
+        if patterns:
+            if properties or rest is False or len(patterns) > 1:
+                self._report.note("patternProperties", list(patterns))
+            if not properties:
+                rest = {"anyOf": list(patterns.values())}
+        rest = self._rewrite(rest) if isinstance(rest, dict) else rest
+        if rest is False and unlisted:
+            self._report.note("required", unlisted)
+        value, closed = rest if isinstance(rest, dict) else ANYTHING, False
+        if isinstance(names, dict) and rules_in(names) == {"$ref"}:
+            names = self._document.definitions[names["$ref"]]
+        if isinstance(names, dict) and (keys := values_in(names)) and not properties:
+            unlisted, closed = [*unlisted, *(key for key in keys if isinstance(key, str))], True
+            names = rules_in(names) <= {"type", "enum", "const"}
+        if names not in (True, {}, {"type": "string"}):
+            self._report.note("propertyNames", schema["propertyNames"])
+        # An engine writes only the properties that are listed.
+        rewritten = {name: self._rewrite(inner) for name, inner in properties.items()}
+        if unlisted:
+            rewritten |= dict.fromkeys(unlisted, copied := self._shared(value))
+            rest = False if closed else copied if isinstance(rest, dict) else rest
+        if any(rewritten[name] is False for name in required):
+            return []
+        kept = {name: inner for name, inner in rewritten.items() if inner is not False}
+        if len(kept) < len(rewritten) and (rest is not None or not kept):
+            rest = False
+        if rewritten:
+            schema["properties"] = kept
+        if rest is not None:
+            schema["additionalProperties"] = rest
+        most = len(kept) if rest is False or (kept and rest is None) else float("inf")
+        if schema.get("minProperties", 0) > len(set(required)):
+            self._report.note("minProperties", schema["minProperties"])
+        if schema.get("maxProperties", most) < most:
+            self._report.note("maxProperties", schema["maxProperties"])
+        self._pass_over(schema, "unevaluatedProperties")
+        return None
+
+    def fit_array(self, schema: Json) -> list[Schema] | None:
+        if schema.get("uniqueItems") and schema.get("maxItems", 2) > 1:
+            self._report.note("uniqueItems", True)
+        self._pass_over(schema, "contains", "unevaluatedItems")
+        rest = self._rewrite(schema["items"]) if "items" in schema else None
+        if rest is not False and not schema.get("prefixItems"):
+            # An engine counts items only if it is told what they are.
+            schema.pop("prefixItems", None)
+            schema["items"] = dict(ANYTHING) if rest is None else rest
+            return None
+        # An engine writes all of a tuple's items and no more, so each length is an alternative.
+        first = [self._rewrite(inner) for inner in schema.get("prefixItems", ())]
+        if False in first:
+            first, rest = first[: first.index(False)], False
+        least = int(schema.get("minItems", 0))
+        usual = len(first) if rest is False else max(len(first), least)
+        most = min(usual + _MOST_TUPLE_LENGTHS * bool(rest), int(schema.get("maxItems", 2**31)))
+        lengths = range(max(least, min(most, len(first))), most + 1)
+        if most > max(len(first), MOST_REPEATS):
+            self._report.lost.append(f"minItems: {least}")
+            lengths = range(len(first), len(first) + 1)
+        elif most > len(first):
+            first, rest = list(map(self._shared, first)), self._shared(rest or ANYTHING)
+        bare = {name: value for name, value in schema.items() if name != "items"} | {
+            "type": "array"
+        }
+        return [
+            bare
+            | {
+                "prefixItems": (first + [rest or ANYTHING] * (n - len(first)))[:n],
+                "minItems": n,
+                "maxItems": n,
+            }
+            if n
+            else {"const": []}
+            for n in lengths
+        ]
+
+    def _pass_over(self, schema: Json, *names: str) -> None:
+        for name in names:
+            if schema.get(name, True) is not True or (name == "contains" and name in schema):
+                self._report.note(name, schema[name])
