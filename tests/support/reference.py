@@ -29,7 +29,6 @@ VARIABLES = {
     "and nothing is downloaded.",
     "DROVER_HOME": "Where managed engines, conversions and downloads are kept. By default "
     "`$XDG_CACHE_HOME/drover`, else `~/.cache/drover`.",
-    "OLLAMA_MODELS": "The folder of Ollama's models, for `ollama://` sources.",
     "DROVER_LLAMA_RELEASES": "The URL of a mirror of llama.cpp's releases, or `off` to install "
     "none of them.",
     "DROVER_LLAMA_SERVER": "The engine: a binary, its folder, or a release archive's path or URL.",
