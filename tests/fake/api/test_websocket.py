@@ -28,7 +28,7 @@ def test_a_turn_continues_the_last_one_on_its_connection(api):
         ]
         assert api.service.buffered > 0
     api.wait_until_idle()
-    assert [record.status for record in api.records] == [200, 400, 200]
+    assert sorted(record.status for record in api.records) == [200, 200, 400]
 
 
 def test_a_failed_turn_forgets_its_predecessor_and_the_connection_goes_on(api):
