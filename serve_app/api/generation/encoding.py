@@ -4,6 +4,7 @@ import math
 
 from serve_app.api.body import Json
 from serve_app.api.generation.truncation import Cut, Cutter
+from serve_app.api.request.engine_errors import ContextExceeded
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
 from serve_app.errors import BadRequest
 
@@ -40,9 +41,7 @@ async def _fetch(request: AdmittedRequest, path: str, cutter: Cutter) -> Json:
     while True:
         try:
             return await request.fetch(EngineRequest(path, body, slots))
-        except BadRequest as error:
-            if error.code != "context_length_exceeded":
-                raise
+        except ContextExceeded as error:
             if (margin := next(margins, None)) is None:
                 advice = (
                     " To have inputs cut to fit, send `truncate: true`, or set `truncate: true` "

@@ -135,6 +135,14 @@ def merge_text(events: list[Json]) -> list[Json]:
     return choices
 
 
+def text_route(request: AdmittedRequest, prompt: object, suffix: str) -> tuple[str, Json]:
+    """The engine's path and input fields for a prompt, which a suffix makes an infill."""
+    if not suffix:
+        return "/v1/completions", {"prompt": prompt}
+    check_infill(request, "suffix")
+    return "/infill", {"input_prefix": prompt, "input_suffix": suffix}
+
+
 def check_infill(request: AdmittedRequest, param: str | None) -> None:
     if not request.facts.infill:
         raise BadRequest(

@@ -18,6 +18,7 @@ from serve_app.api.schemas.keywords import (
     TYPES,
     Schema,
     identity,
+    remarks_in,
     rules_in,
     type_of,
     types_in,
@@ -160,7 +161,7 @@ def _is_possible(case: Json, kind: str) -> bool:
 
 
 def _merged(a: Json, b: Json) -> Json:
-    merged = a | b | {name: value for name, value in a.items() if name not in RULES}
+    merged = a | b | remarks_in(a)
     for name in a.keys() & b.keys() & RULES - {"const", *_NAMING, *_PLACING}:
         if identity(a[name]) != identity(b[name]):
             merged |= _both_rules(name, a, b)

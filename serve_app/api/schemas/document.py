@@ -16,6 +16,7 @@ from serve_app.api.schemas.keywords import (
     RULES,
     TYPES,
     Schema,
+    add_remark,
 )
 from serve_app.api.schemas.references import References, scope_of
 
@@ -92,7 +93,7 @@ class Document:
                 notes.append(f"{name}: {str(value)[:200]}")
                 self.malformed.setdefault(name, notes[-1])
         if notes:
-            read["description"] = f"{read.get('description') or ''} ({'; '.join(notes)})".strip()
+            add_remark(read, "; ".join(notes))
         return read
 
     def _resolve(self, reference: Any, scope: Any) -> str | None:

@@ -54,7 +54,7 @@ class Fitter:
         report.lost += [document.malformed[n] for n in ("type", "$ref") if n in document.malformed]
         cases = Cases(document, self._validator, self._cases)
         finish = partial(self._finish, report=report, patterns=patterns)
-        fitted = Structure(document, cases, report, finish).rewritten(keep_properties=shown)
+        fitted = Structure(document, cases, report, finish).rewritten()
         self._cases = cases.budget
         # A schema that needed no change keeps its text, and so its place in prompt caches.
         fitted |= {name: schema[name] for name in ("$schema", "$id") if name in schema}

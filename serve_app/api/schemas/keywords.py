@@ -59,6 +59,14 @@ def rules_in(schema: Json) -> set[str]:
     return schema.keys() & RULES
 
 
+def remarks_in(schema: Json) -> Json:
+    return {name: value for name, value in schema.items() if name not in RULES}
+
+
+def add_remark(schema: Json, text: str) -> None:
+    schema["description"] = f"{schema.get('description') or ''} ({text})".strip()
+
+
 def values_in(schema: Json) -> list[Any] | None:
     return [schema["const"]] if "const" in schema else schema.get("enum")
 

@@ -14,7 +14,7 @@ def multiples(schema: Json, step: Fraction) -> tuple[float, float]:
     """The first and last multiple of `step` within the limits, counted in steps."""
     lows, highs = [-math.inf], [math.inf]
     for name in schema.keys() & LIMITS:
-        steps, exclusive = _exact(schema[name]) / step, name.startswith("exclusive")
+        steps, exclusive = exact(schema[name]) / step, name.startswith("exclusive")
         if name.endswith("inimum"):
             lows.append(math.floor(steps) + 1 if exclusive else math.ceil(steps))
         else:
@@ -40,19 +40,19 @@ def listed(schema: Json, kind: str) -> list[float] | None:
 
 
 def common_multiple(first: float, second: float) -> float:
-    a, b = _exact(first), _exact(second)
+    a, b = exact(first), exact(second)
     return math.lcm(a.numerator, b.numerator) / math.gcd(a.denominator, b.denominator)
 
 
 def _step(schema: Json, kind: str) -> Fraction | None:
-    step = _exact(schema["multipleOf"]) if "multipleOf" in schema else None
+    step = exact(schema["multipleOf"]) if "multipleOf" in schema else None
     return Fraction(step.numerator if step else 1) if kind == "integer" else step
 
 
 def _fine_step(schema: Json) -> Fraction:
     """A power of ten, a hundredth at most, that cuts the range into up to 1,000 steps."""
-    lows = [_exact(schema[name]) for name in LIMITS[:2] if name in schema]
-    highs = [_exact(schema[name]) for name in LIMITS[2:] if name in schema]
+    lows = [exact(schema[name]) for name in LIMITS[:2] if name in schema]
+    highs = [exact(schema[name]) for name in LIMITS[2:] if name in schema]
     if not (lows and highs):
         return _COARSEST_STEP
     if (width := min(highs) - max(lows)) <= 0:
@@ -61,6 +61,6 @@ def _fine_step(schema: Json) -> Fraction:
     return min(Fraction(10) ** (power - 3), _COARSEST_STEP)
 
 
-def _exact(number: float) -> Fraction:
+def exact(number: float) -> Fraction:
     # In binary, 0.07 is no multiple of 0.01.
     return Fraction(str(number + 0))

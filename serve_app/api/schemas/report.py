@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 
 from serve_app.api.body import Json
+from serve_app.api.schemas.keywords import add_remark
 
 _LONGEST_NOTE = 1000
 
@@ -25,9 +26,7 @@ class Report:
 
     def describe(self, schema: Json, name: str, rule: Any) -> None:
         """Tells the model of a rule that the engine does not get."""
-        schema["description"] = (
-            f"{schema.get('description') or ''} ({_written(name, rule)})".strip()
-        )
+        add_remark(schema, _written(name, rule))
 
     def drop(self, schema: Json, name: str) -> None:
         self.note(name, schema[name])

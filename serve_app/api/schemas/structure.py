@@ -18,6 +18,7 @@ from serve_app.api.schemas.keywords import (
     RULES,
     TYPE_OF_RULE,
     Schema,
+    remarks_in,
     rules_in,
     types_in,
     values_in,
@@ -49,10 +50,10 @@ class Structure:
         self._open: dict[bytes, str] = {}
         """The combinations being rewritten, with the pointer of any that contains itself."""
 
-    def rewritten(self, *, keep_properties: bool) -> Json:
-        """Some templates find a tool's parameters only in `properties` at the top."""
+    def rewritten(self) -> Json:
         document = self._document
-        root = self._rewrite(document.root, keep_properties=keep_properties)
+        # Some templates find a tool's parameters only in `properties` at the top.
+        root = self._rewrite(document.root, keep_properties=self._report.shown)
         found = {pointer: self._rewrite(each) for pointer, each in document.definitions.items()}
         for pointer, tag in self._tags:
             _require(found[pointer], tag)
@@ -130,7 +131,7 @@ class Structure:
                 self._tags.append((branch["$ref"], tag))
             elif tag:
                 _require(branch, tag)
-        return _any_of(branches, {k: v for k, v in schema.items() if k not in RULES})
+        return _any_of(branches, remarks_in(schema))
 
     def _check_for_a_tool(self, schema: Json, rewritten: Schema, size: int) -> None:
         if rewritten is False and schema.keys() & COMBINING != {"not"}:
@@ -147,7 +148,7 @@ class Structure:
         return {"$ref": pointer}
 
     def _combined(self, schema: Json, as_one: bool) -> Schema:
-        remarks = {name: value for name, value in schema.items() if name not in RULES}
+        remarks = remarks_in(schema)
         cases = self._cases.of({name: schema[name] for name in schema if name in RULES})
         if as_one and len(cases) > 1:
             raise TooComplex

@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from fractions import Fraction
 from typing import Any
 
 import regex
@@ -15,6 +14,7 @@ from referencing import Registry
 from serve_app.api.body import Json
 from serve_app.api.schemas.document import Document
 from serve_app.api.schemas.keywords import Schema, identity
+from serve_app.api.schemas.numbers import exact
 
 _LONGEST_PATTERN = 5000
 _MOST_UNROLLED = 50_000
@@ -141,8 +141,7 @@ def _unevaluated(*_: Any) -> Errors:
 
 
 def _multiple_of(_: Any, step: float, value: Any, __: Json) -> Errors:
-    # In binary, 0.07 is no multiple of 0.01.
-    if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
+    if type(value) in (int, float) and exact(value) % exact(step):
         yield ValidationError(f"{value} is not a multiple of {step}")
 
 

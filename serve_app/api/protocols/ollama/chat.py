@@ -1,18 +1,14 @@
 """/api/chat."""
 
-from dataclasses import replace
-
 import orjson
 
 from serve_app.api.body import Json
 from serve_app.api.generation.base import Generation
 from serve_app.api.generation.chat import merge_chat
-from serve_app.api.generation.chat_request import ChatRequest
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.protocol import Parsed
-from serve_app.api.protocols.ollama.options import SHARED, note_context, read_settings, with_images
+from serve_app.api.protocols.ollama.options import SHARED, parsed_chat, with_images
 from serve_app.api.protocols.ollama.renderer import LineRenderer, joined
-from serve_app.api.request.stages import AdmittedRequest
 from serve_app.config.ingress import IngressConfig
 
 NO_TEXT = {"message": {"role": "assistant", "content": ""}}
@@ -21,15 +17,8 @@ NO_TEXT = {"message": {"role": "assistant", "content": ""}}
 def parse(fields: Fields, config: IngressConfig) -> Parsed:
     fields.ignore_all_but(*SHARED, "messages", "tools", "truncate")
     messages = _messages(fields, config.limits.max_inputs)
-    given = read_settings(fields) | {"messages": messages, "tools": fields.get("tools")}
-    chat = ChatRequest.parse(fields.derived(given), config)
-    chat = replace(chat, drops_history=fields.flag("truncate", True))
-
-    async def prepare(request: AdmittedRequest) -> Generation:
-        note_context(fields, request)
-        return await chat.prepare(request)
-
-    return Parsed(prepare, ChatLines, fields.flag("stream", True))
+    given = {"messages": messages, "tools": fields.get("tools")}
+    return parsed_chat(fields, given, config, ChatLines)
 
 
 def _messages(fields: Fields, most: int) -> list[Json]:

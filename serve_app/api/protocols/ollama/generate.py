@@ -1,17 +1,21 @@
 """/api/generate: one turn of a chat, or with `raw` or `suffix`, a text completion."""
 
-from dataclasses import replace
 from functools import partial
 
 from serve_app.api.body import Json
 from serve_app.api.generation.base import Generation
-from serve_app.api.generation.chat_request import ChatRequest
-from serve_app.api.generation.text import TextGeneration, check_infill
+from serve_app.api.generation.text import TextGeneration, text_route
 from serve_app.api.parsing import chat_options, sampling
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.protocol import Parsed
 from serve_app.api.protocols.ollama import context
-from serve_app.api.protocols.ollama.options import SHARED, note_context, read_settings, with_images
+from serve_app.api.protocols.ollama.options import (
+    SHARED,
+    note_context,
+    parsed_chat,
+    read_settings,
+    with_images,
+)
 from serve_app.api.protocols.ollama.renderer import LineRenderer, joined
 from serve_app.api.request import prefixes
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
@@ -33,15 +37,8 @@ def parse(fields: Fields, config: IngressConfig) -> Parsed:
     if system:
         history = system + [message for message in history if message["role"] != "system"]
     question = {"role": "user", "content": with_images(fields, prompt, config.limits.max_inputs)}
-    given = read_settings(fields) | {"messages": [*history, question]}
-    chat = ChatRequest.parse(fields.derived(given), config)
-    chat = replace(chat, drops_history=fields.flag("truncate", True))
-
-    async def prepare(request: AdmittedRequest) -> Generation:
-        note_context(fields, request)
-        return await chat.prepare(request)
-
-    return Parsed(prepare, partial(_TurnLines, prompt=prompt), fields.flag("stream", True))
+    renderer = partial(_TurnLines, prompt=prompt)
+    return parsed_chat(fields, {"messages": [*history, question]}, config, renderer)
 
 
 def _completion(fields: Fields) -> Parsed:
@@ -58,10 +55,7 @@ def _completion(fields: Fields) -> Parsed:
 
     async def prepare(request: AdmittedRequest) -> Generation:
         note_context(fields, request)
-        path, body = "/v1/completions", {"prompt": prompt}
-        if suffix:
-            check_infill(request, "suffix")
-            path, body = "/infill", {"input_prefix": prompt, "input_suffix": suffix}
+        path, body = text_route(request, prompt, suffix)
         fitted = sampling.fitted(settings, request) | body
         call = EngineRequest(path, fitted, 1, prefixes.of_text(prompt))
         return TextGeneration(request, call, [""], top, echo=False, chat_scores=True)

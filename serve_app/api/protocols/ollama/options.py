@@ -1,8 +1,15 @@
 """The settings that /api/chat and /api/generate share, in OpenAI's form."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from serve_app.api.body import Json
+from serve_app.api.generation.base import Generation
+from serve_app.api.generation.chat_request import ChatRequest
 from serve_app.api.parsing.fields import Fields
+from serve_app.api.protocol import Parsed, Renderer
 from serve_app.api.request.stages import AdmittedRequest
+from serve_app.config.ingress import IngressConfig
 
 SHARED = frozenset({"model", "stream", "format", "options", "think", "logprobs", "top_logprobs"})
 _SAME = (
@@ -31,6 +38,20 @@ def read_settings(fields: Fields) -> Json:
     elif "think" in fields:
         settings["chat_template_kwargs"] = {"enable_thinking": fields.flag("think")}
     return settings
+
+
+def parsed_chat(
+    fields: Fields, given: Json, config: IngressConfig, renderer: Callable[[Generation], Renderer]
+) -> Parsed:
+    """`given` has the chat's messages and tools."""
+    chat = ChatRequest.parse(fields.derived(read_settings(fields) | given), config)
+    chat = replace(chat, drops_history=fields.flag("truncate", True))
+
+    async def prepare(request: AdmittedRequest) -> Generation:
+        note_context(fields, request)
+        return await chat.prepare(request)
+
+    return Parsed(prepare, renderer, fields.flag("stream", True))
 
 
 def note_context(fields: Fields, request: AdmittedRequest) -> None:

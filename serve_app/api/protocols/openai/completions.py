@@ -3,7 +3,7 @@
 from functools import partial
 
 from serve_app.api.body import Json
-from serve_app.api.generation.text import TextGeneration, check_infill, merge_text
+from serve_app.api.generation.text import TextGeneration, merge_text, text_route
 from serve_app.api.parsing import sampling
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.parsing.prompts import Prompt, read_prompts
@@ -44,11 +44,7 @@ def parse(fields: Fields, config: IngressConfig) -> Parsed:
         body = sampling.fitted(settings, request)
         for prompt in prompts:
             sampling.check_tokens(prompt, request.facts, "prompt")
-        if suffix:
-            check_infill(request, "suffix")
-            path, given = "/infill", {"input_prefix": prompts[0], "input_suffix": suffix}
-        else:
-            path, given = "/v1/completions", {"prompt": prompts if len(prompts) > 1 else prompts[0]}
+        path, given = text_route(request, prompts if len(prompts) > 1 else prompts[0], suffix)
         slots = min(request.facts.slots, len(prompts) * choices)
         call = EngineRequest(
             path, body | given, slots, prefixes.of_text(prompts[0]).keyed(cache_key)
