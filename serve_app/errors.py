@@ -2,6 +2,8 @@
 
 from typing import Any
 
+TOKENS_USED_UP = "token_limit_exceeded"
+
 
 class DroverError(Exception):
     """Something Drover can explain: what was wrong, where, and what to do next."""
@@ -71,6 +73,13 @@ class Unavailable(DroverError):
 
     status = 503
     code = "model_unavailable"
+
+
+class StorageDown(DroverError):
+    """The database, or the folder of stored files, can't be used now."""
+
+    status = 503
+    code = "storage_unavailable"
 
 
 class BadRequest(DroverError):

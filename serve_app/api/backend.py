@@ -1,6 +1,6 @@
 """What the API needs from whatever runs the models."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -43,6 +43,23 @@ class Reply:
     replica: str
     body: AsyncIterator[bytes]
     """Cut at arbitrary places. Raises EngineLost if the engine goes away before the end."""
+
+
+@dataclass(frozen=True, slots=True)
+class PullProgress:
+    text: str
+    done: int = 0
+    total: int = 0
+    """Zero unless `text` names a file or a conversion."""
+
+
+class ModelEditor(Protocol):
+    """Changes the config. Each call ends once `Backend.models` shows its change."""
+
+    def add(self, source: str, alias: str) -> AsyncGenerator[PullProgress, None]:
+        """Fetches the model first. Closing the generator stops that."""
+
+    async def remove(self, name: str) -> None: ...
 
 
 class Backend(Protocol):

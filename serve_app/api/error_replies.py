@@ -3,7 +3,7 @@
 import math
 
 from serve_app.api.body import Json
-from serve_app.errors import DroverError
+from serve_app.errors import TOKENS_USED_UP, DroverError
 
 FAILOVER_EXHAUSTED = "failover_exhausted"
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -23,7 +23,7 @@ def error_headers(error: DroverError) -> dict[str, str]:
         headers["retry-after"] = str(max(1, math.ceil(error.retry_after_s or 1)))
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
-    if error.code == FAILOVER_EXHAUSTED:
-        # The SDKs would otherwise send a request that crashes engines twice more.
+    if error.code in (FAILOVER_EXHAUSTED, TOKENS_USED_UP):
+        # The SDKs would otherwise send it twice more, which can only fail or crash more engines.
         headers["x-should-retry"] = "false"
     return headers

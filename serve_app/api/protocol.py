@@ -5,8 +5,11 @@ failover are the same for all protocols, and none of their business.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass
+from typing import Any
+
+from starlette.responses import Response
 
 from serve_app.api import sse
 from serve_app.api.body import Json
@@ -14,6 +17,7 @@ from serve_app.api.error_replies import error_body
 from serve_app.api.generation import failover
 from serve_app.api.generation.base import Generation
 from serve_app.api.parsing.fields import Fields
+from serve_app.api.request.resources import ResourceRequest
 from serve_app.api.request.service import Service
 from serve_app.api.request.stages import AdmittedRequest, ApiRequest
 from serve_app.config.ingress import IngressConfig
@@ -90,6 +94,16 @@ class InfoRoute:
     """It needs no key, and `answer` gets no `Catalog`."""
 
 
+@dataclass(frozen=True, slots=True)
+class ResourceRoute:
+    """One method of a route that needs a key, and counts against none of its limits."""
+
+    method: str
+    path: str
+    answer: Callable[[ResourceRequest], Awaitable[Json | Response]]
+    aliases: tuple[str, ...] = ()
+
+
 class Session(ABC):
     """What one WebSocket keeps between its requests."""
 
@@ -113,7 +127,7 @@ class SocketRoute:
     aliases: tuple[str, ...] = ()
 
 
-AnyRoute = Route | InfoRoute | SocketRoute
+AnyRoute = Route | InfoRoute | ResourceRoute | SocketRoute
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +136,8 @@ class ApiProtocol:
     render_error: Callable[[DroverError], Json] = error_body
     prefix: str | None = None
     """Unknown paths and methods under it get this protocol's errors too."""
+    workers: tuple[Callable[[Service], Coroutine[Any, Any, None]], ...] = ()
+    """These run for as long as an ingress replica does."""
 
 
 def generating(parse: Callable[[Fields, IngressConfig], Parsed]) -> Handler:

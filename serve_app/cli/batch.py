@@ -19,9 +19,9 @@ from serve_app.errors import ConfigError, DroverError
 from serve_app.jobs.endpoint import EndpointConfig, find_key, locate, ray_address
 
 if TYPE_CHECKING:
+    from serve_app.batch.sender import SendLimits
     from serve_app.jobs.batch import Batch
     from serve_app.jobs.progress import BatchProgress
-    from serve_app.jobs.sender import SendLimits
 
 _RESUME = "Run the same command again to resume."
 _LOG_EVERY_S = 10
@@ -50,8 +50,8 @@ def batch(
     timeout: Annotated[float, typer.Option(min=0.01, help="Seconds for one attempt.")] = 3600,
 ) -> None:
     """Run a file of requests as background work. Run it again to resume."""
+    from serve_app.batch.sender import SendLimits
     from serve_app.jobs.batch import open_batch
-    from serve_app.jobs.sender import SendLimits
 
     if url and (config or address):
         raise ConfigError(

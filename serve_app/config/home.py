@@ -1,8 +1,9 @@
-"""Where Drover keeps managed engines and converted models."""
+"""Where Drover keeps engines, converted models, and the state of a server with no config."""
 
 import os
 from pathlib import Path
 
+from serve_app.config.paths import absolute
 from serve_app.config.variables import YES, variable
 from serve_app.errors import ConfigError
 
@@ -21,3 +22,8 @@ def drover_home() -> Path:
 def offline() -> bool:
     """Whether the operator has asked that nothing touch the network."""
     return variable("DROVER_OFFLINE").lower() in YES
+
+
+def state_home() -> Path:
+    """What a server that has no config keeps: its models, its keys and its `state_dir`."""
+    return absolute(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "drover"

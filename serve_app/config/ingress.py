@@ -19,6 +19,8 @@ class Limits(Settings):
     """The most JSON values in a request. Each token of a token array is one."""
     max_buffered: Size = 512 * 2**20
     """The most bytes of request bodies that one ingress replica holds. More get a 429."""
+    max_file: Size = 200 * 2**20
+    """The largest file that can be uploaded."""
     client_timeout_s: Number = Field(default=120, gt=0)
     """How long a client may take to send its body, or leave a reply unread."""
 
@@ -32,6 +34,13 @@ class IngressConfig(Settings):
     """A YAML file of named keys and their limits, reloaded when it changes."""
     allow_unauthenticated: bool = False
     """Serve without keys on a host other than loopback."""
+    state_dir: Text | None = None
+    """A folder for [usage, responses, files and batches](state.md). Without one, or
+    `DROVER_DATABASE_URL`, nothing is stored."""
+    store_responses: bool = False
+    """Store each response whose request does not say `store: false`."""
+    responses_max_age_s: Number = Field(default=30 * 86400, gt=0)
+    """How long a stored response is kept."""
     cors_origins: Names = ()
     """Origins that browsers may call from. CORS is off without any."""
     allow_image_urls: bool = False

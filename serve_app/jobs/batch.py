@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from serve_app.batch.entries import open_input
+from serve_app.batch.index import BatchIndex
+from serve_app.batch.items import BatchItem
+from serve_app.batch.journal import Journal
+from serve_app.batch.pending import send_pending
+from serve_app.batch.requests import BatchReply
+from serve_app.batch.results import result_line
+from serve_app.batch.sender import SendLimits
 from serve_app.errors import ConfigError
 from serve_app.jobs.endpoint import EndpointConfig
-from serve_app.jobs.entries import open_input
-from serve_app.jobs.index import BatchIndex
-from serve_app.jobs.items import BatchItem
-from serve_app.jobs.journal import Journal
+from serve_app.jobs.http_client import HttpClient
 from serve_app.jobs.progress import BatchProgress
-from serve_app.jobs.requests import BatchReply, BatchRequest, Outcome
-from serve_app.jobs.results import result_line
-from serve_app.jobs.sender import Sender, SendLimits
 
 _SYNC_S = 2
 
@@ -31,27 +33,15 @@ class Batch:
     ) -> None:
         """Returns once every item has its line. Raises DroverError if the run has to stop."""
         self.progress.start()
-        sender = Sender(endpoint, limits, note, self._index.is_rare)
+        client = HttpClient(endpoint, limits.timeout_s)
         try:
-            async with asyncio.TaskGroup() as group:
+            async with contextlib.aclosing(client), asyncio.TaskGroup() as group:
                 syncing = group.create_task(self._keep_syncing())
-                await sender.send(self._requests(), self._record)
+                await send_pending(self._index, client, limits, note, self._record)
                 syncing.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         self._journal.sync()
-
-    async def _requests(self) -> AsyncIterator[tuple[BatchItem, BatchRequest]]:
-        for count, item in enumerate(self._index.pending()):
-            if count % 256 == 255:
-                await asyncio.sleep(0)  # Handle replies and signals while skipping done items.
-            if item is None:
-                continue
-            if isinstance(item.request, BatchRequest):
-                yield item, item.request
-            else:
-                code, message = item.request.code, item.request.message
-                self._record(item, BatchReply(Outcome.INVALID, code=code, message=message))
 
     def _record(self, item: BatchItem, reply: BatchReply) -> None:
         self._journal.append(result_line(item, reply))
@@ -75,6 +65,7 @@ def open_batch(
             contextlib.closing(Journal(out)) as journal,
             contextlib.closing(BatchIndex(entries, model)) as index,
         ):
-            index.build()
+            for _ in index.build():
+                pass
             index.resume(journal, retry_failed=retry_failed)
             yield Batch(index, journal)

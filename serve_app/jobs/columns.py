@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
+from serve_app.batch.requests import BatchReply, BatchRequest, Outcome
+from serve_app.batch.sender import Sender, SendLimits
 from serve_app.errors import ConfigError
 from serve_app.jobs.endpoint import EndpointConfig
-from serve_app.jobs.requests import BatchReply, BatchRequest, Outcome
-from serve_app.jobs.sender import Sender, SendLimits
+from serve_app.jobs.http_client import HttpClient
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +55,9 @@ class _Column:
                 yield tagged
 
         async def send() -> None:
-            note_once = cache(logger.warning)
-            await Sender(self.endpoint, SendLimits(), note_once).send(each(), replies.__setitem__)
+            note_once, limits = cache(logger.warning), SendLimits()
+            async with aclosing(HttpClient(self.endpoint, limits.timeout_s)) as client:
+                await Sender(client, limits, note_once).send(each(), replies.__setitem__)
 
         if requests:
             asyncio.run(send())

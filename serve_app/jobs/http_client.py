@@ -5,8 +5,8 @@ from typing import Any
 
 import aiohttp
 
+from serve_app.batch.requests import BatchReply, BatchRequest, Outcome, by_name, read_reply
 from serve_app.jobs.endpoint import BACKGROUND, EndpointConfig
-from serve_app.jobs.requests import BatchReply, BatchRequest, Outcome, read_reply
 
 _CONNECT_S = 10
 _LIST_MODELS = BatchRequest("GET", "/v1/models", "", b"")
@@ -27,7 +27,7 @@ class HttpClient:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._session.close()
 
     async def call(self, request: BatchRequest, timeout_s: float | None = None) -> BatchReply:
@@ -52,16 +52,7 @@ class HttpClient:
             return BatchReply(Outcome.BROKEN, code="connection_lost", message=message)
 
     async def models(self) -> dict[str, dict[str, Any]] | None:
-        """The entries of /v1/models by each name and alias. None if the list can't be had."""
-        listed = (await self.call(_LIST_MODELS, _CONNECT_S)).body.get("data")
-        if not isinstance(listed, list):
-            return None
-        return {
-            str(name): entry
-            for entry in listed
-            if isinstance(entry, dict)
-            for name in (entry.get("id"), *(entry.get("aliases") or ()))
-        }
+        return by_name((await self.call(_LIST_MODELS, _CONNECT_S)).body)
 
 
 def _socket(address: aiohttp.AddrInfoType) -> socket.socket:

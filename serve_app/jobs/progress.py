@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-from serve_app.jobs.requests import BatchReply, Outcome
+from serve_app.batch.requests import BatchReply, Outcome
 
 _RECENT_S = 30
 _EXAMPLES = 5

@@ -6,14 +6,15 @@ import os
 import signal
 import socket
 import threading
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from functools import cache
 from tempfile import TemporaryDirectory
 
 import uvicorn
 
-from serve_app.api.app import PROTOCOLS, create_app
+from serve_app.api.app import PROTOCOLS, create_app, working
 from serve_app.api.backend import ModelInfo, Reply
+from serve_app.batch.stored import with_batches
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
 from serve_app.engine.calls import Facts, Head
@@ -69,9 +70,16 @@ class LocalApi(Clients):
 
 
 @contextmanager
-def serving(backend, *, key=None, model=None, protocols=PROTOCOLS, **settings):
-    records, config = [], IngressConfig.parse(settings)
-    app = create_app(config, backend, host="127.0.0.1", observe=records.append, protocols=protocols)
+def serving(backend, *, key=None, model=None, protocols=PROTOCOLS, editor=None, **settings):
+    records, config, workers = [], IngressConfig.parse(settings), AsyncExitStack()
+    app = create_app(
+        config,
+        backend,
+        host="127.0.0.1",
+        observe=records.append,
+        protocols=with_batches(protocols),
+        editor=editor,
+    )
     listener = socket.socket(proto=socket.IPPROTO_TCP)
     listener.bind(("127.0.0.1", 0))
     api = LocalApi(listener.getsockname()[1], app, backend, records, key, model)
@@ -82,6 +90,7 @@ def serving(backend, *, key=None, model=None, protocols=PROTOCOLS, **settings):
         # Server.serve would add a fifth of a second to every test's end.
         server.config.load()
         server.lifespan = server.config.lifespan_class(server.config)
+        await workers.enter_async_context(working(app))
         await server.startup([listener])
 
     async def stop():
@@ -90,6 +99,7 @@ def serving(backend, *, key=None, model=None, protocols=PROTOCOLS, **settings):
         for connection in list(server.server_state.connections):
             connection.transport.abort()
         await asyncio.gather(*server.server_state.tasks, return_exceptions=True)
+        await workers.aclose()
 
     run(start())
     try:

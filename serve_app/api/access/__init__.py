@@ -1,1 +1,1 @@
-"""Who may call, which models they may use, and how many requests they may have open."""
+"""Who may call, which models they may use, how much they may use, and how much they have used."""

@@ -27,11 +27,11 @@ class Catalog:
 
     def choose(self, name: str, task: Task | None = None) -> ModelInfo:
         """The model for a request that names `name`, which may be empty."""
-        model = self._named(name) if name else None
+        model = self.named(name) if name else None
         if not model and (not name or self._config.any_model_name):
             if self._config.default_model:
                 name = self._config.default_model
-                model = self._named(name)
+                model = self.named(name)
             else:
                 fitting = [m for m in self.visible() if not task or m.task in (task, None)]
                 model = fitting[0] if len(fitting) == 1 else None
@@ -54,7 +54,7 @@ class Catalog:
         names = self._key.models
         return names is None or not names.isdisjoint((model.name, *model.config.aliases))
 
-    def _named(self, name: str) -> ModelInfo | None:
+    def named(self, name: str) -> ModelInfo | None:
         # Ollama's clients add the default tag to a name, or leave it out.
         other = name.removesuffix(":latest") if ":" in name else f"{name}:latest"
         return self._exactly(name) or self._exactly(other)

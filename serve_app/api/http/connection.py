@@ -1,7 +1,7 @@
 """One client's ASGI connection: sending, keep-alive comments, and noticing that it has left."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import orjson
@@ -24,6 +24,7 @@ class Connection:
     ) -> None:
         self.left = False
         self.ignored: set[str] = set()
+        self.limit_headers: Callable[[], dict[str, str]] = dict
         self.streaming = False
         """Whether a stream's status line has gone out."""
         self._receive = receive
@@ -85,6 +86,7 @@ class Connection:
         await self._send({"type": "http.response.body", "body": data})
 
     def _start(self, status: int, headers: Mapping[str, str]) -> Message:
+        headers = {**headers, **self.limit_headers()}
         pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
         request_id = self._record.request_id.encode()
         # Anthropic's SDK reads the second.

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, aclosing, suppress
+from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
@@ -20,7 +21,7 @@ from serve_app.api.request.service import Service
 from serve_app.api.request.stages import ApiRequest
 from serve_app.errors import BadRequest, BodyTimeout, DroverError
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("drover.ingress")
 _H2C = (
     "The body is empty. Serve's proxy may have dropped it because of 'Upgrade: h2c'; set the "
     "client to HTTP/1.1, or see 'HTTP/2 upgrades' in Drover's docs/api.md."
@@ -37,8 +38,14 @@ class Endpoint:
     """The ASGI app of one route."""
 
     def __init__(
-        self, service: Service, route: Route, render_error: Callable[[DroverError], Json]
+        self,
+        service: Service,
+        route: Route,
+        render_error: Callable[[DroverError], Json],
+        key: Key | None = None,
     ) -> None:
+        """With a `key`, every request is that key's."""
+        self._key = key
         self._service = service
         self._route = route
         self._render_error = render_error
@@ -77,9 +84,10 @@ class Endpoint:
             # The request's place is given back before the last bytes go out, since a client may
             # send its next request as soon as it has them.
             with ExitStack() as cleanup:
-                key = service.keys.identify(secrets_in(headers))
+                key = self._key or service.keys.identify(secrets_in(headers))
                 record.key = key.name
-                service.quotas.take(key, service.backend.peers(), arrived)
+                client.limit_headers = partial(service.limit_headers, key, record)
+                service.take_quota(key, arrived)
                 cleanup.callback(service.quotas.give_back, key)
                 body = parse_body(await self._read(headers, receive, cleanup), self._limits)
                 client.watch()

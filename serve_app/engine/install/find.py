@@ -22,7 +22,7 @@ from serve_app.engine.install.sources import (
 )
 from serve_app.errors import EngineError
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("drover.engine")
 
 
 def find_engine(*, gpu: bool = False, report: Report | None = None, install: bool = True) -> Binary:

@@ -4,8 +4,8 @@ import pyarrow as pa
 import pytest
 
 import serve_app
+from serve_app.batch import retries
 from serve_app.errors import ConfigError, DroverError
-from serve_app.jobs import retries
 from serve_app.jobs.columns import Completions, Embeddings
 from serve_app.jobs.endpoint import EndpointConfig
 from tests.support.batch_endpoint import failure

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from serve_app.batch import retries, sender
+from serve_app.batch.concurrency import ConcurrencyLimiter
 from serve_app.cli import batch as command
-from serve_app.jobs import retries, sender
-from serve_app.jobs.concurrency import ConcurrencyLimiter
 from serve_app.jobs.http_client import HttpClient
 from tests.support.batch_endpoint import failure
 from tests.support.batches import prompts

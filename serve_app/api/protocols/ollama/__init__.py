@@ -1,7 +1,7 @@
 """Ollama's API."""
 
-from serve_app.api.protocol import ApiProtocol, InfoRoute, Route
-from serve_app.api.protocols.ollama import chat, generate, models, vectors
+from serve_app.api.protocol import ApiProtocol, InfoRoute, ResourceRoute, Route
+from serve_app.api.protocols.ollama import chat, editing, generate, models, vectors
 from serve_app.api.protocols.ollama.loading import loading_or_generating
 from serve_app.api.protocols.ollama.renderer import render_error
 
@@ -18,6 +18,8 @@ PROTOCOL = ApiProtocol(
         Route("/api/embed", vectors.embed),
         Route("/api/embeddings", vectors.embed_one),
         Route("/api/show", models.show),
+        ResourceRoute("POST", "/api/pull", editing.pull),
+        ResourceRoute("DELETE", "/api/delete", editing.delete),
         InfoRoute("/api/tags", models.tags),
         InfoRoute("/api/ps", models.running),
         InfoRoute("/api/version", lambda: {"version": VERSION}, public=True),

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from serve_app.api.access.catalog import Catalog
 from serve_app.api.backend import ModelInfo
 from serve_app.api.body import Json
+from serve_app.api.protocols.ollama.editing import HUB
 from serve_app.api.protocols.ollama.renderer import timestamp
 from serve_app.api.request.stages import ApiRequest
 
@@ -58,8 +59,11 @@ def _listed(catalog: Catalog) -> list[ModelInfo]:
 
 
 def _entry(model: ModelInfo) -> Json:
-    own = model.config.source.removeprefix("ollama://")
-    name = own if own != model.config.source and own in model.config.aliases else model.name
+    # A model that came from Ollama, or was pulled, goes by the name that its user gave.
+    source = model.config.source
+    bare = source.removeprefix("ollama://").removeprefix(HUB)
+    given = () if bare == source else (bare, HUB + bare)
+    name = next((alias for alias in model.config.aliases if alias in given), model.name)
     name += "" if ":" in name else ":latest"
     # A digest of the source could confirm a guess at a path or a password.
     digest = hashlib.sha256(f"{model.name} {_size(model)}".encode()).hexdigest()

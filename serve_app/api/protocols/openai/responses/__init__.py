@@ -1,1 +1,1 @@
-"""/v1/responses, with no stored state, over the chat path."""
+"""/v1/responses, over the chat path."""

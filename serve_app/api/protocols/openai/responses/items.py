@@ -5,14 +5,13 @@ import orjson
 from serve_app.api.body import Json
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.protocols.openai import custom_tools
+from serve_app.api.protocols.openai.responses import compaction
 from serve_app.api.protocols.openai.responses.tools import SEARCH, Tools, function_name
 
-STATELESS = "this server stores nothing, so send the whole conversation in 'input'"
-_REFUSED = {
-    "item_reference": STATELESS,
-    "compaction": "only the server that compacted a conversation can read it, so send it whole",
-    "compaction_trigger": "nothing here compacts a conversation, so summarise it yourself",
-}
+STATELESS = (
+    "this server stores nothing, so send the whole conversation in 'input', or give its ingress a "
+    "`state_dir`"
+)
 _ROLES = ("user", "assistant", "system", "developer")
 _TEXTS = ("input_text", "output_text", "text", "summary_text", "reasoning_text", "refusal")
 # These mean nothing to a model, or are images and blobs that would fill its context.
@@ -26,6 +25,9 @@ class History:
         self.messages: list[Json] = []
         self.settings: Json = {}
         """What later items change of the request's `reasoning` and `text`."""
+        self.compacts = False
+        """Whether it asks for a summary in place of a reply."""
+        self._after_summary = False
         if instructions := fields.text("instructions"):
             self.messages.append({"role": "system", "content": instructions})
         given = fields.get("input") if instructions else fields.need("input")
@@ -38,14 +40,25 @@ class History:
             raise fields.bad("input", "must hold at least one item")
 
     def _add(self, item: Fields) -> None:
-        kind = item.text("type", "item_reference" if item.values.keys() == {"id"} else "message")
-        if kind in _REFUSED:
-            raise item.unsupported("type", _REFUSED[kind])
-        match kind:
+        joins, self._after_summary = self._after_summary, False
+        if self.compacts:
+            raise item.bad("type", "can't follow a compaction_trigger")
+        match kind_of(item):
+            case "item_reference":
+                raise item.unsupported("type", STATELESS)
+            case "compaction":
+                self.messages = [m for m in self.messages if m["role"] in ("system", "developer")]
+                self._tell(compaction.unpacked(item))
+                self._after_summary = True
+            case "compaction_trigger":
+                self._tell(compaction.ASK)
+                self.compacts = True
             case "message":
                 role, content = item.choice("role", _ROLES), self._content(item, "content")
                 if role == "assistant":
                     self._reply()["content"] += content
+                elif role == "user" and joins:
+                    self.messages[-1]["content"] += [{"type": "text", "text": "\n\n"}, *content]
                 else:
                     self.messages.append({"role": role, "content": content})
             case "reasoning":
@@ -71,6 +84,13 @@ class History:
                 }
             case _:
                 self._record(item)
+
+    def _tell(self, text: str) -> None:
+        """Adds to the user's turn, since many templates refuse two in a row."""
+        if self.messages and self.messages[-1]["role"] == "user":
+            self.messages[-1]["content"].append({"type": "text", "text": f"\n\n{text}"})
+        else:
+            self.messages.append({"role": "user", "content": [{"type": "text", "text": text}]})
 
     def _reply(self) -> Json:
         """The assistant's turn: its reasoning, text and calls are separate items here."""
@@ -103,6 +123,16 @@ class History:
         if isinstance(text := item.need(name), str):
             return [{"type": "text", "text": text}]
         return [_part(part) for part in item.children(name, self._most)]
+
+
+def kind_of(item: Fields) -> str:
+    return item.text("type", "item_reference" if item.values.keys() == {"id"} else "message")
+
+
+def given_items(fields: Fields) -> list[Json]:
+    if isinstance(given := fields.get("input"), str):
+        return [{"role": "user", "content": given}]
+    return [item.values for item in fields.children("input")]
 
 
 def _found(tools: list[Json]) -> str:

@@ -137,6 +137,16 @@ class SearchCall(Item):
             return {}  # Cut short, which its status reports.
 
 
+class Compaction(Item):
+    prefix = "cmp"
+
+    def __init__(self, emit: Emit, index: int, content: str) -> None:
+        super().__init__(emit, index, {"type": "compaction", "encrypted_content": content})
+
+    def _finished(self) -> Json:
+        return {}
+
+
 CALLS: dict[str, Callable[[Emit, int, Tool, str], Item]] = {
     "function": FunctionCall,
     "custom": CustomCall,

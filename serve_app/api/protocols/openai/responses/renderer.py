@@ -2,13 +2,14 @@
 
 import secrets
 import time
+from typing import Any
 
 from serve_app.api.body import Json
 from serve_app.api.error_replies import error_body
 from serve_app.api.generation.base import Generation
 from serve_app.api.generation.prewarm import Prewarm
 from serve_app.api.protocol import Renderer
-from serve_app.api.protocols.openai.responses import output
+from serve_app.api.protocols.openai.responses import compaction, output
 from serve_app.api.protocols.openai.responses.tools import Tools
 from serve_app.api.sse import named_events
 from serve_app.errors import DroverError
@@ -25,14 +26,27 @@ _ALWAYS: Json = {
 }
 
 
+def new_response(model: str, settings: Json) -> Json:
+    made = {"id": f"resp_{secrets.token_hex(12)}", "created_at": int(time.time()), "model": model}
+    return _ALWAYS | made | settings
+
+
+def error_event(error: DroverError) -> Json:
+    # The SDK's types want the flat fields, and it raises only on seeing `error`.
+    flat = {"code": error.code, "message": error.message, "param": error.param}
+    return flat | error_body(error) | {"status": error.status}
+
+
 class ResponseRenderer(Renderer):
-    def __init__(self, generation: Generation, settings: Json, tools: Tools) -> None:
+    def __init__(
+        self, generation: Generation, settings: Json, tools: Tools, lane: Json | None
+    ) -> None:
+        """`lane` is given on a WebSocket, and goes into every event."""
         self._generation, self._tools, facts = generation, tools, generation.request.facts
-        self._base: Json = _ALWAYS | settings
-        self._base |= {
-            "id": f"resp_{secrets.token_hex(12)}",
-            "created_at": int(time.time()),
-            "model": generation.request.name,
+        self._lane = lane or {}
+        if lane is not None:
+            self.keep_alive = b""
+        self._base = new_response(generation.request.name, settings) | {
             "temperature": generation.call.body.get("temperature", facts.temperature),
             "top_p": generation.call.body.get("top_p", facts.top_p),
         }
@@ -52,14 +66,14 @@ class ResponseRenderer(Renderer):
         self._add(events)
         return self._flush()
 
-    def stream_end(self) -> bytes:
-        self.finish()
+    def completed(self, response: Json) -> bytes:
+        """The end of the stream, for what `finish` gave."""
+        # Never `response.incomplete`: after that, the SDK's stream helper gives no reply at all.
+        self.emit("response.completed", {"response": response})
         return self._flush()
 
     def stream_error(self, error: DroverError) -> bytes:
-        # The SDK's types want the flat fields, and it raises only on seeing `error`.
-        flat = {"code": error.code, "message": error.message, "param": error.param}
-        self.emit("error", flat | error_body(error) | {"status": error.status})
+        self.emit("error", error_event(error))
         return self._flush()
 
     def finish(self) -> Json:
@@ -68,7 +82,7 @@ class ResponseRenderer(Renderer):
         stopped_in_call = self._reason == "stop" and isinstance(self._name, int)
         self._leave("incomplete" if stopped_in_call else status)
         usage = self._generation.usage()
-        response = self._base | {
+        return self._base | {
             "status": status,
             "completed_at": None if cut else int(time.time()),
             "output": self._output,
@@ -81,12 +95,9 @@ class ResponseRenderer(Renderer):
                 "total_tokens": usage["total_tokens"],
             },
         }
-        # Never `response.incomplete`: after that, the SDK's stream helper gives no reply at all.
-        self.emit("response.completed", {"response": response})
-        return response
 
     def emit(self, kind: str, fields: Json) -> None:
-        self._events.append({"type": kind, "sequence_number": self._sequence, **fields})
+        self._events.append({"type": kind, "sequence_number": self._sequence} | fields | self._lane)
         self._sequence += 1
 
     def _add(self, choices: list[Json]) -> None:
@@ -125,3 +136,22 @@ class ResponseRenderer(Renderer):
     def _leave(self, status: str) -> None:
         if self._item:
             self._output.append(self._item.close(status))
+
+
+class CompactionRenderer(ResponseRenderer):
+    """Its whole output is one item, which holds the model's summary."""
+
+    def __init__(self, messages: list[Json], generation: Generation, *more: Any) -> None:
+        super().__init__(generation, *more)
+        self._messages = messages
+        self._summary: list[str] = []
+
+    def finish(self) -> Json:
+        context = self._generation.request.facts.context
+        content = compaction.packed("".join(self._summary), self._messages, context)
+        self._item = output.Compaction(self.emit, 0, content)
+        return super().finish()
+
+    def _add(self, choices: list[Json]) -> None:
+        self._summary += [choice["delta"].get("content", "") for choice in choices]
+        super()._add([choice for choice in choices if "role" in choice["delta"]])

@@ -1,23 +1,24 @@
-"""A Responses request as a chat request, and the routes that take one."""
+"""A Responses request as a chat request."""
 
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
-from serve_app.api.access.catalog import Catalog
 from serve_app.api.body import Json
+from serve_app.api.generation import failover
 from serve_app.api.generation.base import Generation
 from serve_app.api.generation.chat_request import ChatRequest
 from serve_app.api.generation.prewarm import Prewarm
 from serve_app.api.parsing import sampling
 from serve_app.api.parsing.fields import Fields
-from serve_app.api.protocol import Parsed
+from serve_app.api.protocol import Stream
+from serve_app.api.protocols.openai.responses import compaction
 from serve_app.api.protocols.openai.responses.items import STATELESS, History
-from serve_app.api.protocols.openai.responses.renderer import ResponseRenderer
+from serve_app.api.protocols.openai.responses.renderer import CompactionRenderer, ResponseRenderer
 from serve_app.api.protocols.openai.responses.tools import Tools
-from serve_app.api.request.stages import AdmittedRequest, ApiRequest
+from serve_app.api.request.stages import AdmittedRequest
 from serve_app.config.ingress import IngressConfig
-from serve_app.errors import BadRequest
 
 _SAME = sampling.PASSED_ON | {
     *("parallel_tool_calls", "chat_template_kwargs", "reasoning_effort", "moderation")
@@ -27,10 +28,14 @@ _KNOWN = _SAME | {
     *("reasoning", "include", "top_logprobs", "truncation", "stream_options", "metadata"),
     "prompt_cache_options",
 }
-_REFUSED = sampling.REFUSED | dict.fromkeys(
-    ("previous_response_id", "conversation", "prompt"), STATELESS
-)
+_REFUSED = sampling.REFUSED | {
+    "previous_response_id": STATELESS,
+    "conversation": "this server stores nothing of that kind, so use 'previous_response_id'",
+    "prompt": "this server stores nothing of that kind, so send 'instructions' and 'input'",
+}
+_FOR_A_SUMMARY = {"tool_choice": "none", "response_format": None, "reasoning_effort": "none"}
 _LOGPROBS = "message.output_text.logprobs"
+Keep = Callable[[Json], Awaitable[Json]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +45,7 @@ class ResponseRequest:
     repeated: Json
     """The settings that a response repeats."""
     prewarm: bool
+    compacts: bool
 
     @classmethod
     def parse(cls, fields: Fields, config: IngressConfig) -> Self:
@@ -50,38 +56,45 @@ class ResponseRequest:
         fields = fields.derived(fields.values | history.settings)
         _note_hints(fields)
         chat = _settings(fields) | tools.as_chat(fields) | {"messages": history.messages}
+        chat |= _FOR_A_SUMMARY if history.compacts else {}
         parsed = ChatRequest.parse(fields.derived(chat), config)
         truncation = fields.choice("truncation", ("auto", "disabled"), "disabled")
-        parsed = replace(parsed, drops_history=truncation == "auto")
+        parsed = replace(parsed, drops_history=truncation == "auto" or history.compacts)
         prewarm = fields.child("prompt_cache_options").flag("prewarm")
         return cls(
             parsed,
             tools,
             _repeated(fields) | {"tools": tools.repeated, "truncation": truncation},
             prewarm,
+            history.compacts,
         )
 
-    async def prepare(self, request: AdmittedRequest) -> Generation:
-        generation = await self.chat.prepare(request)
-        return Prewarm.of(generation) if self.prewarm else generation
+    async def answer(
+        self, request: AdmittedRequest, keep: Keep, *, stream: bool, lane: Json | None = None
+    ) -> Json | Stream:
+        """`keep` gets the finished response before the client does, and may change it."""
+        chat = await self.chat.prepare(request)
+        if self.compacts:
+            compaction.limit_summary(chat)
+        generation: Generation = Prewarm.of(chat) if self.prewarm else chat
+        if not stream:
+            generation, events = await failover.collect(generation)
+            return await keep(self._renderer(generation, lane).reply(events))
+        renderer = self._renderer(generation, lane)
 
+        async def chunks() -> AsyncGenerator[bytes, None]:
+            async with aclosing(failover.stream(generation, renderer.stream, bytes)) as parts:
+                async for part in parts:
+                    yield part
+            yield renderer.completed(await keep(renderer.finish()))
 
-def parse(fields: Fields, config: IngressConfig) -> Parsed:
-    asked = ResponseRequest.parse(fields, config)
-    renderer = partial(ResponseRenderer, settings=asked.repeated, tools=asked.tools)
-    return Parsed(asked.prepare, renderer, fields.flag("stream"))
+        return Stream(chunks(), renderer)
 
-
-async def count_tokens(request: ApiRequest, body: Json) -> Json:
-    resolved = request.resolve(body, "generate")
-    asked = ResponseRequest.parse(Fields(body, ignored=request.ignored), request.config)
-    generation = await asked.chat.prepare(await resolved.admit())
-    tokens = await generation.count_prompt_tokens()
-    return {"object": "response.input_tokens", "input_tokens": tokens}
-
-
-def stored(catalog: Catalog, rest: str) -> Json:
-    raise BadRequest(f"Responses are only created and counted: {STATELESS}.", code="not_stored")
+    def _renderer(self, generation: Generation, lane: Json | None) -> ResponseRenderer:
+        given = generation, self.repeated, self.tools, lane
+        if self.compacts:
+            return CompactionRenderer(self.chat.body["messages"], *given)
+        return ResponseRenderer(*given)
 
 
 def _note_hints(fields: Fields) -> None:

@@ -1,18 +1,15 @@
 """Responses over a WebSocket, where a request can continue the last response on its connection."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
 import orjson
 
 from serve_app.api.body import Json, too_large
 from serve_app.api.error_replies import error_body
-from serve_app.api.generation.base import Generation
 from serve_app.api.parsing.fields import Fields
-from serve_app.api.protocol import Parsed, Session, Stream, respond
-from serve_app.api.protocols.openai.responses.renderer import ResponseRenderer
-from serve_app.api.protocols.openai.responses.request import ResponseRequest
+from serve_app.api.protocol import Session, Stream
+from serve_app.api.protocols.openai.responses.items import given_items
+from serve_app.api.protocols.openai.responses.turn import NOT_FOUND, Turn
 from serve_app.api.request.service import Service
 from serve_app.api.request.stages import ApiRequest
 from serve_app.errors import DroverError
@@ -38,19 +35,28 @@ class ResponseSession(Session):
         event = Fields(body, ignored=request.ignored)
         event.choice("type", ("response.create",))
         stream_id, previous = event.text("stream_id"), event.text("previous_response_id")
-        items = self._conversation(event, previous, stream_id)
         fields = event.derived({k: v for k, v in body.items() if k not in _OWN})
-        fields.values["input"] = items
+        if previous in self._remembered or not (previous and self._service.storage):
+            fields.values["input"] = self._conversation(event, previous, stream_id)
+        else:
+            fields.values["previous_response_id"] = previous
         resolved = request.resolve(body, "generate")
+        if fields.values.pop("background", None):
+            event.ignore("background")
+        turn = await Turn.read(request, fields)
+        items = given_items(turn.fields)
         if not event.flag("generate", True):
-            fields.values["prompt_cache_options"] = {"prewarm": True}
+            turn.fields.values["prompt_cache_options"] = {"prewarm": True}
             # Codex sends its instructions and tools ahead, and templates need a user's turn.
-            fields.values["input"] = items or ""
-        asked = ResponseRequest.parse(fields, request.config)
-        asked = replace(asked, repeated=asked.repeated | {"previous_response_id": previous or None})
-        remember = partial(self._remember, stream_id, items)
-        renderer = partial(_Renderer, asked=asked, lane=_lane(body), remember=remember)
-        return await respond(await resolved.admit(), Parsed(asked.prepare, renderer, True))
+            turn.fields.values["input"] = items or ""
+
+        async def keep(response: Json) -> Json:
+            response = await turn.keep(response)
+            self._remember(stream_id, items, response)
+            return response
+
+        asked = turn.parse(previous_response_id=previous or None)
+        return await asked.answer(await resolved.admit(), keep, stream=True, lane=_lane(body))
 
     def render_error(self, body: Json, error: DroverError) -> Json:
         return {"type": "error", "status": error.status} | error_body(error) | _lane(body)
@@ -60,15 +66,12 @@ class ResponseSession(Session):
             self._forget(response_id)
 
     def _conversation(self, event: Fields, previous: str, stream_id: str) -> list[Json]:
-        given = event.get("input")
-        new = (
-            [{"role": "user", "content": given}] if isinstance(given, str) else event.array("input")
-        )
+        new = given_items(event)
         if not previous:
             return new
         if not (earlier := self._remembered.get(previous)):
             problem = "is not the last response of a stream on this connection; send all the input"
-            raise event.bad("previous_response_id", problem, code="previous_response_not_found")
+            raise event.bad("previous_response_id", problem, code=NOT_FOUND)
         if earlier.stream_id == stream_id:
             # It is replaced if this request succeeds, and can't be trusted if it fails.
             self._forget(previous)
@@ -95,28 +98,6 @@ class ResponseSession(Session):
 
     def _forget(self, response_id: str) -> None:
         self._service.buffer(-len(self._remembered.pop(response_id).items))
-
-
-class _Renderer(ResponseRenderer):
-    keep_alive = b""
-
-    def __init__(
-        self,
-        generation: Generation,
-        asked: ResponseRequest,
-        lane: Json,
-        remember: Callable[[Json], None],
-    ) -> None:
-        super().__init__(generation, asked.repeated, asked.tools)
-        self._lane, self._remember = lane, remember
-
-    def emit(self, kind: str, fields: Json) -> None:
-        super().emit(kind, fields | self._lane)
-
-    def finish(self) -> Json:
-        response = super().finish()
-        self._remember(response)
-        return response
 
 
 def _lane(body: Json) -> Json:

@@ -6,10 +6,9 @@ import random
 import time
 from collections.abc import Callable
 
+from serve_app.batch.concurrency import ConcurrencyLimiter
+from serve_app.batch.requests import BatchReply, BatchRequest, Client, Outcome, Target
 from serve_app.errors import DroverError
-from serve_app.jobs.concurrency import ConcurrencyLimiter
-from serve_app.jobs.http_client import HttpClient
-from serve_app.jobs.requests import BatchReply, BatchRequest, Outcome, Target
 
 ATTEMPTS = 4
 MOST_IN_A_ROW = 20
@@ -21,7 +20,7 @@ _FINAL = (Outcome.DONE, Outcome.INVALID)
 class Retries:
     def __init__(
         self,
-        client: HttpClient,
+        client: Client,
         patience_s: float,
         note: Callable[[str], None],
         is_rare: Callable[[Target], bool],

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from serve_app.batch.entries import InputEntry
+from serve_app.batch.items import parse_item
 from serve_app.compat.runpod.job_input import CHAT, COMPLETIONS, parse_job
 from serve_app.errors import BadRequest
-from serve_app.jobs.entries import InputEntry
-from serve_app.jobs.items import parse_item
 
 HI = [{"role": "user", "content": "hi"}]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import orjson
 
+from serve_app.batch.entries import MAX_ENTRY, UNDECODED, InputEntry
+from serve_app.batch.requests import BatchRequest
 from serve_app.compat.runpod.job_input import JobCall, call_to, parse_job
 from serve_app.errors import BadRequest
-from serve_app.jobs.entries import MAX_ENTRY, UNDECODED, InputEntry
-from serve_app.jobs.requests import BatchRequest
 
 KEY_SIZE = 16
 

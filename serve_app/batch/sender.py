@@ -7,11 +7,9 @@ from collections.abc import AsyncIterable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from serve_app.jobs.concurrency import target_concurrency
-from serve_app.jobs.endpoint import EndpointConfig
-from serve_app.jobs.http_client import HttpClient
-from serve_app.jobs.requests import BatchReply, BatchRequest, Target
-from serve_app.jobs.retries import Retries
+from serve_app.batch.concurrency import target_concurrency
+from serve_app.batch.requests import BatchReply, BatchRequest, Client, Target
+from serve_app.batch.retries import Retries
 
 T = TypeVar("T")
 MAX_BYTES = 64 * 2**20
@@ -34,12 +32,12 @@ class Sender:
 
     def __init__(
         self,
-        endpoint: EndpointConfig,
+        client: Client,
         limits: SendLimits,
         note: Callable[[str], None],
         is_rare: Callable[[Target], bool] = lambda target: False,
     ) -> None:
-        self._client = HttpClient(endpoint, limits.timeout_s)
+        self._client = client
         self._retries = Retries(self._client, limits.patience_s, note, is_rare)
         self._most = min(limits.concurrency, _spare_descriptors())
         self._models: dict[str, dict[str, Any]] = {}
@@ -62,8 +60,6 @@ class Sender:
                 watcher.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        finally:
-            await self._client.close()
 
     async def _wait_for_capacity(self, request: BatchRequest) -> None:
         self._open[request.model] += 1

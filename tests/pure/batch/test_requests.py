@@ -1,6 +1,6 @@
 import pytest
 
-from serve_app.jobs.requests import Outcome, read_reply
+from serve_app.batch.requests import Outcome, read_reply
 
 
 @pytest.mark.parametrize(

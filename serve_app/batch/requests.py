@@ -4,7 +4,7 @@ import enum
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import orjson
 
@@ -126,3 +126,27 @@ def _seconds(text: str) -> float:
 def _printable(text: str) -> str:
     # A reply's text goes to terminals and logs, and may quote control codes from the input.
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+
+
+class Client(Protocol):
+    """The way to an endpoint. Its calls return failures, and raise only to stop the run."""
+
+    url: str
+    """For messages."""
+
+    async def call(self, request: BatchRequest) -> BatchReply: ...
+
+    async def models(self) -> dict[str, dict[str, Any]] | None:
+        """The entries of /v1/models by each name and alias. None if the list can't be had."""
+
+
+def by_name(listing: Mapping[str, Any]) -> dict[str, dict[str, Any]] | None:
+    """What `Client.models` makes of the reply of /v1/models."""
+    if not isinstance(listed := listing.get("data"), list):
+        return None
+    return {
+        str(name): entry
+        for entry in listed
+        if isinstance(entry, dict)
+        for name in (entry.get("id"), *(entry.get("aliases") or ()))
+    }

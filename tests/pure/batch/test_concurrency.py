@@ -4,8 +4,8 @@ import pytest
 
 from serve_app.api.access.admission import background_limit
 from serve_app.api.backend import ModelInfo
+from serve_app.batch.concurrency import ConcurrencyLimiter, target_concurrency
 from serve_app.config.model import ModelConfig
-from serve_app.jobs.concurrency import ConcurrencyLimiter, target_concurrency
 
 
 @pytest.mark.parametrize("slots", [1, 4, 256])

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from serve_app.batch import entries
+from serve_app.batch.entries import open_input
+from serve_app.batch.items import parse_item
 from serve_app.errors import ConfigError
-from serve_app.jobs import entries
-from serve_app.jobs.entries import open_input
-from serve_app.jobs.items import parse_item
 
 ROWS = [
     {"custom_id": "a", "messages": [{"role": "user", "content": 'é 😀 \u2028 "]}, \\'}]},

@@ -5,13 +5,13 @@ Ids and digests go in a temporary database on disk, so memory does not grow with
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from serve_app.batch.entries import InputFile
+from serve_app.batch.items import BatchItem, as_duplicate, digest, parse_item
+from serve_app.batch.journal import Journal
+from serve_app.batch.requests import BatchRequest, Target
 from serve_app.errors import ConfigError, DroverError
-from serve_app.jobs.entries import InputFile
-from serve_app.jobs.items import BatchItem, as_duplicate, digest, parse_item
-from serve_app.jobs.journal import Journal
-from serve_app.jobs.requests import BatchRequest, Target
 
 MANY = 100
 """A fault that this many lines share is taken for a mistake in the command, not in the lines."""
@@ -39,8 +39,11 @@ class BatchIndex:
     def close(self) -> None:
         self._db.close()
 
-    def build(self) -> None:
-        """Reads the whole input once, so that a file that can't be used is refused early."""
+    def build(self) -> Iterator[int]:
+        """Reads the whole input once, so that a file that can't be used is refused early.
+
+        It yields the count so far, so that the caller can yield to the event loop.
+        """
         fault = ""
         with _database_errors():
             self._db.executescript(_SCHEMA)
@@ -52,6 +55,7 @@ class BatchIndex:
                     self._db.execute(_COUNT, item.request.target)
                 elif not fault:
                     fault = f"line {item.line}: {item.request.message}"
+                yield self.total
         if not self.total:
             raise ConfigError(f"{self._source.path} holds no requests")
         if not self._requests and self.total >= MANY:
@@ -65,6 +69,10 @@ class BatchIndex:
         item = as_duplicate(item, number, first)
         self._db.execute(_ADD, (number, item.line, None, item.key, first))
         return item
+
+    def mark_done(self, keys: Iterable[bytes]) -> None:
+        with _database_errors():
+            self._db.executemany("UPDATE items SET done = 1 WHERE key = ?", zip(keys))
 
     def resume(self, journal: Journal, *, retry_failed: bool) -> None:
         """Marks the items that have a result. An output of some other input is left unchanged."""

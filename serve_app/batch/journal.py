@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from serve_app.batch.results import VERSION, ResultLine, is_torn, read_result
 from serve_app.errors import ConfigError, DroverError
-from serve_app.jobs.results import VERSION, ResultLine, is_torn, read_result
 
 _LONGEST_LINE = 2**30
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from serve_app.jobs.items import BatchItem
-from serve_app.jobs.requests import BatchReply, Outcome
+from serve_app.batch.items import BatchItem
+from serve_app.batch.requests import BatchReply, Outcome
 
 VERSION = 1
 # Each line's `id` holds the format's version and its request's digest, so resuming needs

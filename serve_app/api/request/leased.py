@@ -1,0 +1,61 @@
+"""Runs stored work, such as batches, and keeps its lease for as long as that takes."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from serve_app.database.rows import Lease
+from serve_app.errors import DroverError, StorageDown
+
+if TYPE_CHECKING:
+    from serve_app.database.leases import LeasedStore
+
+logger = logging.getLogger("drover.ingress")
+POLL_S = 3.0
+"""How often to look for work that other ingress replicas have added or left."""
+RENEW_S = 1.0
+PAUSE_S = 15.0
+"""How long work that failed is put aside."""
+Work = Callable[[Lease], Coroutine[Any, Any, None]]
+
+
+async def work_through(store: "LeasedStore", work: Work, at_once: int) -> None:
+    """Runs until it is cancelled. What is unfinished then goes back to the store."""
+    room = asyncio.Semaphore(at_once)
+    async with asyncio.TaskGroup() as group:
+        while True:
+            await room.acquire()
+            group.create_task(_hold(store, await _next(store), work)).add_done_callback(
+                lambda _: room.release()
+            )
+
+
+async def _next(store: "LeasedStore") -> Lease:
+    while True:
+        store.added.clear()
+        with suppress(StorageDown):  # The database has logged why.
+            if lease := await store.claim():
+                return lease
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_S):
+                await store.added.wait()
+
+
+async def _hold(store: "LeasedStore", lease: Lease, work: Work) -> None:
+    task, pause_s = asyncio.create_task(work(lease)), 0.0
+    try:
+        while not (await asyncio.wait([task], timeout=RENEW_S))[0]:
+            with suppress(StorageDown):
+                if not await store.renew(lease):
+                    return
+        task.result()
+    except Exception as error:
+        explained, pause_s = isinstance(error, DroverError), PAUSE_S
+        logger.warning("%s is put aside: %s", lease.id, error, exc_info=not explained)
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        with suppress(StorageDown):
+            await store.release(lease, pause_s)

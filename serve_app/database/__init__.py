@@ -1,0 +1,1 @@
+"""What an ingress stores: usage, responses, files and batches."""
