@@ -8,7 +8,7 @@ from unittest import mock
 from typer.testing import CliRunner
 
 from serve_app.cli.main import app
-from serve_app.cluster.deployments import engine_plan
+from serve_app.cluster.planning import engine_plan
 from serve_app.engine.hardware import resources
 from tests.support import assets, fake_engine, shapes
 

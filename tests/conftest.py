@@ -14,11 +14,22 @@ os.environ["DROVER_LLAMA_RELEASES"] = "off"  # No test may reach for GitHub.
 # The developer's own cluster and keys are none of the tests' business.
 for name in ("RAY_ADDRESS", "DROVER_API_KEYS", "DROVER_API_KEY", "DROVER_URL", "DROVER_BUNDLE"):
     os.environ.pop(name, None)
+os.environ.pop("DROVER_DATABASE_URL", None)
 
 
 def pytest_collection_finish():
     # Scanning all that the tests import pauses their event loops for longer than a short stall.
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def state_home(tmp_path_factory, monkeypatch):
+    """Nor are the developer's remembered models, or a server that runs beside the tests."""
+    folder = tmp_path_factory.mktemp("state")
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+    monkeypatch.setattr("serve_app.cli.server_record._folder", lambda: folder)
+    monkeypatch.setattr("serve_app.cli.running._has_ray", lambda: False)
+    return folder / "drover"
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import resource
 import signal
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -69,8 +69,9 @@ def batch(
             progress, limits = runner.progress, SendLimits(concurrency, patience, timeout)
             # Even with nothing to do, a killed run's models may be left on a shared cluster.
             if progress.done < progress.total or (file and address):
-                endpoint = serving(file, address) if file else nullcontext(locate(url, address))
-                with endpoint as found:
+                with ExitStack() as stack:
+                    launch = stack.enter_context(serving(file, address)) if file else None
+                    found = launch.url if launch else locate(url, address)
                     _run(runner, EndpointConfig(found, key), limits, out)
             else:
                 _summarise(progress, out)

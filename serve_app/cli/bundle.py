@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from serve_app.cli.fetch import fetch
 from serve_app.cli.output import say, warn
 from serve_app.cli.packing import check_target, contents, pack
+from serve_app.cluster.planning.fetch import fetch
 from serve_app.config.bundle import MANIFEST, Bundle, BundleError, active_bundle
 from serve_app.config.file import ServeFile, load
 from serve_app.config.paths import absolute
@@ -66,7 +66,7 @@ def _export(file: ServeFile, folder: Path) -> None:
             gpu = config.gpus > 0
             try:
                 engines["gpu" if gpu else "cpu"] = find_engine(gpu=gpu, report=say)
-                model = fetch(config.model_copy(update={"staging": None}), refresh=False)
+                model = fetch(config.model_copy(update={"staging": None}), say)
             except DroverError as error:
                 faults.append(type(error)(f"{file.at(name, 'args', 'source')}: {error}"))
             else:

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from serve_app.api.access.keys import check_access
 from serve_app.cli.from_env import load_setup, require_access
 from serve_app.cli.output import results, warn
+from serve_app.cli.session import check_ingresses
 from serve_app.compat.environment.printing import as_yaml
 from serve_app.config.file import load
 from serve_app.errors import ConfigError
@@ -31,12 +31,11 @@ def check(
     file = load(config)
     for warning in review(file):
         warn(warning)
-    for name, ingress in file.ingresses.items():
-        try:
-            check_access(ingress, file.host)
-        except ConfigError as error:
-            # The keys may exist only where the config will run.
-            warn(f"{file.at(name)}: it would not start in this environment: {error}")
+    try:
+        check_ingresses(file, file.host)
+    except ConfigError as error:
+        # The keys may exist only where the config will run.
+        warn(f"it would not start in this environment: {error}")
     results.print(f"{config} is valid: {file.host}:{file.port}")
     for name, model in file.models.items():
         slots = f"up to {model.slots}" if model.slots_may_fall else model.slots

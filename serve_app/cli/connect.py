@@ -7,9 +7,8 @@ import typer
 from serve_app.api.status.document import ModelStatus, Status
 from serve_app.cli.client_settings import CLIENTS, Target
 from serve_app.cli.output import say, warn
-from serve_app.cli.running import Address, Url, reader
+from serve_app.cli.running import Address, Url, find_endpoint, over_http
 from serve_app.errors import ConfigError, DroverError
-from serve_app.jobs.endpoint import locate
 
 _SPELLINGS = {"claude": "claude-code", "openwebui": "open-webui"}
 
@@ -26,8 +25,8 @@ def connect(
     name = _SPELLINGS.get(client.lower(), client.lower())
     if name not in CLIENTS:
         raise ConfigError(f"there are no settings for {client!r}; choose {', '.join(CLIENTS)}")
-    with reader(url, address) as read:
-        status, base = read(), locate(url, address)
+    endpoint = find_endpoint(url, address)
+    status, base = over_http(endpoint), endpoint.url
     chosen, known = _choose(status, model), CLIENTS[name]
     if not chosen.context:
         raise DroverError(

@@ -8,8 +8,13 @@ results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def say(text: str) -> None:
-    console.print(text)
+    console.print(text, style="yellow" if text.startswith("warning: ") else None)
 
 
 def warn(text: str) -> None:
-    console.print(f"warning: {text}", style="yellow")
+    say(f"warning: {text}")
+
+
+def printable(text: str) -> str:
+    """An engine's log, or a name, may hold escape sequences, which must not reach the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

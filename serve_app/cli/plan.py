@@ -10,7 +10,8 @@ from serve_app.cli.from_env import export_store_variables
 from serve_app.cli.one_model import Gpus, given_gpus, one_model
 from serve_app.cli.output import results, say, warn
 from serve_app.cli.pull import is_config
-from serve_app.cli.sizing import crowded, previewed, summary
+from serve_app.cli.sizing import crowded, summary
+from serve_app.cluster.planning.fetch import previewed
 from serve_app.cluster.scaling import memory
 from serve_app.config.file import load
 from serve_app.config.model import ModelConfig
@@ -62,7 +63,7 @@ def _sized(name: str, config: ModelConfig) -> tuple[Plan, Plan, dict[str, Any]]:
     cpus = max(1, resources.usable_cpus())
     gpus = len(usable_gpus(report=say, warn=warn)) if config.gpus else 0
     runnable = config.model_copy(update={"gpus": 0}) if config.gpus > gpus else config
-    with previewed(name, runnable) as sizer:
+    with previewed(name, runnable, say) as sizer:
         least = sizer.sized(sizer.shape())
         problem = sizer.problem(least)
         if config.nodes > 1 and (over := sizer.overflow(least.context, least.config.slots)) > 0:

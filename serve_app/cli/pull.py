@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from serve_app.cli.fetch import fetch
 from serve_app.cli.from_env import export_store_variables
 from serve_app.cli.output import say, warn
+from serve_app.cluster.planning.fetch import fetch
 from serve_app.config.file import load
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ConfigError
@@ -45,7 +45,7 @@ def pull(
     for name, model in models.items():
         # This machine need not be a node, so staging is left to the nodes.
         unstaged = model.model_copy(update={"staging": None})
-        prepared = fetch(unstaged, refresh=refresh, runs_here=False)
+        prepared = fetch(unstaged, say, refresh=refresh, runs_here=False)
         paths.append(prepared.weights)
         prepared.release()
         for note in prepared.notes:

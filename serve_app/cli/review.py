@@ -12,6 +12,7 @@ from serve_app.app import check_model
 from serve_app.cluster.scaling.autoscaling import ingress_scaling
 from serve_app.config.file import INGRESS_PATH, MODEL_PATH, ServeFile
 from serve_app.config.settings import KeyPath, dotted, problems, unknown_key
+from serve_app.config.variables import variable
 from serve_app.errors import ConfigError
 from serve_app.store.source import redacted
 
@@ -119,6 +120,14 @@ def _warnings(file: ServeFile) -> Iterator[str]:
     if file.tls:
         where = file.document.at(("http_options", "ssl_certfile"))
         yield f"{where}: a cluster started with RAY_SERVE_ENABLE_HA_PROXY=1 ignores TLS settings"
+    for name, ingress in file.ingresses.items():
+        has_server = bool(variable("DROVER_DATABASE_URL"))
+        if ingress.state_dir and ingress.autoscaling and not has_server:
+            where = file.at(name, "args", "state_dir")
+            yield f"{where}: ingress replicas on several nodes need DROVER_DATABASE_URL too"
+        if ingress.store_responses and not (ingress.state_dir or has_server):
+            where = file.at(name, "args", "store_responses")
+            yield f"{where}: nothing is stored without `state_dir` or DROVER_DATABASE_URL"
     for name, model in file.models.items():
         if redacted(model.source) != model.source.strip():
             where = file.at(name, "args", "source")

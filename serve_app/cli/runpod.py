@@ -78,8 +78,8 @@ def _own_endpoint(logs: bool) -> Iterator[str]:
     os.environ.pop("DROVER_API_KEY", None)  # That key is for another endpoint, not this one.
     # The worker fetches its jobs from RunPod, so only it needs to reach the endpoint.
     file = from_env.with_address(file, "127.0.0.1", free_port())
-    with serving(file, None, logs=logs) as url:
-        yield url
+    with serving(file, None, logs=logs) as launch:
+        yield launch.url
 
 
 def _checked(text: str) -> str:

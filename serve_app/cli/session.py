@@ -4,21 +4,29 @@ import contextlib
 import os
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from serve_app.api.access.keys import check_access
 from serve_app.cli.bundle import require_bundled
-from serve_app.cli.fetch import fetch
 from serve_app.cli.output import say, warn
-from serve_app.cli.sizing import crowded, runnable, summary
+from serve_app.cli.server_record import Announcement, announced
+from serve_app.cli.sizing import crowded, summary
 from serve_app.cluster.launcher.local_node import QUIET, LocalNode
+from serve_app.cluster.planning.fetch import Report, runnable
+from serve_app.cluster.planning.new_model import cpus_with_room
 from serve_app.cluster.scaling import memory
 from serve_app.config.file import ServeFile
+from serve_app.config.remembered import remembered_path
+from serve_app.database.location import locate_state
 from serve_app.engine.build.binary import vector_warning
 from serve_app.engine.install.find import find_engine
 from serve_app.engine.install.gpus import usable_gpus
 from serve_app.errors import ConfigError, DroverError
+
+if TYPE_CHECKING:
+    from serve_app.cluster.launcher.launch import Launch
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -27,72 +35,122 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
 
 
-class _Signals:
+class Signals:
     """The first signal unwinds the command. A second stops it waiting for running requests."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, *, reloads: bool = False) -> None:
+        """With `reloads`, a SIGHUP only sets `reload`, unless the terminal has closed."""
+        self.count, self.reload = 0, False
+        self._reloads, self._stopping = reloads, stop_signals()
+        self._needs_terminal = signal.SIGHUP in self._stopping and _has_terminal()
 
     def install(self) -> None:
-        for number in stop_signals():
+        for number in {*self._stopping, *([signal.SIGHUP] if self._reloads else [])}:
             signal.signal(number, self._received)
 
     def _received(self, number: int, frame: FrameType | None) -> None:
+        hung_up = self._needs_terminal and not _has_terminal()
+        if number == signal.SIGHUP and self._reloads and not hung_up:
+            self.reload = True
+            return
         self.count += 1
         if self.count == 1:
             raise KeyboardInterrupt
 
 
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def serving(
-    file: ServeFile, address: str | None, *, logs: bool = False, cpus: int | None = None
-) -> Iterator[str]:
-    """Yields the endpoint's URL, on a private cluster unless `address` names one to join.
+    file: ServeFile,
+    address: str | None,
+    *,
+    logs: bool = False,
+    remembered: bool = False,
+    signals: Signals | None = None,
+    announcement: Announcement | None = None,
+) -> Iterator["Launch"]:
+    """Serves on a private cluster, unless `address` names one to join.
 
-    `cpus` is how many Ray should count on a private cluster.
+    A `remembered` config is that of a server that was given none.
     """
     if address is None:
         os.environ.update(QUIET)  # Before Ray is imported, which is when it reads them.
         os.environ.pop("RAY_ADDRESS", None)
-    from serve_app.cli.review import review
-    from serve_app.cluster.launcher import deploy
-    from serve_app.cluster.launcher.launch import launched
-
-    for warning in review(file):
-        warn(warning)
-    signals = _Signals()
-    signals.install()
     with contextlib.ExitStack() as stack:
+        note = announcement or stack.enter_context(announced())
+        note.update(models=tuple(file.models), private=address is None)
+        from serve_app.cli.review import review
+        from serve_app.cluster.launcher import deploy
+        from serve_app.cluster.launcher.launch import launched
+        from serve_app.cluster.ray_compat import gcs, kv
+        from serve_app.cluster.state import gcs_store, records
+
+        def report(text: str) -> None:
+            note.update(doing=text)
+            say(text)
+
+        for warning in review(file):
+            warn(warning)
+        signals = signals or Signals()
+        signals.install()
         if address is None:
             _refuse_early(file)
-            gpus = _fetch_all(file)
+            # Models that were added earlier are here, and one that has gone must not stop the rest.
+            warm = [n for n, m in file.models.items() if m.autoscaling.get("initial_replicas")]
+            fetch_all(file, warm if remembered else file.models, report)
+            may_use_gpus = any(model.gpus for model in file.models.values())
+            may_use_gpus |= remembered and not warm
+            # Ray does not find the GPUs that only Vulkan or Metal can use.
+            gpus = len(usable_gpus(report=report, warn=warn)) if may_use_gpus else 0
+            counts = {
+                "num_cpus": cpus_with_room() if remembered else None,
+                "num_gpus": gpus or None,
+            }
             # Serve's HAProxy would ignore the certificate and speak plain HTTP.
             proxy = {"RAY_SERVE_ENABLE_HA_PROXY": "0"} if file.tls else {}
-            # Ray does not find the GPUs that only Vulkan or Metal can use.
-            counts = {"num_cpus": cpus, "num_gpus": gpus or None}
+            note.update(doing="starting Ray")
             node = stack.enter_context(LocalNode(proxy, include_log_monitor=logs, **counts)).wait()
             say(f"Ray is running at {node.address}, with logs in {node.logs}")
+            note.update(logs=node.logs)
             address = node.address
         deploy.connect(address, logs=logs)
         stack.callback(deploy.disconnect)
         signals.install()  # Ray has replaced the handlers with its own.
-        url = stack.enter_context(launched(file, say, stop_waiting=lambda: signals.count > 1))
+        note.update(address=gcs.address(), doing="starting Ray Serve")
+        if remembered:
+            kv.put(records.REMEMBERED, str(remembered_path()))
+        launch = stack.enter_context(launched(file, report, lambda: signals.count > 1))
         try:
-            yield url
+            note.update(state="running", doing="", url=launch.url, key=gcs_store.local_secret())
+            yield launch
         finally:
             signals.count = max(signals.count, 1)
             with contextlib.suppress(OSError):  # The terminal may be gone.
+                note.update(state="stopping", doing="running requests are finishing")
                 say("Stopping once running requests have finished. Press Ctrl-C to stop now.")
+
+
+def check_ingresses(file: ServeFile, host: str) -> None:
+    for name, ingress in file.ingresses.items():
+        try:
+            locate_state(ingress.state_dir)
+            for fault in check_access(ingress, host).faults():
+                warn(fault)
+        except ConfigError as error:
+            raise ConfigError(f"{file.at(name)}: {error}") from None
 
 
 def _refuse_early(file: ServeFile) -> None:
     if not file.ingresses:
         raise ConfigError(f"{file.document.name}: add an ingress, or join a cluster with --address")
-    for name, ingress in file.ingresses.items():
-        try:
-            check_access(ingress, file.host)
-        except ConfigError as error:
-            raise ConfigError(f"{file.at(name)}: {error}") from None
+    check_ingresses(file, file.host)
     try:
         family = socket.AF_INET6 if ":" in file.host else socket.AF_INET
         socket.create_server((file.host, file.port), family=family).close()
@@ -105,20 +163,14 @@ def _refuse_early(file: ServeFile) -> None:
         ) from None
 
 
-def _fetch_all(file: ServeFile) -> int:
-    """Fetch and size every model, and return how many GPUs their engine finds.
-
-    Replicas would do this too, but later and without progress bars.
-    """
+def fetch_all(file: ServeFile, names: Collection[str], report: Report) -> None:
+    """Fetch and size these models. Replicas would too, but later and with no progress bars."""
     require_bundled(file)
     faults: list[DroverError] = []
     plans = []
-    for name, config in file.models.items():
+    for name in names:
         try:
-            with contextlib.ExitStack() as stack:
-                model = fetch(config, refresh=False)
-                stack.callback(model.release)
-                plans.append(plan := runnable(name, config, model))
+            plans.append(plan := runnable(name, file.models[name], report))
         except DroverError as error:
             faults.append(type(error)(f"{file.at(name, 'args', 'source')}: source: {error}"))
         else:
@@ -130,7 +182,5 @@ def _fetch_all(file: ServeFile) -> int:
     overridden = any(app.get("deployments") for app in file.apps)  # It may change the counts.
     if not overridden and (problem := crowded(plans)):
         raise ConfigError(f"{file.document.name}: {problem}")
-    on_cpu = any(not config.gpus for config in file.models.values())
-    if on_cpu and (warning := vector_warning(find_engine())):
+    if any(not plan.config.gpus for plan in plans) and (warning := vector_warning(find_engine())):
         warn(warning)
-    return len(usable_gpus(report=say, warn=warn)) if any(plan.gpus for plan in plans) else 0

@@ -1,40 +1,10 @@
-"""Sizes models on this machine as their replicas will, for the commands that report on it."""
+"""Says what models take of this machine."""
 
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 
-from serve_app.cli.output import say
-from serve_app.cluster.deployments.engine_plan import sizer_for, unsized
 from serve_app.cluster.scaling import memory
-from serve_app.config.model import ModelConfig
 from serve_app.config.units import human
-from serve_app.engine.install.find import find_engine
 from serve_app.engine.options.plan import Plan
-from serve_app.engine.sizing.advice import advice
-from serve_app.engine.sizing.sizer import Sizer
-from serve_app.errors import DoesNotFit
-from serve_app.store.prepare import PreparedModel
-from serve_app.store.preview import other_quants, preview
-
-
-@contextmanager
-def previewed(name: str, config: ModelConfig) -> Iterator[Sizer]:
-    """Sizes a model from its headers, whether its weights are here or not."""
-    binary = find_engine(gpu=config.gpus > 0, report=say)
-    with tempfile.TemporaryDirectory(prefix="drover-plan-") as folder:
-        model = preview(config, Path(folder), say)
-        with model.locks:
-            yield sizer_for(unsized(name, config, binary, model), say, remember=False)
-
-
-def runnable(name: str, config: ModelConfig, model: PreparedModel) -> Plan:
-    sizer = sizer_for(unsized(name, config, find_engine(gpu=config.gpus > 0), model), say)
-    plan = sizer.sized(sizer.shape())
-    if problem := sizer.problem(plan):
-        raise DoesNotFit(f"{problem}. {advice(sizer, plan, other_quants(config))}")
-    return plan
 
 
 def summary(plan: Plan) -> str:

@@ -8,6 +8,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from serve_app.api.status.document import ModelStatus, Process, ReplicaStatus, Status
+from serve_app.cli.output import printable
 
 _WINDOW_S = 10
 _COLOURS = {
@@ -47,10 +48,13 @@ def table(status: Status, rates: Mapping[str, float] | None = None) -> Text:
         heads.append("TOKENS/S")
     models = [_model_row(model, rates) for model in status.models]
     replicas = [row for m in status.models for r in m.replicas for row in _replica_rows(m, r)]
+    doing = f": {printable(status.reason)}" if status.reason else "."
     sections = [
-        _aligned(heads, models) if models else Text("No models."),
-        _aligned(["REPLICA", "STATE", "BUSY", "NODE", "BUILD", "HARDWARE"], replicas),
+        Text("" if status.state == "running" else f"Drover is {status.state}{doing}", "yellow"),
+        aligned(heads, models) if models else Text("No models."),
+        aligned(["REPLICA", "STATE", "BUSY", "NODE", "BUILD", "HARDWARE"], replicas),
         Text("\n").join(_reasons(status)),
+        Text("\n".join(map(printable, status.problems)), "red"),
         _cluster(status),
     ]
     return Text("\n\n").join(section for section in sections if section)
@@ -93,8 +97,8 @@ def _reasons(status: Status) -> Iterator[Text]:
         ]
         for name, reason in ((model.name, model.reason), *own):
             if reason:
-                text = "\n  ".join(_plain(line) for line in reason.splitlines())
-                yield Text.assemble((f"{_plain(name)}: ", "bold"), text)
+                text = "\n  ".join(printable(line) for line in reason.splitlines())
+                yield Text.assemble((f"{printable(name)}: ", "bold"), text)
 
 
 def _cluster(status: Status) -> Text:
@@ -107,16 +111,18 @@ def _cluster(status: Status) -> Text:
     ):
         if total:
             parts.append(f"{round(total - free, 2):g} of {total:g} {name} reserved")
+    if status.state != "running":
+        return Text(", ".join(parts))
     if serving := sum(ingress.running_replicas for ingress in status.ingresses):
         return Text(", ".join([*parts, _count(serving, "ingress replica")]))
     return Text.assemble(", ".join(parts), (". No ingress is running to take requests.", "red"))
 
 
-def _aligned(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> Text:
+def aligned(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> Text:
     """Pads cells into columns. Rich's Table would truncate long names, even in a pipe."""
     if not rows:
         return Text()
-    cells = [[_plain(cell) for cell in row] for row in (heads, *rows)]
+    cells = [[printable(cell) for cell in row] for row in (heads, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     lines: list[Text] = []
     for row in cells:
@@ -127,11 +133,6 @@ def _aligned(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> Text:
         line.rstrip()
         lines.append(line)
     return Text("\n").join(lines)
-
-
-def _plain(text: str) -> str:
-    """An engine's log may hold escape sequences, which must not reach the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _count(number: int, noun: str) -> str:

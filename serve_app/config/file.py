@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -17,6 +18,7 @@ from serve_app.errors import ConfigError
 
 INGRESS_PATH = "serve_app:build_ingress"
 MODEL_PATH = "serve_app:build_model"
+App = dict[str, Any]
 Integers = Iterable[tuple[KeyPath, str]]
 S = TypeVar("S", bound=Settings)
 
@@ -73,15 +75,36 @@ def from_apps(
     ingress: Mapping[str, Any],
 ) -> ServeFile:
     """The config of one ingress and these models, for launches that have no file."""
-    entries: list[dict[str, Any]] = [
-        {"name": "ingress", "route_prefix": "/", "import_path": INGRESS_PATH, "args": dict(ingress)}
-    ]
-    for app, args in apps.items():
-        entries.append(
-            {"name": app, "route_prefix": None, "import_path": MODEL_PATH, "args": dict(args)}
-        )
+    entries = [ingress_app(ingress), *(model_app(app, args) for app, args in apps.items())]
     data = {"http_options": {"host": host, "port": port}, "applications": entries}
     return parse(Document(name, data, {}))
+
+
+def ingress_app(args: Mapping[str, Any]) -> App:
+    return {"name": "ingress", "route_prefix": "/", "import_path": INGRESS_PATH, "args": dict(args)}
+
+
+def model_app(name: str, args: Mapping[str, Any]) -> App:
+    return {"name": name, "route_prefix": None, "import_path": MODEL_PATH, "args": dict(args)}
+
+
+def of_kind(kind: str, apps: Iterable[App]) -> list[App]:
+    return [app for app in apps if kind_of(app.get("import_path")) == kind]
+
+
+def without_lost_default(apps: list[App]) -> list[App]:
+    """A model can be removed while the ingress, which is left running, still names it."""
+    models = [(a["name"], (a.get("args") or {}).get("aliases")) for a in of_kind("model", apps)]
+    known = {str(n) for name, more in models for n in (name, *_listed(more))}
+    mended = deepcopy(apps)
+    for ingress in of_kind("ingress", mended):
+        if str((args := ingress.get("args") or {}).get("default_model")) not in known:
+            args.pop("default_model", None)
+    return mended
+
+
+def _listed(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def parse(document: Document) -> ServeFile:

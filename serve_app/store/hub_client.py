@@ -128,7 +128,7 @@ class HubClient:
                 token=self._token,
                 local_dir=scratch,
                 cache_dir=scratch / ".cache",
-                tqdm_class=bar_class(self._request.progress and large),
+                tqdm_class=bar_class(large and self._request.progress),
             )
             path = scratch / file.name
             if not _has_checksum(path, file):

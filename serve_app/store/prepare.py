@@ -21,7 +21,7 @@ from serve_app.store.ollama.find import find_ollama
 from serve_app.store.ollama.modelfile import modelfile_notes
 from serve_app.store.parts import ModelPart, parts_of
 from serve_app.store.remote import find_remote
-from serve_app.store.request import FetchRequest, ModelFiles, Pins, offline_switch
+from serve_app.store.request import FetchRequest, ModelFiles, Pins, Progress, offline_switch
 from serve_app.store.source import HubSource, LocalSource, OllamaSource, Source
 from serve_app.store.staging import StagingFolder
 from serve_app.store.verify import unreadable
@@ -82,7 +82,7 @@ def prepare(
     quantize: Callable[[Path, Path, str], None],
     pins: Pins | None = None,
     refresh: bool = False,
-    progress: bool = False,
+    progress: Progress = False,
     report: Callable[[str], None] | None = None,
 ) -> PreparedModel:
     """Find, fetch, convert, stage and verify all that the model needs.

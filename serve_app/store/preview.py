@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from serve_app.config.bundle import active_bundle
-from serve_app.config.model import ModelConfig
+from serve_app.config.model import ModelConfig, Task
 from serve_app.errors import DroverError
 from serve_app.store import choice, disk
 from serve_app.store.conversion import is_convertible, kind_of
@@ -40,6 +40,13 @@ def preview(
             error.message = re.sub(rf"{re.escape(str(own))}/\w+/", "", error.message)
             error.args = (error.message,)
             raise
+
+
+def task_of(config: ModelConfig) -> Task:
+    with tempfile.TemporaryDirectory(prefix="drover-plan-") as folder:
+        model = preview(config, Path(folder))
+        model.release()
+        return config.task or model.header.task
 
 
 def other_quants(config: ModelConfig) -> list[tuple[str, int]]:

@@ -1,5 +1,6 @@
 """The input and the result of a fetch, shared by all kinds of source."""
 
+import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,8 @@ from serve_app.store.verify import Shards, verify_model
 
 UpdateProgress = Callable[[int, int | None], None]
 """Called with the amount done and the total."""
+Progress = bool | Callable[[str, int, int], None]
+"""Whether to draw bars, or what takes each one's label, amount done and total in their place."""
 
 
 class Pins(Protocol):
@@ -51,7 +54,7 @@ class FetchRequest:
     quantize: Callable[[Path, Path, str], None]
     pins: Pins | None
     refresh: bool
-    progress: bool
+    progress: Progress
     report: Callable[[str], None]
     locks: ExitStack
     """File locks that keep cached models from being removed until the stack closes."""
@@ -79,7 +82,9 @@ class FetchRequest:
         if not self.progress:
             yield lambda done, total: None
             return
-        with bar_class(True)(desc=label, total=total, unit=unit, unit_scale=unit == "B") as bar:
+        with bar_class(self.progress)(
+            desc=label, total=total, unit=unit, unit_scale=unit == "B"
+        ) as bar:
 
             def update(done: int, total: int | None) -> None:
                 bar.total = total
@@ -88,13 +93,19 @@ class FetchRequest:
             yield update
 
 
-def bar_class(visible: bool) -> Any:
-    """huggingface_hub's tqdm class, so that all bars look alike. Only `visible` hides it."""
+def bar_class(progress: Progress) -> Any:
+    """huggingface_hub's tqdm class, so that all bars look alike."""
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **{**kwargs, "disable": not visible})  # type: ignore[no-untyped-call]
+            own = {"file": io.StringIO()} if callable(progress) else {}
+            super().__init__(*args, **{**kwargs, **own, "disable": not progress})  # type: ignore[no-untyped-call]
+
+        def display(self, *args: Any, **kwargs: Any) -> Any:
+            if callable(progress):
+                return progress(self.desc.removesuffix(": "), int(self.n), int(self.total or 0))
+            return super().display(*args, **kwargs)
 
     return Bar
 

@@ -12,9 +12,9 @@ from serve_app.api.app import PROTOCOLS
 from serve_app.api.status.document import Status
 from serve_app.api.status.routes import status_routes
 from serve_app.cli.main import app as typer_app
-from serve_app.cluster.deployments import engine_plan
-from serve_app.cluster.deployments.engine_plan import plan_engine
 from serve_app.cluster.deployments.ingress import Ingress
+from serve_app.cluster.planning import engine_plan
+from serve_app.cluster.planning.engine_plan import plan_engine
 from serve_app.compat.routes import with_compat
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
@@ -88,7 +88,8 @@ def ingress(models, **settings):
     with ExitStack() as cleanup:
         backend = _Replicas(models, cleanup)
         with serving(backend, protocols=with_compat(PROTOCOLS), **settings) as api:
-            api.app.router.routes.extend(status_routes(lambda: Status(models=())))
+            read = mock.AsyncMock(return_value=Status(models=()))
+            api.app.router.routes += status_routes(api.service, read, mock.AsyncMock())
             yield api
 
 

@@ -67,8 +67,15 @@ def varied(reason="the engine exited with code 1:\n  unknown model architecture"
 
 @contextmanager
 def showing(backend, shown, **settings):
-    """Like `serving`, with the status of whatever the test puts in `api.fleet`."""
+    """Like `serving`, with the status of whatever the test puts in `api.cluster`."""
     with serving(backend, **settings) as api:
-        api.cluster = shown
-        api.app.router.routes.extend(status_routes(lambda: status_of(api.cluster)))
+        api.cluster, api.status, api.pages = shown, {}, []
+
+        async def read():
+            return status_of(api.cluster).model_copy(update=api.status)
+
+        async def scrape():
+            return api.pages
+
+        api.app.router.routes += status_routes(api.service, read, scrape)
         yield api

@@ -27,6 +27,8 @@ VARIABLES = {
     "DROVER_API_KEYS": "The keys that the ingress accepts, comma-separated.",
     "DROVER_BUNDLE": "A folder that `drover bundle` wrote. Engines and models come from it alone, "
     "and nothing is downloaded.",
+    "DROVER_DATABASE_URL": "A [PostgreSQL database](state.md#several-ingress-replicas) in place of "
+    "SQLite, such as `postgresql://USER:PASSWORD@HOST/DATABASE`.",
     "DROVER_HOME": "Where managed engines, conversions and downloads are kept. By default "
     "`$XDG_CACHE_HOME/drover`, else `~/.cache/drover`.",
     "DROVER_LLAMA_RELEASES": "The URL of a mirror of llama.cpp's releases, or `off` to install "

@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from serve_app.cluster.deployments.engine_plan import sized, sizer_for, unsized
+from serve_app.cluster.planning.engine_plan import sized, sizer_for, unsized
 from serve_app.cluster.scaling.memory import settled
 from serve_app.config.model import ModelConfig
 from serve_app.engine.hardware import resources

@@ -89,6 +89,13 @@ class IngressStatus(_Part):
 
 class Status(_Part):
     version: int = 1
+    state: str = "running"
+    """Only `drover status` can tell that the server is `starting` or `stopping`."""
+    reason: str = ""
+    age_s: float = 0
+    """How long ago Serve's controller gave this."""
+    problems: tuple[str, ...] = ()
+    """Of the key file and the database."""
     models: tuple[ModelStatus, ...]
     ingresses: tuple[IngressStatus, ...] = ()
     nodes: tuple[NodeStatus, ...] = ()

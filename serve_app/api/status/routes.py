@@ -1,15 +1,20 @@
-"""The routes that serve the status document and its page."""
+"""The routes that serve the status document, usage, metrics and the page."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Awaitable, Callable
 from importlib.resources import files
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from serve_app.api.http.endpoint import caller
+from serve_app.api.request.resources import ResourceRequest
+from serve_app.api.request.service import Service
 from serve_app.api.status.document import Status
+from serve_app.api.status.metrics import merged
+from serve_app.api.status.usage import MOST_DAYS, USUAL_DAYS, first_day, usage_document
 
 _MEDIA_TYPES = {
     "html": "text/html",
@@ -17,6 +22,7 @@ _MEDIA_TYPES = {
     "js": "text/javascript",
     "svg": "image/svg+xml",
 }
+_PRIVATE = {"cache-control": "no-store"}
 _PAGE_HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -29,8 +35,12 @@ _PAGE_HEADERS = {
 }
 
 
-def status_routes(read: Callable[[], Status]) -> list[Route]:
-    """`read` runs on the event loop, so it must not block."""
+def status_routes(
+    service: Service,
+    read: Callable[[], Awaitable[Status]],
+    scrape: Callable[[], Awaitable[list[str]]],
+) -> list[Route]:
+    """`scrape` gives each node's page of metrics."""
     assets = {
         file.name: (file.read_bytes(), media_type)
         for file in files("serve_app.api.status").joinpath("ui").iterdir()
@@ -40,9 +50,24 @@ def status_routes(read: Callable[[], Status]) -> list[Route]:
 
     async def status(request: Request) -> Response:
         key = caller(request)
-        document = read() if key.models is None else read().limited_to(key.models)
-        headers = {"cache-control": "no-store"}
-        return Response(document.model_dump_json(), 200, headers, "application/json")
+        document = await read() if key.models is None else (await read()).limited_to(key.models)
+        if not key.sees_all:
+            document = document.model_copy(update={"problems": ()})
+        return Response(document.model_dump_json(), 200, _PRIVATE, "application/json")
+
+    async def usage(request: Request) -> Response:
+        key = caller(request)
+        days = ResourceRequest(service, key, request).number("days", USUAL_DAYS, 1, MOST_DAYS)
+        found = await service.usage.since(first_day(days))
+        own = {group: used for group, used in found.items() if group.key == key.name}
+        document = usage_document(found if key.sees_all else own, stored=bool(service.storage))
+        return JSONResponse(document, 200, _PRIVATE)
+
+    async def metrics(request: Request) -> Response:
+        key = caller(request)
+        models = {model.name for model in service.catalog(key).visible()}
+        text = await asyncio.to_thread(merged, await scrape(), key, models)
+        return Response(text, 200, _PRIVATE, "text/plain; version=0.0.4; charset=utf-8")
 
     # The page holds no data, and has to load before it can ask for a key.
     async def page(request: Request) -> Response:
@@ -57,4 +82,10 @@ def status_routes(read: Callable[[], Status]) -> list[Route]:
         content, media_type = assets[name]
         return Response(content, 200, _PAGE_HEADERS, media_type)
 
-    return [Route("/status", status), Route("/ui", page), Route("/ui/{name:path}", asset)]
+    return [
+        Route("/status", status),
+        Route("/usage", usage),
+        Route("/metrics", metrics),
+        Route("/ui", page),
+        Route("/ui/{name:path}", asset),
+    ]

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 
 from serve_app.cluster.ray_compat import kv
 from serve_app.cluster.routing.backend import ServeBackend
@@ -21,8 +22,10 @@ _CALM_S, _CHANGING_S, _URGENT_S = 2.0, 0.5, 0.1
 
 
 class ControlLoop:
-    def __init__(self, backend: ServeBackend, replica: str) -> None:
-        self._backend = backend
+    def __init__(
+        self, backend: ServeBackend, replica: str, problems: Callable[[], tuple[str, ...]]
+    ) -> None:
+        self._backend, self._problems = backend, problems
         self._replica, self._actor = replica, worker.actor_id()
         self._requests: Counter[str] = Counter()
         self._tokens: Counter[str] = Counter()
@@ -78,7 +81,7 @@ class ControlLoop:
             )
             for name, demand in demands.items()
         }
-        traffic = Traffic(models=models, actor=self._actor)
+        traffic = Traffic(models=models, actor=self._actor, problems=self._problems())
         if await asyncio.to_thread(self._act, cluster, demands, traffic):
             self._backend.outdated.set()
 

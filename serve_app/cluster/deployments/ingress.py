@@ -3,20 +3,24 @@
 import asyncio
 import ctypes
 import logging
+from contextlib import AsyncExitStack
 from typing import Any
 
 import orjson
 from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.api.app import PROTOCOLS, create_app
+from serve_app.api.app import PROTOCOLS, create_app, working
 from serve_app.api.request.record import RequestRecord
+from serve_app.api.request.service import Service
 from serve_app.api.status.routes import status_routes
+from serve_app.batch.stored import with_batches
 from serve_app.cluster.deployments.control_loop import ControlLoop
+from serve_app.cluster.deployments.editor import ClusterEditor
 from serve_app.cluster.deployments.metrics import RequestMetrics
+from serve_app.cluster.deployments.reporting import StatusReader, scrape
 from serve_app.cluster.routing.backend import ServeBackend
-from serve_app.cluster.state import discovery, worker
-from serve_app.cluster.state.status import status_of
+from serve_app.cluster.state import discovery, gcs_store, worker
 from serve_app.compat.routes import with_compat
 from serve_app.config.ingress import IngressConfig
 
@@ -26,23 +30,28 @@ _TRIM_EVERY_S = 15
 
 class Ingress:
     async def __init__(self, args: dict[str, Any]) -> None:  # type: ignore[misc]
-        worker.attach_logging()
         context = serve.get_replica_context()
+        worker.attach_logging(context.replica_tag)
         cluster = await asyncio.to_thread(discovery.read_state, 30)
         self._backend = ServeBackend(context.app_name, cluster)
-        self._control = ControlLoop(self._backend, context.replica_tag)
         self._metrics = RequestMetrics()
         self._app = create_app(
             IngressConfig.parse(args),
             self._backend,
             host=cluster.host,
             observe=self._observe,
-            protocols=with_compat(PROTOCOLS),
+            protocols=with_batches(with_compat(PROTOCOLS)),
+            editor=ClusterEditor(self._backend),
+            local_secret=await asyncio.to_thread(gcs_store.local_secret),
         )
+        service: Service = self._app.state.service
+        self._control = ControlLoop(self._backend, context.replica_tag, service.problems)
         for model in cluster.models:
             self._metrics.announce(model)
-        self._app.router.routes.extend(status_routes(lambda: status_of(self._backend.cluster)))
+        self._app.router.routes += status_routes(service, StatusReader(self._backend).read, scrape)
         self._tasks = [asyncio.create_task(each) for each in (self._control.run(), _trim_heap())]
+        self._working = AsyncExitStack()
+        await self._working.enter_async_context(working(self._app))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return _one_request_id(self._app)
@@ -53,9 +62,10 @@ class Ingress:
     def _observe(self, record: RequestRecord) -> None:
         self._control.count(record.model, record.generated_tokens)
         self._metrics.observe(record)
-        logger.info(orjson.dumps(record).decode())
+        logger.info(orjson.dumps(record).decode(), extra={"model": record.model})
 
     async def __del__(self) -> None:
+        await self._working.aclose()
         for task in self._tasks:
             task.cancel()
 

@@ -12,10 +12,10 @@ from typing import Any
 from ray import serve
 
 from serve_app.api.status.document import Memory
-from serve_app.cluster.deployments.engine_plan import plan_engine
 from serve_app.cluster.deployments.memory_claim import BetterElsewhere, NodeMemory
 from serve_app.cluster.deployments.metrics import EngineMetrics
 from serve_app.cluster.deployments.rpc_actors import RemotePeer, start_rpc_actors
+from serve_app.cluster.planning.engine_plan import plan_engine
 from serve_app.cluster.ray_compat import controller, kv
 from serve_app.cluster.routing.messages import ReplicaRequest, ReplyMessage
 from serve_app.cluster.routing.relay import Relay
@@ -46,8 +46,8 @@ _UNUSED_S = 10
 
 class Replica:
     async def __init__(self, args: dict[str, Any]) -> None:  # type: ignore[misc]
-        worker.attach_logging()
         context = serve.get_replica_context()
+        worker.attach_logging(context.replica_tag, context.app_name)
         self._id, self._name = context.replica_tag, context.app_name
         self._config = ModelConfig.parse(args)
         self._report = ReplicaReport(

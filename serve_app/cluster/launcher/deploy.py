@@ -56,13 +56,13 @@ def add(file: ServeFile) -> list[str]:
     schema = ServeDeploySchema.model_validate(file.data)
     if not discovery.serve_details(30):
         controller.start(schema)
-    with _one_at_a_time():
+    with one_at_a_time():
         details, cluster = discovery.read_details_and_state(30)
-        live = _declared(details)
+        live = declared(details)
         adopted = [app["name"] for app in file.apps if _left_behind(app, live)]
         skipped = {*adopted, *(file.ingresses if cluster.ingresses else ())}
         ours = [app for app in file.apps if app["name"] not in skipped]
-        _refuse_clashes(file, ours, details["applications"], cluster)
+        refuse_clashes(file, ours, details["applications"], cluster)
         settings = {"target_capacity": details.get("target_capacity")} if live else file.data
         apply(settings | {"applications": live + ours})
         names = adopted + [app["name"] for app in ours]
@@ -79,10 +79,12 @@ def _left_behind(app: Mapping[str, Any], live: list[dict[str, Any]]) -> bool:
     return gcs.job_is_dead(kv.get(f"launcher/{app['name']}"))
 
 
-def _refuse_clashes(
+def refuse_clashes(
     file: ServeFile, ours: list[dict[str, Any]], live: Mapping[str, Any], cluster: ClusterState
 ) -> None:
-    taken = {alias: m.name for m in cluster.models.values() for alias in m.config.aliases}
+    """`live` holds the details of the applications that stay."""
+    staying = [model for model in cluster.models.values() if model.name in live]
+    taken = {alias: model.name for model in staying for alias in model.config.aliases}
     taken |= {name: name for name in live}
     routes = {app.get("route_prefix"): name for name, app in live.items()}
     for app in ours:
@@ -101,14 +103,14 @@ def _refuse_clashes(
 
 
 def remove(names: Collection[str], stop_waiting: Callable[[], bool]) -> None:
-    """Waits for running requests, unless `stop_waiting` says otherwise."""
+    """Waits for running requests, unless `stop_waiting` says otherwise. It forgets no model."""
     # The ingress goes first: requests that it has accepted still need the models.
     first = set(names) & discovery.read_state(30).ingresses.keys()
     for group in (first, set(names) - first):
-        with _one_at_a_time():
+        with one_at_a_time():
             if not (details := discovery.serve_details(30)):
                 return  # Serve has been shut down.
-            kept = [app for app in _declared(details) if app["name"] not in group]
+            kept = [app for app in declared(details) if app["name"] not in group]
             apply({"target_capacity": details.get("target_capacity"), "applications": kept})
             for name in group:
                 kv.remove(f"launcher/{name}")
@@ -120,7 +122,7 @@ def remove(names: Collection[str], stop_waiting: Callable[[], bool]) -> None:
             time.sleep(0.1)
 
 
-def _declared(details: Details) -> list[dict[str, Any]]:
+def declared(details: Details) -> list[dict[str, Any]]:
     """The applications to repeat in a deploy, since it deletes those that it leaves out."""
     return [
         app["deployed_app_config"]
@@ -134,7 +136,7 @@ def apply(config: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _one_at_a_time() -> Iterator[None]:
+def one_at_a_time() -> Iterator[None]:
     """Two launchers that both read the live config would each delete the other's additions."""
     deadline = time.monotonic() + _LOCK_S  # After that, its holder must have died.
     while not kv.put("lock/deploy", "held", overwrite=False) and time.monotonic() < deadline:

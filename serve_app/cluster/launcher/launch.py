@@ -5,10 +5,12 @@ import ssl
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from serve_app.cluster.launcher import deploy
 from serve_app.cluster.ray_compat import gcs
 from serve_app.cluster.state import discovery
+from serve_app.cluster.state.records import digest
 from serve_app.cluster.state.serve_details import Details, failure
 from serve_app.cluster.state.views import ClusterState, overbooked
 from serve_app.config.file import ServeFile
@@ -16,25 +18,33 @@ from serve_app.config.variables import variable
 from serve_app.errors import ConfigError, DroverError
 
 _HTTP_DEADLINE_S = 60
+_HEARD_S = 4
+
+
+@dataclass
+class Launch:
+    url: str
+    names: list[str]
+    """The applications to take down at the end."""
 
 
 @contextlib.contextmanager
 def launched(
     file: ServeFile, report: Callable[[str], None], stop_waiting: Callable[[], bool] = lambda: False
-) -> Iterator[str]:
-    """Yields the endpoint's URL once every model that starts with a replica is warm."""
+) -> Iterator[Launch]:
+    """Yields once every model that starts with a replica is warm."""
     added = deploy.add(file)
     try:
         if file.ingresses.keys() - added:
             report("Using the cluster's own ingress, with its address, keys and limits")
-        url = _wait_until_serving(file, added, report)
+        url = wait_until_serving(file, added, report)
         wants_keys = any(ingress.api_keys_file for ingress in file.ingresses.values())
         if (wants_keys or variable("DROVER_API_KEYS")) and _status(f"{url}/v1/models") == 200:
             raise ConfigError(
                 f"keys are set here, but the ingress at {url} asks for none. It reads them on its "
                 "own node: set DROVER_API_KEYS where Ray is started, or give it `api_keys_file`"
             )
-        yield url
+        yield Launch(url, added)
     finally:
         with contextlib.suppress(*deploy.CLUSTER_GONE):
             deploy.remove(added, stop_waiting)
@@ -61,7 +71,7 @@ def _endpoint(details: Details, cluster: ClusterState) -> str:
     return f"{scheme}://{host}:{cluster.port}{prefix.rstrip('/')}"
 
 
-def _wait_until_serving(file: ServeFile, added: list[str], report: Callable[[str], None]) -> str:
+def wait_until_serving(file: ServeFile, added: list[str], report: Callable[[str], None]) -> str:
     told: dict[str, str] = {}
     while True:
         details, cluster = discovery.read_details_and_state(30)
@@ -73,26 +83,52 @@ def _wait_until_serving(file: ServeFile, added: list[str], report: Callable[[str
         if not waiting:
             url = _endpoint(details, cluster)
             _wait_for_http(url, any(name in file.models for name in added))
+            wait_for_ingresses(lambda known: known >= file.models.keys() & set(added))
             return url
         time.sleep(0.2)
 
 
 def _awaited(file: ServeFile, name: str, details: Details, cluster: ClusterState) -> str | None:
     """None once the application serves, else what it waits for. Raises if it never will."""
-    app, model = details["applications"][name], cluster.models.get(name)
+    app, model = details["applications"].get(name), cluster.models.get(name)
+    if app is None or app["status"] == "DELETING":
+        raise DroverError(f"{file.at(name)}: someone removed it meanwhile")
     if model is None:
         if why := failure(app):
             raise DroverError(f"{file.at(name)}: {why}")
-        return None if app["status"] == "RUNNING" else ""
-    state, reason = model.model.state, model.model.reason
-    if state == "failed":
+        return None if app["status"] == "RUNNING" or _has_new_ingress(app) else ""
+    # During an update, the replicas of the earlier config say nothing about this one.
+    current = replace(model, replicas=tuple(r for r in model.replicas if not r.outdated))
+    state, reason = current.model.state, current.model.reason
+    if state == "failed" or (model.failure and not model.listed):
         raise DroverError(f"{file.at(name, 'args', 'source')}: could not start: {reason}")
+    args = next(entry for entry in file.apps if entry["name"] == name).get("args") or {}
+    if not model.listed or model.digest != digest(args):
+        return ""
     if model.unplaceable or (model.pending and not model.running):
         stuck = any(r.age_s > model.config.queue_timeout_s for r in model.pending)
         why = model.unplaceable or overbooked(cluster) or (reason if stuck else "")
         if why and not gcs.can_add_nodes():
             raise DroverError(f"{file.at(name, 'args')}: {why}")
-    return None if model.digest and (model.running or not model.min_replicas) else reason
+    return None if current.running or not (model.min_replicas or model.target) else reason
+
+
+def wait_for_ingresses(suffices: Callable[[set[str]], bool]) -> None:
+    """Each ingress replica hears of a change within seconds, and reports the models it knows."""
+    deadline = time.monotonic() + _HEARD_S
+    while time.monotonic() < deadline:
+        reports = discovery.read_state(30).traffic.values()
+        if all(suffices(set(report.models)) for report in reports):
+            return
+        time.sleep(0.1)
+
+
+def _has_new_ingress(app: Details) -> bool:
+    """Serve calls an update done only when the old replica has drained, which can take minutes."""
+    return any(
+        replica["state"] == "RUNNING" and replica["start_time_s"] >= app["last_deployed_time_s"]
+        for replica in app["deployments"].get("Ingress", {}).get("replicas", ())
+    )
 
 
 def _wait_for_http(url: str, ready: bool) -> None:

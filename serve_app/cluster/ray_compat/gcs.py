@@ -10,12 +10,25 @@ from ray._private import ray_constants, services, state
 HEAD_RESOURCE = "node:__internal_head__"
 
 
+def address() -> str:
+    return str(ray.get_runtime_context().gcs_address)
+
+
 def actor_is_alive(actor_id: str) -> bool:
     return bool(state.actors(actor_id).get("State") == "ALIVE")
 
 
 def job_is_dead(job_id: str | None) -> bool:
     return any(job["JobID"] == job_id and job["IsDead"] for job in state.jobs())
+
+
+def drivers() -> list[tuple[str, int, float]]:
+    """The address, pid and start time of each process that is connected to run a job."""
+    return [
+        (job["DriverIPAddress"], job["DriverPid"], job["StartTime"] / 1000)
+        for job in state.jobs()
+        if not job["IsDead"]
+    ]
 
 
 def available_resources() -> dict[str, dict[str, float]]:

@@ -34,6 +34,7 @@ class ServeBackend:
         self.update(cluster)
 
     def update(self, cluster: ClusterState) -> None:
+        self.updated_at = time.monotonic()
         lost, self.cluster = self.cluster.actors - cluster.actors, cluster
         self._peers = sum(r.running for r in cluster.ingresses.get(self._app, ())) or self._peers
         for name in cluster.models.keys() - self.clients.keys():

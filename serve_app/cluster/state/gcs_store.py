@@ -3,6 +3,7 @@
 Every call blocks, so asynchronous code makes it in a thread.
 """
 
+import secrets
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -35,6 +36,12 @@ def read() -> StoredState:
         traffic=under(records.TRAFFIC, records.Traffic),
         keys=tuple(found),
     )
+
+
+def local_secret() -> str:
+    """The API key of Drover's own commands. Whoever can read it could run any code on Ray."""
+    kv.put(records.LOCAL_SECRET, secrets.token_hex(24), overwrite=False)
+    return kv.get(records.LOCAL_SECRET) or ""
 
 
 @dataclass(frozen=True)

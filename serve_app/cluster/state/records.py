@@ -16,6 +16,9 @@ ReplicaState = Literal["starting", "failed", "ready", "asleep", "restarting", "s
 # Each key is one of these and a name. Another release may read them, so their spelling is fixed.
 REPORT, STARTED, CAP, TRAFFIC = "card/", "proven/", "cap/", "traffic/"
 RETIRE, SPARE, PIN, MOVES = "retire/", "spare/", "pin/", "moves/"
+LOCAL_SECRET = "server/local-secret"
+REMEMBERED = "server/remembered"
+"""Holds the file in which a server with no config keeps its applications."""
 
 WORKER_ENV_VARIABLE = "_DROVER_WORKER_ENV"
 """Holds a digest of the runtime environment, in workers that a spare worker can stand in for."""
@@ -114,6 +117,7 @@ class ModelTraffic(Stored):
 class Traffic(Stored):
     models: dict[str, ModelTraffic]
     actor: str = ""
+    problems: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

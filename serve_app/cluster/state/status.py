@@ -20,6 +20,7 @@ def status_of(cluster: ClusterState) -> Status:
             for name, replicas in sorted(cluster.ingresses.items())
         ),
         nodes=tuple(_node(node) for node in sorted(cluster.nodes, key=lambda node: node.id)),
+        problems=tuple(sorted({p for each in cluster.traffic.values() for p in each.problems})),
     )
 
 

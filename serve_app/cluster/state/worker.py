@@ -5,11 +5,18 @@ from typing import Any
 
 import ray
 
+from serve_app.cluster.ray_compat import folders
+from serve_app.cluster.state import log_files
 
-def attach_logging() -> None:
-    """Sends Drover's log, the engine's included, wherever Serve sends this replica's."""
+
+def attach_logging(replica: str, model: str = "") -> None:
+    """Sends Drover's log, the engine's included, to its own file and to wherever Serve's goes."""
     ours = logging.getLogger("drover")
     ours.parent = logging.getLogger("ray.serve")
+    try:
+        ours.addHandler(log_files.handler(folders.logs(), replica, model))
+    except OSError as error:
+        ours.warning("`drover logs` will lack this replica: %s", error)
 
 
 def actor_id() -> str:

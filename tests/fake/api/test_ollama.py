@@ -98,7 +98,7 @@ def test_keys_and_errors(serve, tmp_path):
         (lambda: stranger.chat("m", user("go")), 401),
         (lambda: api.ollama.show("other"), 403),
         (lambda: api.ollama.chat("nope", user("go")), 404),
-        (lambda: api.ollama.pull("m"), 404),
+        (lambda: api.ollama.push("m"), 404),
     ):
         with pytest.raises(ollama.ResponseError) as caught:
             ask()

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import serve_app.cluster.launcher
-from serve_app.cli import fetch
 from serve_app.cli.pull import pull
+from serve_app.cluster.planning import fetch
 from serve_app.config.file import from_apps, load
 from serve_app.errors import EngineError
 
@@ -44,7 +44,7 @@ def test_a_gpu_model_is_fetched_on_a_machine_without_a_gpu(
     printed = capsys.readouterr()
     assert printed.out.strip() == str(chat_gguf) and "no NVIDIA driver" in printed.err
     with pytest.raises(EngineError):
-        fetch.fetch(load(file).models["m"], refresh=False)
+        fetch.fetch(load(file).models["m"], print)
 
 
 @pytest.mark.parametrize(

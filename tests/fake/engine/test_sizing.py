@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from serve_app.cluster.deployments import engine_plan
+from serve_app.cluster.planning import engine_plan
 from serve_app.engine.options.arguments import arguments, value_of
 from serve_app.engine.prompt_cache.kv_store import fingerprint
 from serve_app.errors import DoesNotFit, EngineError

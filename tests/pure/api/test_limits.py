@@ -20,7 +20,7 @@ keys:
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_keys_are_read_as_typed(tmp_path, encoding):
     (tmp_path / "k").write_bytes(FILE.replace("\n", "\r\n").encode(encoding))
-    first, second = read_keys(tmp_path / "k")
+    first, second = read_keys(tmp_path / "k").entries
     assert (first.name, first.key, first.models) == ("zoë", "0123", ("small",))
     assert (first.requests_per_minute, second.name, second.key) == (60, "7", "1e5")
 
@@ -37,7 +37,7 @@ def test_keys_are_read_as_typed(tmp_path, encoding):
 )
 def test_a_null_limit_is_no_limit(tmp_path, line, models):
     (tmp_path / "k").write_text(f"keys:\n- name: a\n  key: pa$$word\n  {line}\n---\n")
-    (entry,) = read_keys(tmp_path / "k")
+    (entry,) = read_keys(tmp_path / "k").entries
     assert (entry.models, entry.requests_per_minute, entry.max_concurrent) == (models, None, None)
 
 
@@ -56,7 +56,8 @@ def test_a_null_limit_is_no_limit(tmp_path, line, models):
         ("keys: [{name: a, key: “SECRET”}]", "curly quotes"),
         ("keys: [{name: a, key: ' '}]", "keys.0.key"),
         ("keys: [{name: a, key: null}]", "keys.0.key"),
-        ("keys: [{name: a, key: SECRET}, {name: b, key: SECRET}]", "same key"),
+        ("keys: [{name: a, hash: SECRET}]", "keys.0.hash: .*goes under `key`"),
+        ("keys: [{name: a, key: SECRET, expires: soon}]", "keys.0.expires"),
         ("keys:\n- name: a\n  key: ${SECRET}", "keys.0.key: .*not expanded"),
         ("keys: [{name: a, key: $SECRET}]", "keys.0.key: .*not expanded"),
         ("keys:\n- name: a\n  key: SECRET\n  models:", "keys.0.models: this names no model"),
@@ -64,7 +65,7 @@ def test_a_null_limit_is_no_limit(tmp_path, line, models):
         ("keys: [{name: a, key: SECRET, models: []}]", "keys.0.models: this names no model"),
         ("keys:\n- name: a\n  key: SECRET\n  models: a, b", r"keys.0.models: .*\[a, b\]"),
         ("keys: [{name: a, key: b}]\n---\nkeys: [{name: c, key: SECRET}]", "divided by `---`"),
-        ("version: 2\nkeys: [{name: a, key: SECRET}]", "version"),
+        ("version: 3\nkeys: [{name: a, key: SECRET}]", "version"),
     ],
 )
 def test_a_bad_key_file_is_explained_without_its_secrets(tmp_path, text, advice):

@@ -15,7 +15,7 @@ from typing_extensions import get_type_hints, is_typeddict
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.protocols.anthropic import messages
 from serve_app.api.protocols.openai import chat, completions
-from serve_app.api.protocols.openai.responses import request as responses
+from serve_app.api.protocols.openai.responses.request import ResponseRequest
 from serve_app.config.ingress import IngressConfig
 from serve_app.errors import BadRequest
 from tests.support.api_clients import user
@@ -78,7 +78,7 @@ CASES = {
         {"prompt": "Hi"},
     ),
     "responses": (
-        responses.parse,
+        ResponseRequest.parse,
         ResponseCreateParamsBase,
         {"input": "Hi", "tools": [FUNCTION | {"type": "function"}]},
         "input",

@@ -246,7 +246,7 @@ def test_a_container_serves_without_a_key_only_when_told_to(launches):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["serve"], "give a config, or --model SOURCE, or set LLAMA_SERVER_CMD_ARGS"),
+        (["serve", "--address", "auto"], "--address goes with a config or --model"),
         (["check"], "give a config or --from-env"),
         (["check", "--from-env"], "no model is set"),
         (["runpod"], "give --test-input"),

@@ -7,7 +7,7 @@ import yaml
 from typer.testing import CliRunner
 
 from serve_app.cli.main import app
-from serve_app.cli.one_model import cpus_with_room
+from serve_app.cluster.planning.new_model import cpus_with_room
 from serve_app.engine.hardware import resources
 from serve_app.errors import ConfigError
 from tests.support import assets, fake_engine, lavapipe, shapes

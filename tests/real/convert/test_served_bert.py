@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from serve_app.cluster.deployments.engine_plan import plan_engine
+from serve_app.cluster.planning.engine_plan import plan_engine
 from serve_app.config.model import ModelConfig
 from serve_app.engine.options.wordpiece import KEEP_ACCENTS
 from tests.support import assets

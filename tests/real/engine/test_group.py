@@ -12,7 +12,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from serve_app.cluster.deployments.engine_plan import plan_engine
+from serve_app.cluster.planning.engine_plan import plan_engine
 from serve_app.config.model import ModelConfig
 from serve_app.engine.hardware import resources
 from serve_app.engine.hardware.pinning import CpuGrant

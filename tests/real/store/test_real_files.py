@@ -15,7 +15,7 @@ import gguf
 import psutil
 import pytest
 
-from serve_app.cluster.deployments.engine_plan import sized, sizer_for, unsized
+from serve_app.cluster.planning.engine_plan import sized, sizer_for, unsized
 from serve_app.config.model import ModelConfig
 from serve_app.engine.install.quantize import quantize
 from serve_app.errors import ModelError

@@ -1,0 +1,1 @@
+"""From a source to what this node would run: its files, its size and its settings."""

@@ -1,0 +1,109 @@
+"""The config of a server that was started without one, kept for its next start."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import yaml
+from filelock import FileLock
+
+from serve_app.config.document import Document, read_document
+from serve_app.config.file import App, ServeFile, ingress_app, of_kind, parse, without_lost_default
+from serve_app.config.home import state_home
+from serve_app.config.saving import save
+from serve_app.errors import ConfigError
+
+VERSION = 1
+_OWN = "x-drover"
+_HEADING = "# Drover writes this file. `drover add`, `rm` and `apply` change it.\n"
+# It is warm from the start and stays so, but can give way to a model that is added later.
+_KEPT_WARM = {"initial_replicas": 1, "downscale_to_zero_delay_s": 10**9}
+
+
+def remembered_path() -> Path:
+    return state_home() / "config.yaml"
+
+
+def default_keys_path() -> Path:
+    return state_home() / "keys.yaml"
+
+
+def recall(given: App | None = None) -> ServeFile:
+    """The model of `--model` is `given`. It takes the place of the last one that came that way."""
+    document = _read(remembered_path())
+    apps: list[App] = document.data["applications"]
+    last = document.data[_OWN].get("given")
+    if not of_kind("ingress", apps):
+        apps.insert(0, ingress_app({}))
+    settings = of_kind("ingress", apps)[0]
+    settings = settings["args"] = settings.get("args") or {}
+    settings.setdefault("state_dir", str(state_home()))
+    if default_keys_path().exists():
+        settings.setdefault("api_keys_file", str(default_keys_path()))
+    for app in of_kind("model", apps):
+        if app["name"] == last:
+            for key in _KEPT_WARM:
+                app["args"].get("autoscaling", {}).pop(key, None)
+    if given:
+        scaling = given["args"]["autoscaling"] | {"min_replicas": 0} | _KEPT_WARM
+        apps = [app for app in apps if app["name"] not in (last, given["name"])]
+        taken = {n for app in of_kind("model", apps) for n in app["args"].get("aliases") or ()}
+        aliases = [alias for alias in given["args"]["aliases"] if alias not in taken]
+        apps.append(given | {"args": given["args"] | {"autoscaling": scaling, "aliases": aliases}})
+        settings["default_model"] = given["name"]
+    address = {"host": "127.0.0.1", "port": 8000}
+    data = {"http_options": address, "applications": without_lost_default(apps)}
+    return parse(replace(document, data=data, root=None))
+
+
+def as_saved() -> ServeFile:
+    """For a reload, which must not restart the model of `--model` as `recall` would."""
+    document = _read(remembered_path())
+    apps = document.data["applications"]
+    return parse(replace(document, data={"applications": apps})) if apps else recall()
+
+
+@contextmanager
+def editing() -> Iterator[list[App]]:
+    """Changes the applications while no server runs."""
+    path = remembered_path()
+    with _writing(path), FileLock(path.with_name(f".{path.name}.lock")):
+        apps = recall().apps
+        yield apps
+        parse(Document(str(path), {"applications": without_lost_default(apps)}, {}))
+        remember(path, apps)
+
+
+def remember(path: Path, apps: list[App], given: str | None = None) -> None:
+    given = given or _read(path).data[_OWN].get("given")
+    own = {"version": VERSION} | ({"given": given} if given in [a["name"] for a in apps] else {})
+    data = {_OWN: own, "applications": without_lost_default(apps)}
+    text = yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
+    with _writing(path):
+        save(path, _HEADING + text)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}; set XDG_STATE_HOME") from None
+
+
+def _read(path: Path) -> Document:
+    if not os.path.exists(path):  # noqa: PTH110 - never raises
+        return Document(str(path), {_OWN: {}, "applications": []}, {})
+    document = read_document(path)
+    data = document.data if isinstance(document.data, dict) else {}
+    own, apps = data.get(_OWN), data.get("applications")
+    if isinstance(own, dict) and own.get("version") != VERSION:
+        raise ConfigError(f"a later release of Drover wrote {path}; use that, or remove the file")
+    if not (isinstance(own, dict) and isinstance(apps, list)):
+        raise ConfigError(f"{path} is damaged; remove it, and add the models again")
+    if apps:
+        parse(document)
+    return document
