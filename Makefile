@@ -20,6 +20,7 @@ setup: .venv/.dev
 	$(BIN)/python -m tests.support.assets
 	$(BIN)/python -m tests.support.browser
 	$(BIN)/python -m tests.support.hadolint
+	$(BIN)/python -m tests.support.postgres
 
 quick: setup lint
 	$(BIN)/pytest -q $(EVERY_CORE) --ignore tests/real

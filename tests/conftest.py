@@ -33,6 +33,26 @@ def state_home(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    from tests.support.postgres import Postgres
+
+    server = Postgres(tmp_path_factory.mktemp("postgres"))
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def stored(request, tmp_path, monkeypatch):
+    """An ingress's settings for empty state, in each of the two databases."""
+    if request.param == "postgresql":
+        monkeypatch.setenv(
+            "DROVER_DATABASE_URL", request.getfixturevalue("postgres").new_database()
+        )
+    return {"state_dir": str(tmp_path / "state")}
+
+
+@pytest.fixture(scope="session")
 def engine():
     return assets.binary()
 
@@ -61,3 +81,26 @@ def embed_gguf():
 @pytest.fixture(scope="session")
 def rerank_gguf():
     return assets.gguf(assets.RERANK)
+
+
+@pytest.fixture
+def s3(monkeypatch, tmp_path):
+    import boto3
+    import fsspec
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    for name, value in {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": str(tmp_path / "none"),
+        "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "none"),
+    }.items():
+        monkeypatch.setenv(name, value)
+    fsspec.get_filesystem_class("s3").clear_instance_cache()  # Each holds an endpoint.
+    yield boto3.Session().client("s3")
+    server.stop()

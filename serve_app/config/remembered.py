@@ -37,8 +37,8 @@ def recall(given: App | None = None) -> ServeFile:
     last = document.data[_OWN].get("given")
     if not of_kind("ingress", apps):
         apps.insert(0, ingress_app({}))
-    settings = of_kind("ingress", apps)[0]
-    settings = settings["args"] = settings.get("args") or {}
+    ingress = of_kind("ingress", apps)[0]
+    settings = ingress["args"] = ingress.get("args") or {}
     settings.setdefault("state_dir", str(state_home()))
     if default_keys_path().exists():
         settings.setdefault("api_keys_file", str(default_keys_path()))

@@ -114,6 +114,9 @@ class Clients:
     def ollama(self):
         return ollama.Client(self.url, headers=dict(self.http.headers), trust_env=False)
 
+    def as_key(self, key):
+        return Clients(self.url, key, self.model)
+
     def socket(self, path="/v1/responses", **options):
         headers = {"authorization": f"Bearer {self.key}"} if self.key else {}
         address = self.url.replace("http", "ws", 1) + path

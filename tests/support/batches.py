@@ -11,8 +11,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from openai.types import Batch
 
 from serve_app.cli.main import main
+from tests.support.waiting import until
 
 DROVER = Path(sys.executable).parent / "drover"
 SETTINGS = ("DROVER_URL", "DROVER_API_KEY", "DROVER_API_KEYS", "RAY_ADDRESS")
@@ -24,6 +26,31 @@ def prompts(count, start=0, **fields):
 
 def read_results(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def submit(sdk, bodies, endpoint="/v1/completions", **options):
+    """Uploads a request for each body, or a line for each string, and starts their batch."""
+    head = {"method": "POST", "url": endpoint}
+    lines = [
+        body if isinstance(body, str) else json.dumps({"custom_id": f"c{n}", **head, "body": body})
+        for n, body in enumerate(bodies)
+    ]
+    file = sdk.files.create(file=("in.jsonl", "\n".join(lines).encode()), purpose="batch")
+    options = {"completion_window": "24h"} | options
+    return sdk.batches.create(input_file_id=file.id, endpoint=endpoint, **options)
+
+
+def outcome(sdk, batch):
+    """Waits for its end. Returns the batch, and the lines of its output and of its error file."""
+
+    def ended():
+        found = Batch.model_validate(sdk.batches.retrieve(batch.id).to_dict(), strict=True)
+        return found.status in ("completed", "failed", "cancelled", "expired") and found
+
+    done = until(ended, what=lambda: sdk.batches.retrieve(batch.id))
+    ids = done.output_file_id, done.error_file_id
+    texts = [sdk.files.content(each).content if each else b"" for each in ids]
+    return done, *([json.loads(line) for line in text.splitlines()] for text in texts)
 
 
 class Batches:

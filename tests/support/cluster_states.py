@@ -55,7 +55,13 @@ def cluster_of(*models, traffic=None):
 def varied(reason="the engine exited with code 1:\n  unknown model architecture"):
     """A model in every state."""
     return cluster_of(
-        view("chat", replica("r1", CPU, busy=3), replica("r2", CPU, GPU, busy=1), aliases=["gpt"]),
+        view(
+            "chat",
+            replica("r1", CPU, busy=3),
+            replica("r2", CPU, GPU, busy=1),
+            aliases=["gpt"],
+            task="generate",
+        ),
         view("broken", replica("r3", state="failed", reason=reason)),
         view("embed", replica("r4", CPU, state="asleep"), task="embed", context=512),
         view("large", ReplicaView("r5"), unplaceable="no node has 8 GPU"),

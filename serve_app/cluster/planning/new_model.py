@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -84,6 +85,7 @@ def new_model(
         args["task"] = task_of(ModelConfig.parse(args))
         return name, args | {"gpus": gpus or 0}
 
+    report = cache(report)  # Each step below finds the files again, and would repeat its notes.
     model = fetch(ModelConfig.parse(args), report, progress=progress)
     model.release()
     args["task"] = model.header.task

@@ -56,27 +56,6 @@ def headers_of(model):
     return [(file.path.name, file.size, file.metadata, file.tensors) for file in model.content]
 
 
-@pytest.fixture
-def s3(world, monkeypatch, tmp_path):
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    for name, value in {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": str(tmp_path / "none"),
-        "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "none"),
-    }.items():
-        monkeypatch.setenv(name, value)
-    yield boto3.Session().client("s3")
-    server.stop()
-
-
 def test_s3(world, s3, monkeypatch):
     needed = shard_bytes("my models/m-Q4_K_M") | {"my models/mmproj-F16.gguf": projector_bytes()}
     s3.create_bucket(Bucket="bucket")

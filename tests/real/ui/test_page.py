@@ -64,7 +64,7 @@ def test_it_shows_the_fleet_live_and_wakes_nothing(page, api):
     expect(report(page, "chat").locator("tbody tr")).to_have_text(rows)
     expect(page.locator(".chart strong")).to_have_text(["5", "3", "0"])
     expect(page.locator("#chat-model")).to_have_value("chat")
-    expect(page.locator("option", has_text="embed")).to_have_count(0)
+    expect(page.locator("#chat option", has_text="embed")).to_have_count(0)
 
     report(page, "broken").locator(".reason").select_text()
     api.cluster = replace(api.cluster, traffic=traffic("chat", i1=(9, 11, 1100)))
@@ -72,12 +72,11 @@ def test_it_shows_the_fleet_live_and_wakes_nothing(page, api):
     assert 0 < float(page.locator("#chart-speed strong").inner_text()) <= 100
     assert page.locator("#chart-speed .line.hue-1").bounding_box()["height"] > 20
     assert "unknown model architecture" in page.evaluate("String(getSelection())")
-    assert all(url.startswith((f"{api.url}/ui", f"{api.url}/status")) for url in asked)
+    assert all(
+        url.startswith((f"{api.url}/ui", f"{api.url}/status", f"{api.url}/usage")) for url in asked
+    )
     assert api.backend.calls == api.backend.woken == []
 
-    for width in (320, 800):
-        page.set_viewport_size({"width": width, "height": 700})
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
     background = "getComputedStyle(document.body).backgroundColor"
     light = page.evaluate(background)
     page.emulate_media(color_scheme="dark")
@@ -125,8 +124,9 @@ def test_names_reasons_and_replies_stay_text(page):
         api.backend.script.tokens = [("reasoning_content", MARKUP), ("content", MARKUP)]
         page.goto(f"{api.url}/ui")
         say(page, MARKUP)
-        for part in (".model h2", ".reason", "code", "option", ".user", ".thought", ".text"):
+        for part in (".model h2", ".reason", "code", "#chat option", ".user", ".thought", ".text"):
             expect(page.locator(f"main {part}")).to_have_text(MARKUP)
+        expect(page.locator("#usage td").nth(2)).to_have_text(MARKUP)
         expect(page.locator("main img, main b")).to_have_count(0)
 
 
@@ -151,13 +151,135 @@ def test_it_says_when_the_service_is_gone_and_recovers(page, api):
     page.goto(f"{api.url}/ui")
     expect(page.locator("#link")).to_have_text("live")
     page.context.set_offline(True)
-    expect(page.locator("#trouble")).to_contain_text("does not answer. This is how it was at")
+    expect(page.locator("#trouble")).to_contain_text("offline, or can't be reached")
+    expect(page.locator("#trouble")).to_contain_text("This is how it was at")
+    expect(page.locator("#link")).to_have_text("offline")
+    expect(say(page, "Hello").locator(".error")).to_contain_text("offline")
     expect(page.locator(".model")).to_have_count(6)
     api.cluster = cluster_of()
     page.context.set_offline(False)
     expect(page.locator("#models")).to_have_text("There are no models to show.")
     expect(page.locator("#trouble")).to_be_hidden()
     expect(page.get_by_label("Message")).to_be_disabled()
+
+
+@pytest.mark.parametrize(
+    ("status", "state"), [(404, "draining"), (503, "draining"), (502, "offline")]
+)
+def test_a_proxys_own_error_is_put_in_words(page, api, status, state):
+    page.goto(f"{api.url}/ui")
+    expect(page.locator("#link")).to_have_text("live")
+    page.route("**/*", lambda route: route.fulfill(status=status, body="Path not found."))
+    expect(page.locator("#link")).to_have_text(state)
+    expect(say(page, "Hello").locator(".error")).to_contain_text(state)
+    assert str(status) not in page.locator("#trouble").inner_text().partition(" at ")[0]
+    page.unroute("**/*")
+    expect(page.locator("#link")).to_have_text("live")
+
+
+def test_it_says_how_old_its_data_is_and_what_needs_mending(page, api):
+    api.status = {"age_s": 42, "problems": ("The database can't be written: full",)}
+    page.goto(f"{api.url}/ui")
+    expect(page.locator("#link")).to_have_text("42 s old")
+    expect(page.locator("#trouble p")).to_contain_text(["controller does not answer", "full"])
+    api.status = {"age_s": 300}
+    api.cluster = cluster_of(view("new"))
+    expect(page.locator("#link")).to_have_text("5 min old")
+    api.status = {"age_s": 2}
+    expect(page.locator("#link")).to_have_text("live")
+    expect(page.locator("#trouble")).to_be_hidden()
+
+
+def test_a_double_click_sends_once_and_goes_on(page, api):
+    api.backend.script.hold = True
+    page.goto(f"{api.url}/ui")
+    page.get_by_label("Message").fill("Hello")
+    box = page.get_by_role("button", name="Send").bounding_box()
+    middle = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    page.mouse.dblclick(*middle)
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    page.mouse.click(*middle)  # A slow one, or a second tap.
+    api.backend.script.hold = False
+    expect(page.locator(".foot")).to_contain_text("12 tokens")
+    assert len(api.backend.calls) == 1
+
+
+def test_only_chat_models_are_offered(page, api):
+    tasks = {"a": "embed", "b": "rerank", "c": None, "d": "generate"}
+    api.cluster = cluster_of(*(view(name, task=task) for name, task in tasks.items()))
+    page.goto(f"{api.url}/ui")
+    expect(page.locator("#chat-model > option")).to_have_text(["d"])
+    expect(page.locator("#chat-model optgroup option")).to_have_text(["c"])
+    expect(page.locator("#chat-model")).to_have_value("d")
+
+
+def test_a_key_sees_its_own_usage_and_an_admin_sees_all(page, tmp_path):
+    keys = tmp_path / "keys.yaml"
+    keys.write_text("keys: [{name: ann, key: a}, {name: boss, key: b, admin: true}]")
+    settings = {"api_keys_file": str(keys), "state_dir": str(tmp_path), "key": "b"}
+    with showing(FakeBackend(model("chat")), varied(), **settings) as api:
+        api.record(api.post("/v1/completions", model="chat", prompt="Hi"))
+        page.goto(f"{api.url}/ui")
+        for key, names in (("a", ["ann"]), ("b", ["ann", "boss"])):
+            page.get_by_label("API key").fill(key)
+            page.keyboard.press("Enter")
+            if key == "a":
+                expect(page.locator("#usage-rows")).to_contain_text("No tokens have been used")
+                say(page, "Hello")
+            expect(page.locator('#usage [data-label="Key"]')).to_have_text(names)
+            cells = page.locator("#usage tbody tr").first.locator("td")
+            assert cells.all_inner_texts()[2:] == ["chat", "1", "11", "4", "12"]
+            page.get_by_role("button", name="Forget key").click()
+            expect(page.locator("#usage td")).to_have_count(0)
+
+
+def test_the_keyboard_alone_reaches_everything_and_never_loses_its_place(page, monkeypatch):
+    def focused():
+        return page.evaluate("document.activeElement.id")
+
+    def press(key):
+        page.keyboard.press(key)
+        assert page.evaluate("getComputedStyle(document.activeElement).outlineStyle") == "solid"
+        return focused()
+
+    monkeypatch.setenv("DROVER_API_KEYS", "right")
+    with showing(FakeBackend(model("chat")), varied()) as api:
+        api.backend.script.hold = True
+        page.goto(f"{api.url}/ui")
+        expect(page.get_by_label("API key")).to_be_focused()
+        page.keyboard.type("right\n")
+        expect(page.locator("main")).to_be_focused()
+        assert [press("Tab") for _ in range(4)] == ["chat-model", "clear", "turns", "message"]
+        page.keyboard.type("Hello")
+        assert [press("Tab"), press("Enter"), press("Shift+Tab")] == ["send", "send", "stop"]
+        page.keyboard.press("Enter")
+        expect(page.get_by_label("Message")).to_be_focused()
+        api.cluster = replace(api.cluster, traffic=traffic("chat", i1=(9, 11, 1100)))
+        expect(page.locator("#chart-load strong")).to_have_text("9")
+        assert [press("Tab") for _ in range(3)] == ["send", "usage-days", "usage-rows"]
+        api.backend.script.hold = False
+
+
+@pytest.mark.parametrize("width", [320, 390, 800])
+def test_at_a_phones_width_nothing_overflows_or_is_too_small_to_tap(page, width):
+    name = "a-model-with-a-very-long-name-that-has-no-space-in-it-Q4_K_M"
+    shown = cluster_of(*varied().models.values(), view(name, replica("r9"), task="generate"))
+    with showing(FakeBackend(model(name)), shown) as api:
+        page.set_viewport_size({"width": width, "height": 640})
+        page.goto(f"{api.url}/ui")
+        page.locator("#chat-model").select_option(name)
+        expect(say(page, "x" * 200).locator(".foot")).to_contain_text("12 tokens")
+        expect(page.locator("#usage td")).to_have_count(7)
+        outside = """[...document.querySelectorAll(".card *")].filter((node) => {
+            const [own, card] = [node, node.closest(".card")].map((n) => n.getBoundingClientRect());
+            return own.width && (own.left < card.left || own.right > card.right);
+        }).map((node) => node.outerHTML.slice(0, 80))"""
+        assert page.evaluate(outside) == []
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        controls = page.locator("button:visible, select:visible, textarea:visible").all()
+        assert min(each.bounding_box()["height"] for each in controls) >= (
+            44 if width < 720 else 24
+        )
 
 
 def test_the_chat_box_talks_to_the_real_engine(page, engine, chat_gguf):

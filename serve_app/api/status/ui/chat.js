@@ -2,19 +2,25 @@
 
 import { byId, count, el, show } from "./dom.js";
 import { call, events } from "./service.js";
+import * as usage from "./usage.js";
 
 const [picker, turns, message] = ["chat-model", "turns", "message"].map(byId);
 let messages = [];
 let running = null;
 
 export function offer(models) {
-  // A model that has never started may not have said what its task is.
-  const fitting = models.filter((model) => (model.task ?? "generate") === "generate");
+  const fitting = models.filter((model) => model.task === "generate");
+  // Neither its config nor its header has said, so it may be any kind of model.
+  const unknown = models.filter((model) => !model.task);
   const chosen =
-    fitting.find((model) => model.name === picker.value) ??
+    [...fitting, ...unknown].find((model) => model.name === picker.value) ??
     fitting.find((model) => model.state === "ready") ??
-    fitting[0];
-  show(picker, fitting.map(({ name }) => el("option", { value: name }, name)));
+    fitting.find((model) => model.state !== "failed") ??
+    fitting[0] ??
+    unknown[0];
+  const options = (some) => some.map(({ name }) => el("option", { value: name }, name));
+  const others = el("optgroup", { label: "May not be able to chat" }, options(unknown));
+  show(picker, [...options(fitting), ...(unknown.length ? [others] : [])]);
   if (chosen && picker.value !== chosen.name) picker.value = chosen.name;
   picker.disabled = message.disabled = byId("send").disabled = !chosen;
   message.placeholder = chosen ? "Send a message" : "No model here can chat";
@@ -60,11 +66,14 @@ async function send(content) {
   if (text.textContent) conversation.push(asked, { role: "assistant", content: text.textContent });
   turn.classList.remove("writing");
   busy(null);
+  if (byId("login").hidden) usage.refresh();
 }
 
+// Send stays in its place, so that it keeps the focus and a second click can't land on Stop.
 function busy(controller) {
   running = controller;
-  byId("send").hidden = Boolean(running);
+  byId("send").ariaDisabled = String(Boolean(running));
+  if (document.activeElement === byId("stop")) message.focus();
   byId("stop").hidden = !running;
 }
 
@@ -87,5 +96,7 @@ message.addEventListener("keydown", (event) => {
   event.preventDefault();
   byId("ask").requestSubmit();
 });
+// A message that fails at once is put back, and the second half of a double-click would resend it.
+byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
 byId("stop").addEventListener("click", () => running?.abort());
 byId("clear").addEventListener("click", clear);

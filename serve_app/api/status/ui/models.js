@@ -7,7 +7,7 @@ const COLUMNS = ["Replica", "State", "Busy", "Node", "Engine build", "Hardware"]
 
 export function cards(status, sample) {
   if (!status.models.length) return [el("p", { class: "card quiet" }, "There are no models to show.")];
-  return status.models.map((model) => card(model, sample.models.get(model.name).speed));
+  return status.models.map((model) => card(model, sample.models.get(model.name)?.speed ?? 0));
 }
 
 export function summary({ nodes, ingresses }) {

@@ -1,6 +1,7 @@
 // Calls to the service. Paths are relative to the page, so they keep its route prefix.
 
 const ITEM = `drover-key:${location.pathname}`;
+const TIMEOUT_MS = 10000;
 let key = "";
 try {
   key = sessionStorage.getItem(ITEM) ?? "";
@@ -20,22 +21,41 @@ export function setKey(value) {
   }
 }
 
+const CAUSES = {
+  draining: "The server is draining: it finishes running requests, and takes no new ones.",
+  offline: "The server is offline, or can't be reached from here.",
+};
+// What a proxy answers when the ingress behind it is leaving, or has gone.
+const FROM_PROXY = { 404: "draining", 503: "draining", 502: "offline", 504: "offline" };
+const absent = (state) => Object.assign(new Error(CAUSES[state]), { state });
+
+function offline() {
+  throw absent("offline");
+}
+
 export async function call(path, { body, signal }) {
   const headers = body ? { "content-type": "application/json" } : {};
   // A header is bytes, and the service reads them as UTF-8.
   if (key) headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
-  const method = body ? "POST" : "GET";
-  const response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) });
+  const options = { method: body ? "POST" : "GET", headers, signal, body: JSON.stringify(body) };
+  const response = await fetch(path, options).catch(offline);
   if (response.ok) return response;
-  const reply = await response.json().catch(() => null);
-  const message = reply?.error?.message ?? `The service answered ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  const { status } = response;
+  const said = (await response.json().catch(() => null))?.error?.message;
+  if (!said && FROM_PROXY[status]) throw absent(FROM_PROXY[status]);
+  throw Object.assign(new Error(said ?? `The server answered ${status}.`), { status });
+}
+
+export async function read(path) {
+  const response = await call(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  return response.json().catch(offline);
 }
 
 export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const next = () => reader.read().catch(offline);
   let rest = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+  for (let part = await next(); !part.done; part = await next()) {
     const lines = (rest + part.value).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: "))) {

@@ -1,7 +1,6 @@
 """Responses that are generated after their request has been answered, by any ingress replica."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
@@ -132,19 +131,34 @@ async def _generate(
     admitted, running = await resolved.admit(), queued | {"status": "in_progress"}
     await store.advance(lease, running, [])
     result = await turn.parse(**same).answer(admitted, unchanged, stream=bool(body.get("stream")))
-    if not isinstance(result, Stream):
+    if isinstance(result, Stream):
+        await _save_stream(store, lease, result)
+    else:
         await store.advance(lease, result, [])
-        return {}
-    parser, events, saved_at = sse.EventParser(), list[Json](), 0.0
-    async with aclosing(result.chunks) as chunks:
-        async for chunk in chunks:
-            events += map(orjson.loads, parser.feed(chunk))
-            if events[-1]["type"] == "response.completed":
-                await store.advance(lease, events[-1]["response"], events)
-            elif time.monotonic() - saved_at >= EVENTS_S:
-                await store.advance(lease, None, events)
-                events, saved_at = [], time.monotonic()
     return {}
+
+
+async def _save_stream(store: "ResponseStore", lease: Lease, stream: Stream) -> None:
+    """Many events go into one transaction, and none waits for the next token."""
+    parser, unsaved = sse.EventParser(), list[Json]()
+
+    async def read() -> None:
+        async with aclosing(stream.chunks) as chunks:
+            async for chunk in chunks:
+                unsaved.extend(map(orjson.loads, parser.feed(chunk)))
+
+    reading = asyncio.create_task(read())
+    try:
+        while not (await asyncio.wait([reading], timeout=EVENTS_S))[0]:
+            # The last event is saved together with the response.
+            if events := [each for each in unsaved if each["type"] != "response.completed"]:
+                await store.advance(lease, None, events)
+                del unsaved[: len(events)]
+        reading.result()
+    finally:
+        reading.cancel()
+        await asyncio.gather(reading, return_exceptions=True)
+    await store.advance(lease, unsaved[-1]["response"], unsaved)
 
 
 async def _fail(store: "ResponseStore", lease: Lease, response: Json, code: str, why: str) -> None:
