@@ -33,7 +33,7 @@ def logs(
     lines: Annotated[int, typer.Option("--lines", "-n", min=1, help="How many to print.")] = 1000,
     address: Address = None,
 ) -> None:
-    """Print the last lines of Drover and its engines, with one for each request."""
+    """Print the log of Drover and its engines. Each request has a line."""
     with contextlib.suppress(KeyboardInterrupt), _reader(address, follow) as read:
         name = _own_name(name, address)
         if not (entries := read(name, lines)) and name:

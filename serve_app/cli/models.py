@@ -91,7 +91,7 @@ def rm(
     name: Annotated[str, typer.Argument(help="Its name or an alias.", autocompletion=model_names)],
     address: Address = None,
 ) -> None:
-    """Remove a model from the server, once its running requests have ended. Its files stay."""
+    """Remove a model from the server. Its running requests finish, and its files stay."""
     try:
         with connected(address):
             from serve_app.cluster.launcher import edits
@@ -122,7 +122,7 @@ def list_models(
     url: Url = None,
     address: Address = None,
 ) -> None:
-    """Show the server's models, or those that it will have when it starts."""
+    """Show the server's models. While it is stopped, those that it will start with."""
     if as_yaml and url:
         raise ConfigError("only Ray has the config, so --yaml goes without --url")
     try:

@@ -42,9 +42,9 @@ def serve(
     ] = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Print Ray's logs too.")] = False,
 ) -> None:
-    """Serve a config, one model, what the environment describes, or else the models added before.
+    """Serve in the foreground. SIGHUP reloads the config.
 
-    SIGHUP reloads the config.
+    It serves a config, one model, what the environment describes, or else the models added before.
     """
     if config and (model or gpus):
         raise ConfigError("give a config or --model, not both; --gpus goes with --model")

@@ -119,6 +119,7 @@ SAMPLES = {
         ],
         "tools": [{"type": "custom", "name": "edit", "format": {"type": "text"}}, _NAMESPACE],
     },
+    "/v1/responses/compact": {"input": [{"role": "user", "content": "Hi"}], "instructions": "a"},
     "/api/chat": _OLLAMA
     | {
         "messages": [

@@ -1,19 +1,14 @@
 """`drover batch`, in this process or its own, on files in a folder."""
 
-import io
 import json
 import os
 import subprocess
 import sys
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
-import pytest
 from openai.types import Batch
 
-from serve_app.cli.main import main
+from tests.support.commands import drover
 from tests.support.waiting import until
 
 DROVER = Path(sys.executable).parent / "drover"
@@ -69,16 +64,7 @@ class Batches:
 
     def run(self, *options, status=0):
         """Returns `out` and `err`, what it printed."""
-        out, err = io.StringIO(), io.StringIO()
-        with (
-            mock.patch.object(sys, "argv", ["drover", *self.arguments(*options)]),
-            redirect_stdout(out),
-            redirect_stderr(err),
-            pytest.raises(SystemExit) as ended,
-        ):
-            main()
-        assert ended.value.code == status, out.getvalue() + err.getvalue()
-        return SimpleNamespace(out=out.getvalue(), err=err.getvalue())
+        return drover(*self.arguments(*options), status=status)
 
     def spawn(self, *options, env=None, **settings):
         settings = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | settings

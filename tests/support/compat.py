@@ -20,7 +20,8 @@ for command in (serve.serve, check.check, search.search, runpod.runpod):
 @contextmanager
 def environment(**variables):
     """These variables, and none of the developer's that the mode would read."""
-    kept = {k: v for k, v in os.environ.items() if k in ("PATH", "HOME") or k.startswith("RAY_")}
+    usual = ("PATH", "HOME", "XDG_STATE_HOME")
+    kept = {k: v for k, v in os.environ.items() if k in usual or k.startswith("RAY_")}
     with patch.dict(os.environ, kept | variables, clear=True):
         yield
 

@@ -17,7 +17,7 @@ def test_the_name_that_nodes_report_holds_no_credentials(monkeypatch):
     prepared = SimpleNamespace(weights=Path("m.gguf"), notes=(), release=lambda: None)
     prefetch = SimpleNamespace(prepare_on_nodes=lambda models, **_: sent.update(models))
     deploy = SimpleNamespace(connect=lambda address: None)
-    monkeypatch.setattr("serve_app.cli.pull.fetch", lambda config, **_: prepared)
+    monkeypatch.setattr("serve_app.cli.pull.fetch", lambda config, report, **_: prepared)
     monkeypatch.setitem(sys.modules, "serve_app.cluster.launcher.prefetch", prefetch)
     monkeypatch.setattr(serve_app.cluster.launcher, "deploy", deploy, raising=False)
     pull(url, stage=True)
@@ -52,7 +52,7 @@ def test_a_gpu_model_is_fetched_on_a_machine_without_a_gpu(
     [("c.json", "", True), ("c", "", True), ("blob", "GGUF", False), ("m.gguf", "", False)],
 )
 def test_a_file_that_is_no_gguf_is_a_config(monkeypatch, capsys, tmp_path, name, start, is_config):
-    def fetched(config, **_):
+    def fetched(config, report, **_):
         return SimpleNamespace(weights=config.source, notes=(), release=lambda: None)
 
     monkeypatch.setattr("serve_app.cli.pull.fetch", fetched)

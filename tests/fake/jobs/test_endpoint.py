@@ -62,7 +62,7 @@ def test_a_config_is_served_only_while_it_is_needed(batch, endpoint, monkeypatch
     @contextlib.contextmanager
     def serving(file, address):
         events.append((list(file.models), address))
-        yield endpoint.url
+        yield endpoint
         events.append(batch.written())
 
     monkeypatch.setattr("serve_app.cli.batch.serving", serving)

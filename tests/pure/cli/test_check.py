@@ -208,7 +208,7 @@ def test_doctor_does_not_take_a_file_for_a_folder(drover, monkeypatch, tmp_path)
 
 def test_help_cuts_no_summary_and_the_version_is_printed(drover, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    for words in (["-h"], ["store", "-h"]):
+    for words in (["-h"], ["store", "-h"], ["keys", "-h"]):
         status, printed = drover("", *words)
         assert status == 0 and "..." not in printed.split("Commands:")[1]
     assert drover("", "--version") == (0, f"drover {version('drover')}\n")

@@ -31,6 +31,12 @@ CALLS = {
     "ray._private.services:find_gcs_addresses": (0, ""),
     "ray._private.grpc_utils:init_grpc_channel": (2, ""),
     "ray._common.network_utils:build_address": (2, ""),
+    "ray._common.utils:get_default_ray_temp_dir": (0, ""),
+    "ray._private.authentication.http_token_authentication:get_auth_headers_if_auth_enabled": (
+        1,
+        "",
+    ),
+    "ray._private.node:Node.get_logs_dir_path": (1, ""),
     "ray._private.node:Node": (1, "head shutdown_at_exit spawn_reaper ray_init_cluster"),
     "ray._private.node:Node.start_api_server": (1, "include_dashboard raise_on_failure"),
     "ray._private.parameter:RayParams": (

@@ -182,7 +182,7 @@ def launches(monkeypatch):
     seen = []
 
     @contextmanager
-    def serving(file, address, logs, cpus=None):
+    def serving(file, address, **_):
         seen.append((file, dict(os.environ), cache_root()))
         raise KeyboardInterrupt
         yield

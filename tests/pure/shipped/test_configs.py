@@ -1,5 +1,6 @@
 """Every config in configs/ passes Serve's schema and ours, and the RayService is consistent."""
 
+from configparser import ConfigParser
 from importlib.metadata import version
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from ray.serve.schema import ServeDeploySchema
 from serve_app.cli.review import review
 from serve_app.cluster.state.views import Node, Requirements
 from serve_app.config.file import load
+from serve_app.config.ingress import IngressConfig
 from tests.support.configs import FOLDER, KUBERAY, manifests
 
 SPEC = manifests()["RayService"]["spec"]
@@ -85,3 +87,11 @@ def test_this_ray_reads_the_variables_that_the_pods_set():
     for name in variables(GROUPS["head"]):
         # Lower-case names are settings of Ray's C++ core.
         assert not (name.startswith("RAY_") and name.isupper()) or f'"{name}"' in known
+
+
+def test_the_systemd_unit_reloads_and_outlasts_a_drain():
+    unit = ConfigParser(interpolation=None)
+    unit.read_string((FOLDER / "drover.service").read_text())
+    service = unit["Service"]
+    assert service["ExecStart"].endswith("/drover serve") and "-HUP" in service["ExecReload"]
+    assert int(service["TimeoutStopSec"]) > IngressConfig().drain_timeout_s

@@ -12,6 +12,8 @@ from serve_app.store.hub_cache import cache_root
 from tests.support.cluster import ROOT
 from tests.support.netwatch import UNSHARE
 
+SCENARIO = [sys.executable, "-m", "pytest", "-xqs", "--tb=short", "-p", "no:cacheprovider"]
+
 
 def watched(folder, *command):
     """Runs with an empty home and none of the settings that would keep Ray or the Hub quiet."""
@@ -41,5 +43,9 @@ def test_the_recorder_sees_attempts_that_fail(tmp_path):
 
 @pytest.mark.timeout(400)
 def test_a_first_run_works_and_contacts_nothing(tmp_path, chat_gguf):
-    scenario = [sys.executable, "-m", "pytest", "-xqs", "-p", "no:cacheprovider"]
-    assert watched(tmp_path, *scenario, "tests/real/launcher/first_run.py") == []
+    assert watched(tmp_path, *SCENARIO, "tests/real/launcher/first_run.py") == []
+
+
+@pytest.mark.timeout(500)
+def test_a_first_day_works_and_contacts_nothing(tmp_path):
+    assert watched(tmp_path, *SCENARIO, "tests/real/launcher/first_day.py") == []
