@@ -36,7 +36,8 @@ def _prepare(source: str, server: "Server") -> Iterator[Step]:
 
     made = ThreadPoolExecutor(1).submit(new_model, source, server, tell, progress=tell)
     made.add_done_callback(lambda _: steps.put(None))
-    yield from iter(steps.get, None)
+    while step := steps.get():
+        yield step
     try:
         yield made.result()
     except DroverError as error:
