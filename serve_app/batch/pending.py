@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Callable
 
 from serve_app.batch.index import BatchIndex
 from serve_app.batch.items import BatchItem
-from serve_app.batch.requests import BatchReply, BatchRequest, Client, Outcome
-from serve_app.batch.sender import Sender, SendLimits
+from serve_app.batch.requests import BatchReply, BatchRequest, Outcome
+from serve_app.batch.sender import Sender
 
 Record = Callable[[BatchItem, BatchReply], None]
 
@@ -19,13 +19,7 @@ async def pending_items(index: BatchIndex) -> AsyncIterator[BatchItem]:
             yield item
 
 
-async def send_pending(
-    index: BatchIndex,
-    client: Client,
-    limits: SendLimits,
-    note: Callable[[str], None],
-    record: Record,
-) -> None:
+async def send_pending(index: BatchIndex, sender: Sender, record: Record) -> None:
     """Raises DroverError if the run has to stop."""
 
     async def requests() -> AsyncIterator[tuple[BatchItem, BatchRequest]]:
@@ -36,4 +30,4 @@ async def send_pending(
                 code, message = item.request.code, item.request.message
                 record(item, BatchReply(Outcome.INVALID, code=code, message=message))
 
-    await Sender(client, limits, note, index.is_rare).send(requests(), record)
+    await sender.send(requests(), record)

@@ -22,9 +22,9 @@ from serve_app.batch.items import BatchItem
 from serve_app.batch.pending import pending_items, send_pending
 from serve_app.batch.requests import BatchReply, Outcome
 from serve_app.batch.results import result_line
-from serve_app.batch.sender import SendLimits
+from serve_app.batch.sender import Sender, SendLimits
 from serve_app.database.rows import BatchResult, Lease
-from serve_app.errors import ConfigError, DroverError, StorageDown, Unauthorized
+from serve_app.errors import ConfigError, DroverError, StorageDown, TooManyRequests, Unauthorized
 
 if TYPE_CHECKING:
     from serve_app.database.batches import BatchStore
@@ -36,6 +36,7 @@ AT_ONCE = 4
 SAVE_S = 0.25
 _UNANSWERED = {
     "cancelled": ("batch_cancelled", "The batch was cancelled before this request was answered."),
+    "failed": ("batch_failed", "The batch failed before this request was answered."),
     "expired": ("batch_expired", "The batch's time ran out before this request was answered."),
 }
 
@@ -70,25 +71,27 @@ class _Run:
         self._has_succeeded = bool(batch["request_counts"]["completed"])
 
     async def to_its_end(self, client: InsideClient) -> None:
-        try:
-            with ExitStack() as cleanup:
+        with ExitStack() as cleanup:
+            index = None
+            try:
                 index = await self._index(cleanup)
                 await self._enter("in_progress")
-                if ending := await self._stopped() or await self._send(index, client):
-                    await self._close_unanswered(index, ending)
-        except DroverError as error:
-            if not (self._is_final(error) or await self._stopped()):
-                raise
-            fault = {"code": error.code, "message": error.message, "param": None, "line": None}
-            self._batch["errors"] = {"object": "list", "data": [fault]}
-            ending = "failed"
+                ending = await self._stopped() or await self._send(index, client)
+            except DroverError as error:
+                if not (self._is_final(error) or await self._stopped()):
+                    raise
+                fault = {"code": error.code, "message": error.message, "param": None, "line": None}
+                self._batch["errors"] = {"object": "list", "data": [fault]}
+                ending = "failed"
+            if index and ending:
+                await self._close_unanswered(index, ending)
         await self._finish(ending or "completed")
 
     def _is_final(self, error: DroverError) -> bool:
         if isinstance(error, Unauthorized):
-            return not self._service.keys.faults()  # A key file that is broken will be mended.
+            return not self._service.keys.file_is_unusable()  # It will be mended.
         # A model that has answered before is waited for.
-        return not (isinstance(error, StorageDown) or self._has_succeeded)
+        return not (isinstance(error, StorageDown | TooManyRequests) or self._has_succeeded)
 
     async def _index(self, cleanup: ExitStack) -> BatchIndex:
         file_id = self._batch["input_file_id"]
@@ -120,7 +123,9 @@ class _Run:
     async def _send(self, index: BatchIndex, client: InsideClient) -> str | None:
         """Returns why it stopped early, if it did."""
         note = partial(logger.debug, "%s is %s", self._lease.id)
-        sending = asyncio.create_task(send_pending(index, client, SendLimits(), note, self._record))
+        # No one is there to mend the file, so a model that is unknown fails only its own lines.
+        sender = Sender(client, SendLimits(), note, is_rare=lambda _: True)
+        sending = asyncio.create_task(send_pending(index, sender, self._record))
         try:
             while not (await asyncio.wait([sending], timeout=SAVE_S))[0]:
                 await self._save()

@@ -9,8 +9,9 @@ import typer
 from serve_app.api.access.keys import Keyring
 from serve_app.cli.from_env import export_store_variables
 from serve_app.cli.output import results, say, warn
-from serve_app.cli.running import Address, connected
+from serve_app.cli.running import Address, connected, launcher
 from serve_app.cli.session import check_ingresses, fetch_all
+from serve_app.config.anchoring import with_absolute_paths
 from serve_app.config.file import ServeFile, load
 
 if TYPE_CHECKING:
@@ -26,7 +27,14 @@ def apply(
         from serve_app.cluster.launcher import edits
 
         here = edits.server().cpus is not None
+        if here and (edits.remembers() or _runs_elsewhere(address)):
+            file = with_absolute_paths(file)
         results.print(str(apply_checked(file, edits.replaced_by(file), here=here)))
+
+
+def _runs_elsewhere(address: str | None) -> bool:
+    record = launcher(address)
+    return bool(record and (process := record.process()) and process.cwd() != str(Path.cwd()))
 
 
 def apply_checked(
@@ -40,6 +48,7 @@ def apply_checked(
     from serve_app.cli.review import review
     from serve_app.cluster.launcher import edits
 
+    file = edits.completed(file)
     for warning in review(file):
         warn(warning)
     live = edits.live_config()["http_options"]

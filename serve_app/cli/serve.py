@@ -19,7 +19,7 @@ from serve_app.cli.session import Signals, serving
 from serve_app.cli.watching import watch
 from serve_app.compat.environment.setup import is_configured
 from serve_app.config.file import ServeFile, load, of_kind
-from serve_app.config.remembered import as_saved, recall, remember, remembered_path
+from serve_app.config.remembered import as_saved, recall, remember_given
 from serve_app.config.variables import variable
 from serve_app.errors import ConfigError
 
@@ -97,7 +97,7 @@ def serve(
 
 def _remember_given(file: ServeFile) -> None:
     try:
-        remember(remembered_path(), file.apps, given=file.apps[-1]["name"])
+        remember_given(file.apps)
     except ConfigError as error:
         warn(f"this model is not remembered: {error}")
 

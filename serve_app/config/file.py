@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -56,6 +56,9 @@ class ServeFile:
     @property
     def tls(self) -> bool:
         return bool((self.data.get("http_options") or {}).get("ssl_certfile"))
+
+    def with_apps(self, apps: list[App]) -> "ServeFile":
+        return parse(replace(self.document, data=self.data | {"applications": apps}))
 
     def at(self, app: str, *path: str | int) -> str:
         """Where a key of an application is, to begin a message with."""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain, count
 from pathlib import Path
 
 import yaml
@@ -34,28 +35,52 @@ def recall(given: App | None = None) -> ServeFile:
     """The model of `--model` is `given`. It takes the place of the last one that came that way."""
     document = _read(remembered_path())
     apps: list[App] = document.data["applications"]
-    last = document.data[_OWN].get("given")
     if not of_kind("ingress", apps):
         apps.insert(0, ingress_app({}))
-    ingress = of_kind("ingress", apps)[0]
-    settings = ingress["args"] = ingress.get("args") or {}
-    settings.setdefault("state_dir", str(state_home()))
-    if default_keys_path().exists():
-        settings.setdefault("api_keys_file", str(default_keys_path()))
+    apps = with_own_state(apps, state_home())
     for app in of_kind("model", apps):
-        if app["name"] == last:
-            for key in _KEPT_WARM:
-                app["args"].get("autoscaling", {}).pop(key, None)
+        if _KEPT_WARM.items() <= (scaling := app["args"].get("autoscaling", {})).items():
+            app["args"]["autoscaling"] = {k: v for k, v in scaling.items() if k not in _KEPT_WARM}
     if given:
-        scaling = given["args"]["autoscaling"] | {"min_replicas": 0} | _KEPT_WARM
-        apps = [app for app in apps if app["name"] not in (last, given["name"])]
-        taken = {n for app in of_kind("model", apps) for n in app["args"].get("aliases") or ()}
-        aliases = [alias for alias in given["args"]["aliases"] if alias not in taken]
-        apps.append(given | {"args": given["args"] | {"autoscaling": scaling, "aliases": aliases}})
-        settings["default_model"] = given["name"]
+        apps = _with_given(
+            [a for a in apps if a["name"] != document.data[_OWN].get("given")], given
+        )
+        of_kind("ingress", apps)[0]["args"]["default_model"] = apps[-1]["name"]
     address = {"host": "127.0.0.1", "port": 8000}
     data = {"http_options": address, "applications": without_lost_default(apps)}
     return parse(replace(document, data=data, root=None))
+
+
+def with_own_state(apps: list[App], folder: Path) -> list[App]:
+    """An ingress that names no state or keys of its own gets those in the server's folder."""
+    usual = {"state_dir": str(folder)}
+    if (keys := folder / default_keys_path().name).exists():
+        usual["api_keys_file"] = str(keys)
+    ingresses = of_kind("ingress", apps)
+    return [a | {"args": usual | (a.get("args") or {})} if a in ingresses else a for a in apps]
+
+
+def _with_given(apps: list[App], given: App) -> list[App]:
+    """Puts it last. A model that was added under its name is used, or else left as it is."""
+    name, args = given["name"], given["args"]
+    models = {app["name"]: app for app in of_kind("model", apps)}
+    if name in models and models[name]["args"]["source"] == args["source"]:
+        apps, given = [app for app in apps if app["name"] != name], models[name]
+        args = given["args"] | {"gpus": args.get("gpus", 0)}
+    else:
+        taken = {n for k, app in models.items() for n in (k, *(app["args"].get("aliases") or ()))}
+        name = next(n for n in chain([name], (f"{name}-{i}" for i in count(2))) if n not in taken)
+        args = args | {"aliases": [alias for alias in args["aliases"] if alias not in taken]}
+    scaling = {"min_replicas": 0} | args.get("autoscaling", {})
+    warm = {} if scaling["min_replicas"] else _KEPT_WARM
+    return [*apps, given | {"name": name, "args": args | {"autoscaling": scaling | warm}}]
+
+
+def remember_given(apps: list[App]) -> None:
+    """For what `recall` returned, once it serves."""
+    saved, name = _read(remembered_path()).data, apps[-1]["name"]
+    was_added = name in [app["name"] for app in saved["applications"]]
+    remember(remembered_path(), apps, None if was_added else name)
 
 
 def as_saved() -> ServeFile:

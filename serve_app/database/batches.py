@@ -21,6 +21,7 @@ class BatchStore(LeasedStore):
     """A batch is stored as OpenAI's object, which only the holder of its lease changes."""
 
     table = batches
+    only_ends = batches.c.cancelling_at.is_not(None)
 
     @writing
     def add(self, db: sa.Connection, owner: str, batch: Json) -> None:

@@ -14,6 +14,8 @@ LEASE_S = 10.0
 
 class LeasedStore(Store):
     table: sa.Table
+    only_ends: sa.ColumnElement[bool] = sa.false()
+    """Which rows need nothing but closing, and so need not wait for their key's other work."""
 
     def __init__(self, database: Database) -> None:
         super().__init__(database)
@@ -21,17 +23,19 @@ class LeasedStore(Store):
         """Set when this process has added work, so that it need not wait for the next poll."""
 
     @reading
-    def claim(self, db: sa.Connection) -> Lease | None:
+    def claim(self, db: sa.Connection, most_of_one: int) -> Lease | None:
         """The work that has waited longest, of the owner that has the least of it running."""
         table, other, now = self.table, self.table.alias(), time.time()
         free = ~table.c.finished, table.c.lease_until <= now
-        running = sa.select(sa.func.count()).where(
-            other.c.owner == table.c.owner, ~other.c.finished, other.c.lease_until > now
+        running = (
+            sa.select(sa.func.count())
+            .where(other.c.owner == table.c.owner, ~other.c.finished, other.c.lease_until > now)
+            .scalar_subquery()
         )
-        waiting = sa.select(table.c.id, table.c.owner).where(*free)
-        for row in db.execute(
-            waiting.order_by(running.scalar_subquery(), table.c.lease_until).limit(8)
-        ).all():
+        waiting = sa.select(table.c.id, table.c.owner).where(
+            *free, (running < most_of_one) | self.only_ends
+        )
+        for row in db.execute(waiting.order_by(running, table.c.lease_until).limit(8)).all():
             lease = Lease(row.id, row.owner, secrets.token_hex(8))
             take = table.update().where(table.c.id == row.id, *free)
             if db.execute(take.values(lease=lease.token, lease_until=now + LEASE_S)).rowcount:

@@ -29,8 +29,12 @@ class ResponseStore(LeasedStore):
         previous_id: str | None,
         max_age_s: float,
         request: Json | None = None,
-    ) -> None:
-        """With a `request`, it is yet to be generated."""
+    ) -> bool:
+        """With a `request`, it is yet to be generated. False if the turn before it has gone."""
+        if previous_id and not db.scalar(
+            sa.select(sa.exists().where(responses.c.id == previous_id))
+        ):
+            return False
         row = {
             "id": response["id"],
             "owner": owner,
@@ -45,6 +49,7 @@ class ResponseStore(LeasedStore):
         }
         db.execute(responses.insert().values(row))
         _index_items(db, response)
+        return True
 
     @reading
     def get(self, db: sa.Connection, owner: str, response_id: str) -> StoredResponse | None:

@@ -13,7 +13,7 @@ from serve_app.batch.journal import Journal
 from serve_app.batch.pending import send_pending
 from serve_app.batch.requests import BatchReply
 from serve_app.batch.results import result_line
-from serve_app.batch.sender import SendLimits
+from serve_app.batch.sender import Sender, SendLimits
 from serve_app.errors import ConfigError
 from serve_app.jobs.endpoint import EndpointConfig
 from serve_app.jobs.http_client import HttpClient
@@ -37,7 +37,8 @@ class Batch:
         try:
             async with contextlib.aclosing(client), asyncio.TaskGroup() as group:
                 syncing = group.create_task(self._keep_syncing())
-                await send_pending(self._index, client, limits, note, self._record)
+                sender = Sender(client, limits, note, self._index.is_rare)
+                await send_pending(self._index, sender, self._record)
                 syncing.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None

@@ -55,9 +55,10 @@ class Catalog:
         return names is None or not names.isdisjoint((model.name, *model.config.aliases))
 
     def named(self, name: str) -> ModelInfo | None:
-        # Ollama's clients add the default tag to a name, or leave it out.
+        # Ollama's clients add the default tag to a name or leave it out, and name the Hub's host.
         other = name.removesuffix(":latest") if ":" in name else f"{name}:latest"
-        return self._exactly(name) or self._exactly(other)
+        forms = (name, other, name.removeprefix("hf.co/"), other.removeprefix("hf.co/"))
+        return next(filter(None, map(self._exactly, forms)), None)
 
     def _exactly(self, name: str) -> ModelInfo | None:
         by_alias = (model for model in self._models if name in model.config.aliases)

@@ -76,6 +76,9 @@ class Keyring:
         self._reload()
         return self._faults
 
+    def file_is_unusable(self) -> bool:
+        return bool(self.faults()) and not self._named
+
     def identify(self, secrets: Iterable[bytes]) -> Key:
         """The key for the first of the presented secrets that is known."""
         if not self.required:

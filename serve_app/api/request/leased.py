@@ -18,25 +18,31 @@ POLL_S = 3.0
 RENEW_S = 1.0
 PAUSE_S = 15.0
 """How long work that failed is put aside."""
+LONGEST_PAUSE_S = 300.0
+"""A key may get more tokens before midnight."""
 Work = Callable[[Lease], Coroutine[Any, Any, None]]
 
 
 async def work_through(store: "LeasedStore", work: Work, at_once: int) -> None:
-    """Runs until it is cancelled. What is unfinished then goes back to the store."""
+    """Runs until it is cancelled. What is unfinished then goes back to the store.
+
+    One key never takes all of `at_once`.
+    """
     room = asyncio.Semaphore(at_once)
     async with asyncio.TaskGroup() as group:
         while True:
             await room.acquire()
-            group.create_task(_hold(store, await _next(store), work)).add_done_callback(
-                lambda _: room.release()
-            )
+            lease = await _next(store, at_once * 3 // 4)
+            task = group.create_task(_hold(store, lease, work))
+            task.add_done_callback(lambda _: room.release())
+            task.add_done_callback(lambda _: store.added.set())  # Its key may have more waiting.
 
 
-async def _next(store: "LeasedStore") -> Lease:
+async def _next(store: "LeasedStore", most_of_one: int) -> Lease:
     while True:
         store.added.clear()
         with suppress(StorageDown):  # The database has logged why.
-            if lease := await store.claim():
+            if lease := await store.claim(most_of_one):
                 return lease
         with suppress(TimeoutError):
             async with asyncio.timeout(POLL_S):
@@ -52,7 +58,9 @@ async def _hold(store: "LeasedStore", lease: Lease, work: Work) -> None:
                     return
         task.result()
     except Exception as error:
-        explained, pause_s = isinstance(error, DroverError), PAUSE_S
+        explained = isinstance(error, DroverError)
+        asked_s = getattr(error, "retry_after_s", None) or 0
+        pause_s = min(asked_s, LONGEST_PAUSE_S) if asked_s > 60 else PAUSE_S
         logger.warning("%s is put aside: %s", lease.id, error, exc_info=not explained)
     finally:
         task.cancel()

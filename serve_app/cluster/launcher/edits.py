@@ -4,7 +4,7 @@ Serve leaves alone each application whose entry is the same.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from serve_app.cluster.ray_compat import kv
 from serve_app.cluster.state import discovery, records
 from serve_app.config.document import Document
 from serve_app.config.file import App, ServeFile, model_app, of_kind, parse, without_lost_default
-from serve_app.config.remembered import remember
+from serve_app.config.remembered import remember, with_own_state
 from serve_app.errors import ConfigError, DroverError
 
 Report = Callable[[str], None]
@@ -48,6 +48,13 @@ def server() -> Server:
 
 def remembers() -> bool:
     return kv.get(records.REMEMBERED) is not None
+
+
+def completed(file: ServeFile) -> ServeFile:
+    """A server with no config keeps its keys and its state, whatever is applied to it."""
+    if not (path := kv.get(records.REMEMBERED)):
+        return file
+    return file.with_apps(with_own_state(file.apps, Path(path).parent))
 
 
 def live_config() -> dict[str, Any]:
@@ -143,7 +150,7 @@ def _with_ingress_names(file: ServeFile, live: list[App]) -> ServeFile:
         return file
     name = {"name": running[0]["name"]}
     apps = [app | name if app["name"] in file.ingresses else app for app in file.apps]
-    return parse(replace(file.document, data=file.data | {"applications": apps}))
+    return file.with_apps(apps)
 
 
 def _normal(app: App) -> App:

@@ -113,7 +113,7 @@ def share_of_cpus(task: Task, cores: int, server: Server) -> float:
     if task != "generate":  # It is used along with a chat model, and must not evict that.
         wanted = max(1, total - cores)
     else:
-        wanted = beside_all if beside_all >= max(1, cores / 2) else cores
+        wanted = beside_all if beside_all >= max(2, cores / 2) else cores
     share = min(most, wanted)
     return int(share) or share
 

@@ -27,7 +27,12 @@ class Editor:
 def api(serve, tmp_path):
     keys = tmp_path / "keys.yaml"
     keys.write_text("keys: [{name: ann, key: ann}, {name: boss, key: boss, admin: true}]")
-    return serve(model(aliases=["gpt"]), api_keys_file=str(keys), key="boss", editor=Editor())
+    return serve(
+        model(aliases=["gpt", "org/here:Q8_0"]),
+        api_keys_file=str(keys),
+        key="boss",
+        editor=Editor(),
+    )
 
 
 def test_an_admin_pulls_with_progress_and_deletes(api):
@@ -35,6 +40,7 @@ def test_an_admin_pulls_with_progress_and_deletes(api):
     assert [step.completed for step in steps if step.digest] == [0, 50, 100]
     assert (steps[0].status, steps[-1].status) == ("pulling manifest", "success")
     assert api.ollama.pull("org/other:latest").status == api.ollama.pull("m:latest").status
+    assert api.ollama.pull("hf.co/org/here:Q8_0") and api.ollama.show("hf.co/org/here:Q8_0")
     assert api.ollama.delete("gpt:latest").status == "success"
     first, second, removed = api.service.editor.calls
     assert (first, second[1], removed) == (("hf.co/org/repo:Q4_K_M",) * 2, "org/other", "m")

@@ -10,6 +10,7 @@ import pytest
 from openai.types import FileObject
 
 from serve_app.batch import stored as stored_batches
+from serve_app.database.rows import Usage
 from tests.support.api_clients import CHAT, Clients, error_of, user
 from tests.support.batches import outcome, submit
 from tests.support.cluster import ROOT
@@ -112,13 +113,45 @@ def test_revoking_its_key_stops_a_batch(start, tmp_path, key_file, caplog):
     api.backend.script.hold = True
     batch = submit(api.openai, bodies(500))
     soon(lambda: api.backend.running)
-    key_file.write_text(keys.replace("key: ann", "key: new"))
+    key_file.write_text(keys.replace("key: ann", "key: new") + "  - {name: wrong}\n")
     api.backend.script.hold = False
     soon(lambda: "has ended" in caplog.text)
     key_file.write_text(keys)
-    done, output, _ = outcome(api.openai, batch)
+    done, output, errors = outcome(api.openai, batch)
+    assert sorted(ids(output + errors)) == sorted(numbered(500))
     assert (done.status, done.errors.data[0].code) == ("failed", "invalid_api_key")
     assert len(output) <= len(api.backend.calls) < 500
+
+
+def test_lines_for_an_unknown_model_fail_alone_however_many(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("serve_app.batch.retries._FIRST_CONTACT_S", 0)
+    monkeypatch.setattr("serve_app.batch.index.MANY", 3)
+    api = start(state_dir=str(tmp_path))
+    batch = submit(api.openai, [{"model": "typo", "prompt": "a"}] * 5 + bodies(5))
+    done, output, errors = outcome(api.openai, batch)
+    assert (done.status, ids(errors + output), len(output)) == ("completed", numbered(10), 5)
+
+
+def test_a_key_with_no_tokens_left_holds_up_no_other(start, tmp_path, key_file, monkeypatch):
+    monkeypatch.setattr("serve_app.api.request.leased.LONGEST_PAUSE_S", 0.5)
+    api = start(state_dir=str(tmp_path))
+    api.service.usage.add("bob", "m", Usage(1, 50))
+    bob = api.as_key("bob").openai
+    waiting = [submit(bob, bodies(1)) for _ in range(5)]
+    assert outcome(api.openai, submit(api.openai, bodies(1)))[0].status == "completed"
+    assert len(api.backend.calls) == 1
+    key_file.write_text(key_file.read_text().replace("tokens_per_day: 50", "tokens_per_day: 999"))
+    assert {outcome(bob, batch)[0].status for batch in waiting} == {"completed"}
+
+
+def test_one_keys_long_batches_leave_room_for_anothers(start, tmp_path):
+    api = start(state_dir=str(tmp_path))
+    api.backend.script.hold, api.backend.script.released = True, [3]
+    boss = api.as_key("boss").openai
+    *_, last = [submit(boss, bodies(1)) for _ in range(5)]
+    soon(lambda: api.backend.running == 3)
+    assert outcome(boss, boss.batches.cancel(last.id))[0].status == "cancelled"
+    assert outcome(api.openai, submit(api.openai, bodies(1)))[0].status == "completed"
 
 
 def test_each_line_is_answered_once_however_often_the_server_is_killed(stored, start, key_file):

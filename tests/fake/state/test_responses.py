@@ -6,6 +6,7 @@ import sqlalchemy as sa
 from openai.types.responses import CompactedResponse, Response, ResponseItemList
 
 from serve_app.database import tables
+from serve_app.errors import Unavailable
 from tests.support.api_clients import CHAT, RESPONSE_EVENT, RESPONSES, error_of, turn
 from tests.support.fake_script import Raw
 from tests.support.local_api import SCRIPT, run
@@ -153,6 +154,34 @@ def test_a_background_request_that_is_wrong_fails_at_once_or_says_why(api):
     api.backend.script.plan = [Raw(400, ['{"error": {"code": 400, "message": "no such token"}}'])]
     failed = ended(api, create(api, background=True))
     assert (failed.status, "no such token" in failed.error.message) == ("failed", True)
+
+
+def test_a_background_stream_that_is_lost_fails_and_is_not_begun_again(api):
+    api.backend.script.plan = [Raw(200, [*api.backend.script.recite(CHAT)[:5], None])]
+    api.backend.errors = [None, Unavailable("no slot", code="queue_timeout", retry_after_s=0.01)]
+    with create(api, background=True, stream=True) as stream:
+        next(event for event in stream if event.type == "response.output_text.delta")
+        api.backend.script.released.append(0)
+        *_, last = stream
+    assert (last.type, len(api.backend.calls)) == ("response.failed", 2)
+
+
+def test_a_background_response_counts_once_against_the_rate(start, tmp_path, key_file):
+    key_file.write_text("keys: [{name: ann, key: ann, requests_per_minute: 1}]")
+    api = start(state_dir=str(tmp_path))
+    assert ended(api, create(api, background=True)).status == "completed"
+
+
+def test_a_turn_outlives_the_deletion_of_the_one_before_while_it_runs(api):
+    first = create(api, "one", store=True)
+    pieces = api.backend.script.recite(CHAT)
+    api.backend.script.plan = [Raw(200, [*pieces[:5], None, *pieces[5:]])]
+    with create(api, "two", store=True, previous_response_id=first.id, stream=True) as stream:
+        api.openai.responses.delete(first.id)
+        api.backend.script.released.append(1)
+        *_, last = stream
+    create(api, "three", previous_response_id=last.response.id)
+    assert [text for role, text in last_prompt(api) if role == "user"] == ["one", "two", "three"]
 
 
 def test_a_compacted_conversation_stands_for_the_whole(api):

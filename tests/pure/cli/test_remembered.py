@@ -6,9 +6,16 @@ from ray.serve.schema import ServeDeploySchema
 
 from serve_app.cli.server_record import announced
 from serve_app.cluster.planning.new_model import Server, share_of_cpus
-from serve_app.config.file import model_app
+from serve_app.config.anchoring import with_absolute_paths
+from serve_app.config.file import from_apps, ingress_app, model_app
 from serve_app.config.model import ModelConfig
-from serve_app.config.remembered import editing, recall, remember, remembered_path
+from serve_app.config.remembered import (
+    editing,
+    recall,
+    remember_given,
+    remembered_path,
+    with_own_state,
+)
 from serve_app.errors import ConfigError
 from tests.support.commands import drover
 
@@ -19,7 +26,7 @@ def given(name):
 
 def start_with(name):
     file = recall(given(name))
-    remember(remembered_path(), file.apps, given=name)
+    remember_given(file.apps)
     return file
 
 
@@ -45,6 +52,33 @@ def test_added_models_stay_and_each_given_one_replaces_the_last(state_home):
 def test_a_key_that_is_made_with_no_server_guards_the_next(state_home):
     drover("keys", "create", "ann")
     assert recall().ingresses["ingress"].api_keys_file == str(state_home / "keys.yaml")
+    (applied,) = with_own_state([ingress_app({"state_dir": "/mine"})], state_home)
+    assert applied["args"] == {"state_dir": "/mine", "api_keys_file": str(state_home / "keys.yaml")}
+
+
+@pytest.mark.parametrize(("source", "name"), [("org/same", "same"), ("org/same:Q8_0", "same-2")])
+def test_a_given_model_never_takes_an_added_ones_place(source, name):
+    with editing() as apps:
+        apps.append(model_app("same", {"source": source, "slots": 7}))
+    assert start_with("same").ingresses["ingress"].default_model == name
+    models = start_with("other").models
+    assert (list(models), models["same"].slots) == (["same", "other"], 7)
+
+
+def test_paths_mean_what_they_meant_where_the_config_was_applied(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.gguf").touch()
+    args = {
+        "source": "m.gguf",
+        "draft": "org/draft",
+        "lora": ["./m.gguf"],
+        "kv_store": {"dir": "kv"},
+    }
+    file = with_absolute_paths(from_apps("c", "::1", 80, {"m": args}, {"api_keys_file": "k.yaml"}))
+    model, ingress = file.models["m"], file.ingresses["ingress"]
+    paths = model.source, *model.lora, model.kv_store.dir, ingress.api_keys_file
+    assert paths == tuple(f"{tmp_path}/{name}" for name in ("m.gguf", "m.gguf", "kv", "k.yaml"))
+    assert model.draft == "org/draft"
 
 
 @pytest.mark.parametrize(

@@ -184,6 +184,7 @@ def a_bad_config_changes_nothing_and_a_good_one_only_its_own(day, server, config
     data = yaml.safe_load(good)
     data["applications"] = [app for app in data["applications"] if app["name"] != "second"]
     reload(yaml.safe_dump(data), "Reloaded. Removed second.")
+    assert day.engine("chat") == engine
 
     # Only the engine finds this fault, so the change has begun and must be undone.
     (template := day.folder / "broken.jinja").write_text("{% if")
@@ -193,6 +194,8 @@ def a_bad_config_changes_nothing_and_a_good_one_only_its_own(day, server, config
     assert "keeps the config that it had" in day.run("apply", config, status=1)
     until(lambda: day.models().keys() == {"chat"})
 
+    day.ask()  # It may have given way to the model that failed.
+    engine = day.engine("chat")
     config.write_text(good)
     assert day.run("apply", config) == "Deployed second.\n"
     assert day.run("rm", "second") == "Removed second.\n"

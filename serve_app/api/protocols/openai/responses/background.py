@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -31,7 +32,7 @@ MOST_WAITING = 1000
 """Of one key."""
 EVENTS_S = 0.1
 """How often a stream's events are saved, and looked for."""
-_RESTARTED = "The server stopped while it streamed this response. Send the request again."
+_INTERRUPTED = "The generation was lost after its stream had begun. Send the request again."
 
 
 async def enqueue(
@@ -94,15 +95,16 @@ async def _run(service: Service, store: "ResponseStore", lease: Lease) -> None:
     if not (found := await store.work(lease)):
         return None
     body, response = found
-    if await store.event_count(lease.id):
-        # Its readers have seen text that a second attempt would not repeat.
-        return await _fail(store, lease, response, "server_error", _RESTARTED)
     route = Route("/v1/responses", partial(_generate, store, lease, response))
     while True:
+        if await store.event_count(lease.id):
+            # Its readers have seen text that a second attempt would not repeat.
+            return await _fail(store, lease, response, "server_error", _INTERRUPTED)
         try:
-            key = service.keys.owner(lease.owner)
+            # The request that queued it has counted against the rate.
+            key = replace(service.keys.owner(lease.owner), requests_per_minute=None)
         except Unauthorized as error:
-            if service.keys.faults():
+            if service.keys.file_is_unusable():
                 raise  # A key file that is broken will be mended.
             return await _fail(store, lease, response, "server_error", error.message)
         reply = await call_inside(service, route, key, orjson.dumps(body), batch=False)

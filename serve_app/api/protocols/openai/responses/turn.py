@@ -1,7 +1,7 @@
 """A request's place in a stored conversation: what came before it, and whether it is kept."""
 
-import secrets
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Self
 
@@ -12,6 +12,7 @@ from serve_app.api.parsing.fields import Fields
 from serve_app.api.protocols.openai.responses.items import given_items, kind_of
 from serve_app.api.protocols.openai.responses.request import ResponseRequest
 from serve_app.api.request.stages import ApiRequest
+from serve_app.database.rows import new_id
 from serve_app.errors import StorageDown
 
 if TYPE_CHECKING:
@@ -68,9 +69,11 @@ class Turn:
         if not self.store:
             return response
         owner, max_age_s = self.request.key.tenant, self.request.config.responses_max_age_s
-        items = [item | {"id": _id_of(item)} for item in self.items]
+        add = partial(self.store.add, owner, response, max_age_s=max_age_s, request=request)
         try:
-            await self.store.add(owner, response, items, self.previous_id, max_age_s, request)
+            if not await add(_with_ids(self.items), self.previous_id):
+                # The turn before it was deleted meanwhile, so this one holds all of the input.
+                await add(_with_ids(given_items(self.fields)), None)
         except StorageDown:
             if self.must_store:
                 raise
@@ -79,9 +82,11 @@ class Turn:
         return response
 
 
-def _id_of(item: Json) -> str:
-    given = item.get("id")
-    return given if given and isinstance(given, str) else f"item_{secrets.token_hex(12)}"
+def _with_ids(items: list[Json]) -> list[Json]:
+    return [
+        item if item.get("id") and isinstance(item["id"], str) else item | {"id": new_id("item_")}
+        for item in items
+    ]
 
 
 async def _conversation(
