@@ -58,8 +58,14 @@ def test_a_wrong_upload_is_refused_and_leaves_nothing(start, tmp_path):
         sent = {"files": {"file": b"x" * size}, "data": {"purpose": purpose}}
         assert error_of(api.http.post("/v1/files", **sent), status)
     assert error_of(api.http.post("/v1/files", json={}), 400)["param"] == "file"
+    part = b'--b\r\ncontent-disposition: form-data; name="file"; filename="f"\r\n\r\nx\r\n'
+    for body in (part, part * 2 + b"--b--", b"junk"):
+        kind = {"content-type": "multipart/form-data; boundary=b"}
+        assert error_of(api.http.post("/v1/files", content=body, headers=kind), 400)
     assert not list(tmp_path.glob("state/files/*"))
-    assert api.openai.files.create(file=b"x" * 100_000, purpose="batch").bytes == 100_000
+    soon_gone = {"expires_after": {"anchor": "created_at", "seconds": 3600}}
+    made = api.openai.files.create(file=b"x" * 100_000, purpose="batch", **soon_gone)
+    assert (made.bytes, made.expires_at - made.created_at) == (100_000, 3600)
 
 
 def test_a_batch_answers_each_line_at_batch_priority_and_counts_as_usage(api):

@@ -1,10 +1,12 @@
 """/v1/files."""
 
+import asyncio
 from collections.abc import AsyncIterator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from starlette.datastructures import FormData, UploadFile
-from starlette.exceptions import HTTPException
+from python_multipart.multipart import Field, File, create_form_parser
+from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from serve_app.api.body import Json
@@ -20,6 +22,7 @@ MAX_AGE_S = 30 * 86400
 _PURPOSES = ("batch", "user_data", "assistants", "vision", "fine-tune", "evals")
 _FORM_BYTES = 2**16
 """Room for a form's other fields and its boundaries."""
+_FORM_LIMITS = {"MAX_FIELDS": 8, "MAX_FIELD_SIZE": 1024}
 
 
 def store_of(request: ResourceRequest) -> "FileStore":
@@ -44,23 +47,13 @@ def max_age_in(fields: Fields, name: str) -> int | None:
 async def create(request: ResourceRequest) -> Json:
     store, most = store_of(request), request.service.config.limits.max_file
     too_large = TooLarge(f"The file is larger than {most} bytes (limits.max_file).")
-    try:
-        async with request.limited(most + _FORM_BYTES, too_large).form(
-            max_files=1, max_fields=8
-        ) as form:
-            if not isinstance(file := form.get("file"), UploadFile):
-                raise BadRequest("Send a multipart form that has a 'file'.", param="file")
-            if (file.size or 0) > most:
-                raise too_large
-            purpose, max_age_s = _settings(form)
-            name = (file.filename or "upload")[:255]
-            document = await store.write(
-                request.key.tenant, name, purpose, _chunks(file), max_age_s
-            )
-    except (HTTPException, ValueError) as error:
-        raise BadRequest(f"The form can't be read: {getattr(error, 'detail', error)}") from None
-    except OSError as error:
-        raise StorageDown(f"The server's temporary folder failed: {error.strerror}.") from None
+    with ExitStack() as cleanup:
+        fields, file = await _form(request.limited(most + _FORM_BYTES, too_large), cleanup)
+        if file.size > most:
+            raise too_large
+        purpose, max_age_s = _settings(fields)
+        name = (file.file_name or b"upload").decode(errors="replace")[:255]
+        document = await store.write(request.key.tenant, name, purpose, _chunks(file), max_age_s)
     await store.publish(document)
     return document
 
@@ -90,16 +83,48 @@ async def delete(request: ResourceRequest) -> Json:
     return {"id": request.id, "object": "file", "deleted": True}
 
 
-def _settings(form: FormData) -> tuple[str, int | None]:
+async def _form(request: Request, cleanup: ExitStack) -> tuple[dict[str, str], File]:
+    fields: dict[str, str] = {}
+    files: list[File] = []
+
+    def on_field(field: Field) -> None:
+        fields[(field.field_name or b"").decode()] = (field.value or b"").decode()
+
+    def on_file(file: File) -> None:
+        cleanup.callback(file.close)
+        files.append(file)
+        if len(files) > 1:
+            raise ValueError("it has more than one file")
+
+    if (kind := request.headers.get("content-type", "")).lower().startswith("multipart/form-data"):
+        try:
+            headers = {"Content-Type": kind.encode("latin-1")}
+            parser = create_form_parser(headers, on_field, on_file, _FORM_LIMITS)
+            # Serve reads a body as fast as it comes, and keeps in memory what is not taken. Writing
+            # on the event loop, unlike Starlette's own parser, holds that reading back.
+            async for chunk in request.stream():
+                parser.write(chunk)
+            parser.finalize()
+        except ValueError as error:
+            raise BadRequest(f"The form can't be read: {error}") from None
+        except OSError as error:
+            raise StorageDown(f"The server's temporary folder failed: {error.strerror}.") from None
+    if not (files and files[0].field_name == b"file"):
+        raise BadRequest("Send a multipart form that has a 'file'.", param="file")
+    return fields, files[0]
+
+
+def _settings(form: dict[str, str]) -> tuple[str, int | None]:
     values: Json = {"purpose": form.get("purpose")}
     if (seconds := form.get("expires_after[seconds]")) is not None:
-        number = int(seconds) if isinstance(seconds, str) and seconds.isdecimal() else seconds
+        number = int(seconds) if seconds.isdecimal() and len(seconds) < 20 else seconds
         values["expires_after"] = {"anchor": form.get("expires_after[anchor]"), "seconds": number}
     purpose = (fields := Fields(values)).choice("purpose", _PURPOSES)
     usual = MAX_AGE_S if purpose == "batch" else None
     return purpose, max_age_in(fields, "expires_after") or usual
 
 
-async def _chunks(file: UploadFile) -> AsyncIterator[bytes]:
-    while chunk := await file.read(2**20):
+async def _chunks(file: File) -> AsyncIterator[bytes]:
+    file.file_object.seek(0)
+    while chunk := await asyncio.to_thread(file.file_object.read, 2**20):
         yield chunk
