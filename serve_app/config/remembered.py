@@ -125,7 +125,7 @@ def _read(path: Path) -> Document:
     document = read_document(path)
     data = document.data if isinstance(document.data, dict) else {}
     own, apps = data.get(_OWN), data.get("applications")
-    if isinstance(own, dict) and own.get("version") != VERSION:
+    if isinstance(own, dict) and str(own.get("version")) != str(VERSION):
         raise ConfigError(f"a later release of Drover wrote {path}; use that, or remove the file")
     if not (isinstance(own, dict) and isinstance(apps, list)):
         raise ConfigError(f"{path} is damaged; remove it, and add the models again")

@@ -56,10 +56,14 @@ class KeyEntry(Settings):
     def digest(self) -> str:
         return self.hash or hash_of((self.key or "").encode())
 
-    @field_validator("expires")
+    @field_validator("expires", mode="before")
     @classmethod
-    def _in_utc(cls, value: datetime | None) -> datetime | None:
-        return value.replace(tzinfo=UTC) if value and not value.tzinfo else value
+    def _in_utc(cls, value: object) -> datetime | None:
+        try:  # Pydantic would take a number, such as 30, for seconds since 1970.
+            when = None if value is None else datetime.fromisoformat(str(value).strip())
+        except ValueError:
+            raise ValueError("write this like 2027-03-01 or 2027-03-01T18:00") from None
+        return when.replace(tzinfo=UTC) if when and not when.tzinfo else when
 
     @field_validator("hash")
     @classmethod

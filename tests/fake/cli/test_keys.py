@@ -119,7 +119,7 @@ def test_keys_that_are_made_at_once_are_all_kept(file):
 
 
 @pytest.mark.parametrize(
-    "bad", ["tokens_per_day: lots", "expires: never", "modles: [m]", "key: again", "admin: maybe"]
+    "bad", ["tokens_per_day: lots", "expires: 30", "modles: [m]", "key: again", "admin: maybe"]
 )
 def test_a_bad_entry_disables_only_itself_and_is_reported(file, bad, caplog):
     file.parent.mkdir()

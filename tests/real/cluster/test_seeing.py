@@ -88,3 +88,26 @@ def test_every_query_finds_its_series_in_a_real_scrape(shared, served):
     assert total(samples, "ray_drover_tokens_total", key="env-1", kind="generated") >= 1
     assert total(samples, "ray_drover_engine_starts_total") >= 1
     assert total(samples, "ray_drover_slots") >= 4
+
+
+def test_the_main_port_has_every_nodes_metrics(shared, served):
+    def lacking():
+        samples = monitoring.samples_in(http.get("/metrics").text)
+        return monitoring.all_faults([s for s in samples if s.labels["model"] == "smollm2"])
+
+    http = shared.clients().http
+    until(lambda: not lacking(), what=lacking)
+
+
+def test_the_status_ages_while_the_controller_hangs(shared):
+    def age_s():
+        return shared.clients().http.get("/status").json()["age_s"]
+
+    found = ray._private.state.actors(shared.details()["controller_info"]["actor_id"])
+    controller = psutil.Process(found["Pid"])
+    controller.suspend()
+    try:
+        until(lambda: age_s() > 5)
+    finally:
+        controller.resume()
+    until(lambda: age_s() < 3)

@@ -124,6 +124,8 @@ def responses_and_batches_are_stored(day):
     )
     until(lambda: sdk.responses.retrieve(queued.id).status not in ("queued", "in_progress"))
     assert sdk.responses.retrieve(queued.id).usage.input_tokens > first.usage.total_tokens
+    compacted = sdk.responses.compact(model="chat", previous_response_id=first.id)
+    assert sdk.responses.create(input=[*compacted.output, *user("Go on.")], **short).output_text
     body = {
         "model": "chat",
         "prompt": "The capital of France is",
