@@ -164,7 +164,7 @@ def test_it_says_when_the_service_is_gone_and_recovers(page, api):
 
 
 @pytest.mark.parametrize(
-    ("status", "state"), [(404, "draining"), (503, "draining"), (502, "offline")]
+    ("status", "state"), [(404, "draining"), (500, "draining"), (503, "draining"), (502, "offline")]
 )
 def test_a_proxys_own_error_is_put_in_words(page, api, status, state):
     page.goto(f"{api.url}/ui")

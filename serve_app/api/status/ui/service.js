@@ -22,11 +22,12 @@ export function setKey(value) {
 }
 
 const CAUSES = {
-  draining: "The server is draining: it finishes running requests, and takes no new ones.",
+  draining: "The server is draining, or its ingress is restarting. It takes no new requests for now.",
   offline: "The server is offline, or can't be reached from here.",
 };
 // What a proxy answers when the ingress behind it is leaving, or has gone.
-const FROM_PROXY = { 404: "draining", 503: "draining", 502: "offline", 504: "offline" };
+// Serve's HAProxy turns its own 503 into a 500.
+const FROM_PROXY = { 404: "draining", 500: "draining", 503: "draining", 502: "offline", 504: "offline" };
 const absent = (state) => Object.assign(new Error(CAUSES[state]), { state });
 
 function offline() {
