@@ -68,7 +68,7 @@ def create_app(
     app = Starlette(
         routes=[*routes, routing.Route("/health", health), routing.Route("/ready", ready)],
         middleware=[_cors(config)] if config.cors_origins else [],
-        exception_handlers={DroverError: refuse, HTTPException: refuse},
+        exception_handlers={DroverError: refuse, HTTPException: refuse, Exception: refuse},
     )
     # A redirect would be built from the Host header, and loses the key in most clients.
     app.router.redirect_slashes = False
@@ -164,6 +164,10 @@ async def _refuse(protocols: Sequence[ApiProtocol], request: Request, cause: Exc
     headers = dict(cause.headers or {}) if isinstance(cause, HTTPException) else {}
     if isinstance(cause, DroverError):
         error = cause
+    elif not isinstance(cause, HTTPException):
+        # The status page takes a 500 with no message for the proxy's.
+        logger.error("%s %r failed", request.method, path, exc_info=cause)
+        error = DroverError(f"Drover failed on {path}. The server's log has the cause.")
     elif "Allow" in headers:
         error = WrongMethod(f"{path} takes {headers['Allow']}, not {request.method}.")
     else:

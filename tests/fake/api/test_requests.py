@@ -87,6 +87,14 @@ def test_each_request_is_recorded_once_without_its_text(api, caplog):
         assert (api.record(refused).status, api.record(refused).code) == (400, "invalid_request")
 
 
+@pytest.mark.parametrize("path", ["/v1/models", "/ready"])
+def test_a_bug_outside_generation_is_a_500_with_a_message(api, caplog, monkeypatch, path):
+    monkeypatch.setattr(api.backend, "models", lambda: {}["oops"])
+    message = error_of(api.http.get(path), 500)["message"]
+    assert path in message and "oops" not in message
+    assert "oops" in caplog.text
+
+
 def test_a_bug_is_a_500_that_gives_everything_back(api, caplog):
     api.backend.errors = [KeyError("oops")]
     response = api.post(CHAT, **HI)
