@@ -14,8 +14,7 @@ from serve_app.api.access.keyfile_edits import create_key, revoke_key
 from serve_app.cli.output import results, say, warn
 from serve_app.cli.running import NotRunning, connected, launcher
 from serve_app.cli.status_table import aligned
-from serve_app.config.document import Document
-from serve_app.config.file import App, of_kind, parse
+from serve_app.config.file import App, of_kind, parse_apps
 from serve_app.config.remembered import default_keys_path, recall
 from serve_app.errors import ConfigError
 
@@ -126,7 +125,7 @@ def _key_file(given: Path | None, *, adopts: bool = False) -> Iterator[Path]:
             say("From now on, clients of this server need a key.")
             ingress = of_kind("ingress", apps)[0]
             args = (ingress.get("args") or {}) | {"api_keys_file": str(default_keys_path())}
-            file = parse(Document("keys", {"applications": [ingress | {"args": args}]}, {}))
+            file = parse_apps("keys", [ingress | {"args": args}])
             edits.apply_file(file, file.ingresses, say)
 
 

@@ -14,7 +14,6 @@ from serve_app.cli.output import printable, say, warn
 from serve_app.cli.running import Address, NotRunning, connected, launcher, over_http
 from serve_app.cluster.state.log_files import REQUESTS, LogEntry, Offsets, read_new
 from serve_app.errors import DroverError
-from serve_app.jobs.endpoint import EndpointConfig
 
 _FOLLOW_S = 0.5
 _MOST_AT_ONCE = 100_000
@@ -73,7 +72,7 @@ def _own_name(name: str, address: str | None) -> str:
     record = launcher(address, strict=False)
     if name and record and record.state == "running":
         with contextlib.suppress(DroverError):  # The log matters most when the ingress is broken.
-            for model in over_http(EndpointConfig(record.url, record.key)).models:
+            for model in over_http(record.endpoint).models:
                 if name in model.aliases:
                     return model.name
     return name
@@ -86,7 +85,7 @@ def _reader(address: str | None, follow: bool) -> Iterator[Read]:
             raise NotRunning(f"Ray has not started yet; the server is {record.doing or 'starting'}")
         time.sleep(_FOLLOW_S)
     if record and record.private:
-        yield _in_folder(Path(record.logs))
+        yield folder_reader(Path(record.logs))
         return
     with contextlib.ExitStack() as stack:
         try:
@@ -94,17 +93,18 @@ def _reader(address: str | None, follow: bool) -> Iterator[Read]:
         except NotRunning as error:
             from serve_app.cluster.ray_compat.folders import last_logs
 
-            if address or follow or not _in_folder(last_logs())("", 1):
+            if address or follow or not folder_reader(last_logs())("", 1):
                 raise
             warn(f"{error}; this is the log of the last one")
-            yield _in_folder(last_logs())
+            yield folder_reader(last_logs())
         else:
             from serve_app.cluster.launcher.node_logs import NodeLogs
 
             yield NodeLogs(warn).read
 
 
-def _in_folder(folder: Path) -> Read:
+def folder_reader(folder: Path) -> Read:
+    """Each call of the result gives what is new since the last."""
     offsets: Offsets = {}
 
     def read(model: str, most: int) -> list[LogEntry]:

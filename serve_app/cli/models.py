@@ -20,11 +20,9 @@ from serve_app.cli.running import (
 )
 from serve_app.cli.status_table import aligned
 from serve_app.cluster.planning.new_model import Server, cpus_with_room, new_model
-from serve_app.config.document import Document
-from serve_app.config.file import model_app, parse
+from serve_app.config.file import model_app, parse_apps
 from serve_app.config.remembered import editing, recall
 from serve_app.errors import ConfigError, DroverError
-from serve_app.jobs.endpoint import EndpointConfig
 
 _NOT_KEPT = "This lasts until the server stops or reloads. `drover list --yaml` prints it to keep."
 
@@ -34,7 +32,7 @@ def model_names(incomplete: str) -> list[str]:
     with contextlib.suppress(DroverError):
         record = launcher(None, strict=False)
         if record and record.url:
-            listed = endpoint_calls.get(EndpointConfig(record.url, record.key), "/v1/models")
+            listed = endpoint_calls.get(record.endpoint, "/v1/models")
             names = [model["id"] for model in listed["data"]]
         else:
             names = list(recall().models)
@@ -58,7 +56,7 @@ def add(
 def add_source(source: str, name: str | None, gpus: float | None, address: str | None) -> str:
     """The model's name. Unless another is asked for, a model with this source is used as it is."""
     if name is not None:
-        parse(Document("--name", {"applications": [model_app(name, {"source": source})]}, {}))
+        parse_apps("--name", [model_app(name, {"source": source})])
     try:
         with connected(address):
             from serve_app.cluster.launcher import edits

@@ -80,7 +80,7 @@ def _start_server(port: int) -> EndpointConfig:
     log = state_home() / "server.log"
     with FileLock(state_home() / ".start.lock"):
         if record := settled(None):  # Another `drover run` came first.
-            return EndpointConfig(record.url, record.key)
+            return record.endpoint
         say(f"Starting a server, which goes on until `drover stop`. Its output is in {log}")
         with log.open("wb") as output:
             process = subprocess.Popen(
@@ -102,7 +102,7 @@ def _start_server(port: int) -> EndpointConfig:
         while process.poll() is None:
             for record in records():
                 if record.pid == process.pid and record.state == "running":
-                    return EndpointConfig(record.url, record.key)
+                    return record.endpoint
             time.sleep(0.1)
     said = log.read_text(errors="replace")
     raise DroverError(f"the server did not start: {said.rpartition('error: ')[2].strip()[-2000:]}")

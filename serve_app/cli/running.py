@@ -79,7 +79,7 @@ def find_endpoint(url: str | None, address: str | None) -> EndpointConfig:
     if remote := _remote(url, address):
         return remote
     if record := settled(address):
-        return EndpointConfig(record.url, record.key)
+        return record.endpoint
     with connected(address):
         from serve_app.cluster.launcher import launch
         from serve_app.cluster.state import gcs_store

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from serve_app.cli.output import warn
 from serve_app.config.saving import save
+from serve_app.jobs.endpoint import EndpointConfig
 
 _PREFIX = "drover-server-1-"
 """The 1 is its format version."""
@@ -30,6 +31,10 @@ class ServerRecord(BaseModel):
     logs: str = ""
     url: str = ""
     key: str = ""
+
+    @property
+    def endpoint(self) -> EndpointConfig:
+        return EndpointConfig(self.url, self.key)
 
     def process(self) -> psutil.Process | None:
         with contextlib.suppress(psutil.Error):

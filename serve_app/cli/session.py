@@ -14,7 +14,7 @@ from serve_app.cli.output import say, warn
 from serve_app.cli.server_record import Announcement, announced
 from serve_app.cli.sizing import crowded, summary
 from serve_app.cluster.launcher.local_node import QUIET, LocalNode
-from serve_app.cluster.planning.fetch import Report, runnable
+from serve_app.cluster.planning.fetch import runnable
 from serve_app.cluster.planning.new_model import cpus_with_room
 from serve_app.cluster.scaling import memory
 from serve_app.config.file import ServeFile
@@ -22,6 +22,7 @@ from serve_app.config.remembered import remembered_path
 from serve_app.database.location import locate_state
 from serve_app.engine.build.binary import vector_warning
 from serve_app.engine.install.find import find_engine
+from serve_app.engine.install.folder import Report
 from serve_app.engine.install.gpus import usable_gpus
 from serve_app.errors import ConfigError, DroverError
 

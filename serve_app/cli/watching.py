@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from serve_app.cli.apply import apply_checked
-from serve_app.cli.logs import as_line
+from serve_app.cli.logs import as_line, folder_reader
 from serve_app.cli.output import console, say, warn
 from serve_app.cli.server_record import Announcement
 from serve_app.cli.session import Signals
-from serve_app.cluster.state.log_files import REQUESTS, Offsets, read_new
+from serve_app.cluster.state.log_files import REQUESTS, LogEntry
 from serve_app.config.file import ServeFile
 from serve_app.errors import DroverError
 
@@ -31,7 +31,7 @@ def watch(
 ) -> None:
     """Ends only if the cluster does."""
     private, logs = announcement.record.private, announcement.record.logs
-    states, offsets = _States(launch, private), Offsets()
+    states, read_log = _States(launch, private), folder_reader(Path(logs))
     polled_at, announced_at = 0.0, time.monotonic()
     while True:
         if signals.reload:
@@ -41,7 +41,7 @@ def watch(
             states.tell()
             polled_at = time.monotonic()
         if logs and (polls or console.is_terminal):
-            offsets = _tell_log(Path(logs), offsets)
+            _tell_log(read_log("", 200))
         if time.monotonic() - announced_at >= _ANNOUNCE_S:
             announcement.update()
             announced_at = time.monotonic()
@@ -67,14 +67,12 @@ def _reload(launch: "Launch", reread: Callable[[], ServeFile] | None, private: b
         say(f"Reloaded. {changes}")
 
 
-def _tell_log(logs: Path, offsets: Offsets) -> Offsets:
+def _tell_log(entries: list[LogEntry]) -> None:
     """A pipe that no one reads would fill, so only a terminal gets a line for each request."""
-    entries, offsets = read_new(logs, offsets, "", 200)
     for entry in entries:
         from_ingress = entry.level != "INFO" and not entry.model
         if from_ingress or (entry.source == REQUESTS and console.is_terminal):
             say(as_line(entry))
-    return offsets
 
 
 class _States:

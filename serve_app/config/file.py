@@ -83,6 +83,11 @@ def from_apps(
     return parse(Document(name, data, {}))
 
 
+def parse_apps(name: str, apps: list[App]) -> ServeFile:
+    """For applications that come from no file. `name` begins each error's message."""
+    return parse(Document(name, {"applications": apps}, {}))
+
+
 def ingress_app(args: Mapping[str, Any]) -> App:
     return {"name": "ingress", "route_prefix": "/", "import_path": INGRESS_PATH, "args": dict(args)}
 

@@ -11,7 +11,15 @@ import yaml
 from filelock import FileLock
 
 from serve_app.config.document import Document, read_document
-from serve_app.config.file import App, ServeFile, ingress_app, of_kind, parse, without_lost_default
+from serve_app.config.file import (
+    App,
+    ServeFile,
+    ingress_app,
+    of_kind,
+    parse,
+    parse_apps,
+    without_lost_default,
+)
 from serve_app.config.home import state_home
 from serve_app.config.saving import save
 from serve_app.errors import ConfigError
@@ -97,7 +105,7 @@ def editing() -> Iterator[list[App]]:
     with _writing(path), FileLock(path.with_name(f".{path.name}.lock")):
         apps = recall().apps
         yield apps
-        parse(Document(str(path), {"applications": without_lost_default(apps)}, {}))
+        parse_apps(str(path), without_lost_default(apps))
         remember(path, apps)
 
 

@@ -50,7 +50,9 @@ def status_routes(
 
     async def status(request: Request) -> Response:
         key = caller(request)
-        document = await read() if key.models is None else (await read()).limited_to(key.models)
+        document = await read()
+        if key.models is not None:
+            document = document.limited_to(key.models)
         if not key.sees_all:
             document = document.model_copy(update={"problems": ()})
         return Response(document.model_dump_json(), 200, _PRIVATE, "application/json")

@@ -63,7 +63,7 @@ def add(file: ServeFile) -> list[str]:
         skipped = {*adopted, *(file.ingresses if cluster.ingresses else ())}
         ours = [app for app in file.apps if app["name"] not in skipped]
         refuse_clashes(file, ours, details["applications"], cluster)
-        settings = {"target_capacity": details.get("target_capacity")} if live else file.data
+        settings = lasting_settings(details) if live else file.data
         apply(settings | {"applications": live + ours})
         names = adopted + [app["name"] for app in ours]
         for name in names:
@@ -111,7 +111,7 @@ def remove(names: Collection[str], stop_waiting: Callable[[], bool]) -> None:
             if not (details := discovery.serve_details(30)):
                 return  # Serve has been shut down.
             kept = [app for app in declared(details) if app["name"] not in group]
-            apply({"target_capacity": details.get("target_capacity"), "applications": kept})
+            apply(lasting_settings(details) | {"applications": kept})
             for name in group:
                 kv.remove(f"launcher/{name}")
         while not stop_waiting():
@@ -129,6 +129,11 @@ def declared(details: Details) -> list[dict[str, Any]]:
         for app in details["applications"].values()
         if app.get("deployed_app_config") and app["status"] != "DELETING"
     ]
+
+
+def lasting_settings(details: Details) -> dict[str, Any]:
+    """The settings to repeat in a deploy, since it resets those that it leaves out."""
+    return {"target_capacity": details.get("target_capacity")}
 
 
 def apply(config: Mapping[str, Any]) -> None:

@@ -3,7 +3,7 @@
 Serve leaves alone each application whose entry is the same.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,17 @@ from serve_app.cluster.launcher.launch import wait_for_ingresses, wait_until_ser
 from serve_app.cluster.planning.new_model import Server
 from serve_app.cluster.ray_compat import kv
 from serve_app.cluster.state import discovery, records
-from serve_app.config.document import Document
-from serve_app.config.file import App, ServeFile, model_app, of_kind, parse, without_lost_default
+from serve_app.config.file import (
+    App,
+    ServeFile,
+    model_app,
+    of_kind,
+    parse_apps,
+    without_lost_default,
+)
 from serve_app.config.remembered import remember, with_own_state
+from serve_app.engine.install.folder import Report
 from serve_app.errors import ConfigError, DroverError
-
-Report = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -73,8 +78,7 @@ def live_config() -> dict[str, Any]:
 
 def add_model(name: str, args: dict[str, Any], report: Report) -> None:
     live = live_config()["applications"]
-    file = parse(Document("add", {"applications": [model_app(name, args) | _shared(live)]}, {}))
-    apply_file(file, (), report)
+    apply_file(parse_apps("add", [model_app(name, args) | _shared(live)]), (), report)
 
 
 def remove_model(name: str) -> None:
@@ -86,7 +90,7 @@ def remove_model(name: str) -> None:
             raise ConfigError(f"{name} is in no config; `serve.run` started it, or it has gone")
         kept = [app for app in live if app["name"] != name]
         _remember(kept)
-        deploy.apply({"target_capacity": details.get("target_capacity"), "applications": kept})
+        deploy.apply(deploy.lasting_settings(details) | {"applications": kept})
     wait_for_ingresses(lambda known: name not in known)
 
 
@@ -114,7 +118,7 @@ def apply_file(file: ServeFile, replaces: Collection[str], report: Report) -> Ch
             if name not in old and app["status"] != "DELETING"
         }
         deploy.refuse_clashes(file, ours, staying, cluster)
-        capacity = {"target_capacity": details.get("target_capacity")}
+        capacity = deploy.lasting_settings(details)
         kept = [app for app in before if app["name"] not in old]
         deploy.apply(capacity | file.data | {"applications": kept + ours})
 

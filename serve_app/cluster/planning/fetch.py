@@ -1,7 +1,7 @@
 """Gets a model and its engine onto this machine, and sizes them as a replica will."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from pathlib import Path
 from serve_app.cluster.planning.engine_plan import sizer_for, unsized
 from serve_app.config.model import ModelConfig
 from serve_app.engine.install.find import find_engine
+from serve_app.engine.install.folder import Report
 from serve_app.engine.install.quantize import quantize
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.sizing.advice import advice
@@ -17,8 +18,6 @@ from serve_app.errors import DoesNotFit, EngineError
 from serve_app.store.prepare import PreparedModel, prepare
 from serve_app.store.preview import other_quants, preview
 from serve_app.store.request import Progress
-
-Report = Callable[[str], None]
 
 
 def fetch(

@@ -7,11 +7,12 @@ from functools import cache
 from itertools import count
 from typing import Any
 
-from serve_app.cluster.planning.fetch import Report, fetch, previewed, runnable
+from serve_app.cluster.planning.fetch import fetch, previewed, runnable
 from serve_app.compat.environment.model import name_for
 from serve_app.config.model import ModelConfig, Task
 from serve_app.config.paths import absolute
 from serve_app.engine.hardware import resources
+from serve_app.engine.install.folder import Report
 from serve_app.engine.install.gpus import usable_gpus
 from serve_app.engine.sizing.context import CONTEXTS
 from serve_app.errors import ConfigError
