@@ -25,6 +25,14 @@ def test_keys_are_read_as_typed(tmp_path, encoding):
     assert (first.requests_per_minute, second.name, second.key) == (60, "7", "1e5")
 
 
+def test_a_secret_that_is_listed_twice_belongs_to_its_first_entry(tmp_path):
+    (tmp_path / "k").write_text("keys: [{name: a, key: SECRET}, {name: b, key: SECRET}]")
+    found = read_keys(tmp_path / "k")
+    (fault,) = found.faults
+    assert [entry.name for entry in found.entries] == ["a"]
+    assert "'a' has the same key; the key 'b' is disabled" in fault and "SECRET" not in fault
+
+
 @pytest.mark.parametrize(
     ("line", "models"),
     [
