@@ -48,6 +48,8 @@ class Snapshot:
     """Crashes, stalls and failed starts since it last worked."""
     peer_pids: tuple[int | None, ...] = ()
     prompts_not_kept: int = 0
+    unread_tokens: int = 0
+    """An estimate of the prompt tokens that running and queued calls have yet to read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +94,7 @@ class Supervisor:
         self._awake = asyncio.Event()
         self._awake.set()
         self._prompt_rate: float | None = None
-        self._open_calls = 0
+        self._open_calls = self._unread_tokens = 0
         self._last_used = time.time()
         self._idle_since = time.monotonic()
         self._starts = self._wakes = self._restarts = self._failures = 0
@@ -139,6 +141,7 @@ class Supervisor:
             failures=self._failures,
             peer_pids=tuple(group.pids) if group else (None,) * len(self._peers),
             prompts_not_kept=self._prompts_not_kept(),
+            unread_tokens=self._unread_tokens,
         )
 
     @asynccontextmanager
@@ -146,6 +149,8 @@ class Supervisor:
         """Wait for a slot, send the call, and yield the reply. Leaving early hangs up on it."""
         began = time.monotonic()
         self._open_calls += 1
+        unread = len(call.body) // 4 if call.slots else 0
+        self._unread_tokens += unread
         self._last_used = time.time()
         try:
             if self._rewrites_text:
@@ -156,11 +161,15 @@ class Supervisor:
             queued_s = time.monotonic() - began
             exchange = await self._send(serving, call)
             try:
-                yield Head(await exchange.head(), queued_s), exchange
+                status = await exchange.head()
+                self._unread_tokens -= unread
+                unread = 0
+                yield Head(status, queued_s), exchange
             finally:
                 exchange.abandon()
         finally:
             self._open_calls -= 1
+            self._unread_tokens -= unread
             self._last_used = time.time()
             self._idle_since = time.monotonic()
 
