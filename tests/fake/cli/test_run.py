@@ -2,7 +2,9 @@
 
 import json
 import os
+import signal
 import subprocess
+from functools import partial
 
 import pexpect
 import pytest
@@ -54,7 +56,10 @@ def test_errors_name_their_cause(api):
 def test_a_chat_in_the_terminal(api):
     def chat():
         env = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-        child = pexpect.spawn(str(BIN / "drover"), ["run", "m"], env=env, encoding="utf-8")
+        # A test run in the background ignores SIGINT, and so would its children.
+        hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        options = {"env": env, "encoding": "utf-8", "preexec_fn": hear}
+        child = pexpect.spawn(str(BIN / "drover"), ["run", "m"], **options)
         child.expect(">>>")
         return child
 
