@@ -68,6 +68,14 @@ class EngineLost(DroverError):
     """Which one, where that is known."""
 
 
+class Paused(DroverError):
+    """A reply gave up its slot. The ingress continues it, so no client sees this."""
+
+
+class Discarded(Paused):
+    """A whole reply that can't be continued gave up its slot. The ingress starts it again."""
+
+
 class Unavailable(DroverError):
     """No replica took the request in time, or the model failed to start."""
 

@@ -25,7 +25,17 @@ File = Annotated[
         help="The key file. Default: the running server's, or that of one with no config."
     ),
 ]
-_HEADS = ("NAME", "STORED", "ADMIN", "MODELS", "PER MINUTE", "AT ONCE", "TOKENS A DAY", "EXPIRES")
+_HEADS = (
+    "NAME",
+    "STORED",
+    "ADMIN",
+    "MODELS",
+    "PER MINUTE",
+    "AT ONCE",
+    "TOKENS A DAY",
+    "EXPIRES",
+    "WEIGHT",
+)
 
 
 @app.command()
@@ -44,6 +54,9 @@ def create(
     expires: Annotated[
         str | None, typer.Option(help="A date or a time in UTC, or days from now, such as 30d.")
     ] = None,
+    weight: Annotated[
+        float | None, typer.Option(help="Its share of a busy model. Other keys have 1.")
+    ] = None,
 ) -> None:
     """Make a key and print it. The file, which is made if need be, gets only its hash."""
     if not name.isprintable():
@@ -55,6 +68,7 @@ def create(
         "max_concurrent": max_concurrent,
         "tokens_per_day": tokens_per_day,
         "expires": expires and _moment(expires),
+        "weight": weight,
     }
     with _key_file(file, adopts=True) as path:
         secret = create_key(path, name, {k: v for k, v in limits.items() if v is not None})
@@ -97,7 +111,8 @@ def _row(entry: KeyEntry) -> list[str]:
     cells = (entry.admin and "yes", ", ".join(entry.models or ["all"]), rate, entry.max_concurrent)
     tokens = entry.tokens_per_day and f"{entry.tokens_per_day:,}"
     stored = "hash" if entry.hash else "plain"
-    return [entry.name, stored, *(str(cell or "-") for cell in (*cells, tokens, expires))]
+    shown = (*cells, tokens, expires, f"{entry.weight:g}")
+    return [entry.name, stored, *(str(cell or "-") for cell in shown)]
 
 
 @contextlib.contextmanager

@@ -1,9 +1,14 @@
 """What passes between the API and an engine, wherever that engine runs."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from serve_app.config.model import Task
+
+BACKGROUND_WEIGHT = 1 / 16
+"""Of a key's batch work, beside its other work. It is above zero so that batches never starve."""
+SPARE_CALLS = 2
+"""Places on each replica that the ingress keeps for keys below their share."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +36,18 @@ class Facts:
     """What the engine's /props says of the chat template."""
 
 
+def accepted_calls(slots: int) -> int:
+    """How many calls a replica takes at once. A short queue refills a slot without delay."""
+    return 2 * slots + SPARE_CALLS
+
+
+class Flow(NamedTuple):
+    """The calls that have one share of a model between them."""
+
+    key: str
+    background: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Call:
     """One POST to llama-server."""
@@ -43,7 +60,7 @@ class Call:
     slots: int = 1
     """Slots that it holds while it runs: `n` choices take n, tokenizing takes none."""
     background: bool = False
-    """Batch work, which gets a slot only when no interactive call waits."""
+    """Batch work, which gives way to interactive calls."""
     tenant: str = ""
     """A digest of the API key. Saved prompt caches are never shared between tenants."""
     prefixes: tuple[str, ...] = ()
@@ -52,6 +69,27 @@ class Call:
     """Calls with the same value prefer the same replica."""
     timeout_s: float | None = None
     """How long it may still wait for a slot."""
+    key: str = ""
+    """The API key's name."""
+    weight: float = 1.0
+    streamed: bool = False
+    """Its reply is a stream of events."""
+    rereads: bool = False
+    """While its prompt is read, it may be paused and sent again."""
+    continues: bool = False
+    """While it writes, it may be ended with `Paused`."""
+    restarts: bool = False
+    """If it can't be continued, it may be ended with `Discarded`."""
+    resumed: bool = False
+    """It follows a call that was paused."""
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(self.key, self.background)
+
+    @property
+    def share(self) -> float:
+        return self.weight * (BACKGROUND_WEIGHT if self.background else 1)
 
 
 @dataclass(frozen=True, slots=True)

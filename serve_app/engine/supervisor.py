@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -17,8 +17,11 @@ from serve_app.engine.process.client import Exchange
 from serve_app.engine.process.diagnosis import with_log
 from serve_app.engine.prompt_cache.kv_store import KvStoreClient, fingerprint
 from serve_app.engine.prompt_cache.slot_manager import SlotManager
+from serve_app.engine.scheduling.continuation import chat_obstacles
+from serve_app.engine.scheduling.prompt_sizes import PromptSizes
+from serve_app.engine.scheduling.scheduled_call import ScheduledCall
+from serve_app.engine.scheduling.slot_queue import SlotQueue
 from serve_app.engine.server import Engine
-from serve_app.engine.slot_queue import SlotQueue
 from serve_app.engine.warmup import cache_prompts, warm_up
 from serve_app.engine.watchdog import Watchdog
 from serve_app.errors import BadRequest, DroverError, EngineError, EngineLost, Unavailable
@@ -29,6 +32,7 @@ State = Literal["starting", "ready", "asleep", "restarting", "stopped"]
 
 _MAX_BACKOFF_S = 30.0
 _STABLE_S = 60.0
+_CHAT = "/v1/chat/completions"
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +83,8 @@ class Supervisor:
         self._plan, self._peers = plan, peers
         self._on_change, self._before_wake = on_change, before_wake
         self._queue = SlotQueue(plan.config.slots)
+        self._sizes = PromptSizes(plan.config.slots, plan.context)
+        self._obstacles: dict[str, tuple[bytes, ...] | None] = {}
         self._store: KvStoreClient | None = None
         self._rewrites_text = wordpiece.applies(plan)
         self._state: State = "starting"
@@ -94,7 +100,7 @@ class Supervisor:
         self._awake = asyncio.Event()
         self._awake.set()
         self._prompt_rate: float | None = None
-        self._open_calls = self._unread_tokens = 0
+        self._open_calls = 0
         self._last_used = time.time()
         self._idle_since = time.monotonic()
         self._starts = self._wakes = self._restarts = self._failures = 0
@@ -141,70 +147,71 @@ class Supervisor:
             failures=self._failures,
             peer_pids=tuple(group.pids) if group else (None,) * len(self._peers),
             prompts_not_kept=self._prompts_not_kept(),
-            unread_tokens=self._unread_tokens,
+            unread_tokens=self._queue.unread_tokens(),
         )
 
     @asynccontextmanager
     async def call(self, call: Call) -> AsyncIterator[tuple[Head, AsyncIterator[bytes]]]:
-        """Wait for a slot, send the call, and yield the reply. Leaving early hangs up on it."""
+        """Wait for a slot, send the call, and yield the reply. Leaving early hangs up on it.
+
+        The body raises `Paused` if the call allows that, and another needs its slot.
+        """
         began = time.monotonic()
         self._open_calls += 1
-        unread = len(call.body) // 4 if call.slots else 0
-        self._unread_tokens += unread
         self._last_used = time.time()
         try:
             if self._rewrites_text:
                 call = replace(call, body=await wordpiece.rewritten(call.path, call.body))
-            serving = self._serving
-            if not serving or not self._queue.take_now(call.slots):
-                serving = await self._admit(call)
-            queued_s = time.monotonic() - began
-            exchange = await self._send(serving, call)
-            try:
-                status = await exchange.head()
-                self._unread_tokens -= unread
-                unread = 0
-                yield Head(status, queued_s), exchange
-            finally:
-                exchange.abandon()
+            with closing(self._enqueue(call)) as scheduled:
+                serving = await self._admit(call, scheduled)
+                queued_s = time.monotonic() - began
+                obstacles = await self._obstacles_to(call, serving) if call.continues else None
+                send = partial(self._send, serving, call, scheduled)
+                status = await scheduled.start(send, obstacles)
+                self._sizes.remember(call)
+                yield Head(status, queued_s), scheduled
         finally:
             self._open_calls -= 1
-            self._unread_tokens -= unread
             self._last_used = time.time()
             self._idle_since = time.monotonic()
 
-    async def _admit(self, call: Call) -> _Serving:
-        """Wait until the call has its slots and an engine."""
-        name, config = self._plan.name, self._plan.config
-        if call.slots > config.slots:
-            raise BadRequest(f"this needs {call.slots} slots, and {name} has {config.slots}")
+    def _enqueue(self, call: Call) -> ScheduledCall:
+        name, slots = self._plan.name, self._plan.config.slots
+        if call.slots > slots:
+            raise BadRequest(f"this needs {call.slots} slots, and {name} has {slots}")
         if not self._serving and self._awake.is_set():
             raise self._not_ready_error()
-        self._wake_requested.set()
-        timeout = config.queue_timeout_s if call.timeout_s is None else call.timeout_s
-        held = self._queue.take_now(call.slots)
-        try:
-            async with asyncio.timeout(timeout):
-                if not held:
-                    await self._queue.take(call)
-                    held = True
-                await self._awake.wait()
-            if not self._serving:
-                raise self._not_ready_error()
-        except BaseException as error:
-            if held:
-                self._queue.release(call.slots)
-            if not isinstance(error, TimeoutError):
-                raise
-            what = "was still waking" if held else "had no free slot"
-            message = f"{name} {what} after {timeout:.3g} s; try again later"
-            raise Unavailable(message, code="queue_timeout", retry_after_s=1) from None
+        return ScheduledCall(call, self._queue, self._sizes.unread(call))
+
+    async def _admit(self, call: Call, scheduled: ScheduledCall) -> _Serving:
+        """Wait until the call has its slots, its turn and an engine."""
+        if not (self._serving and scheduled.has_slots):
+            self._wake_requested.set()
+            config = self._plan.config
+            timeout = config.queue_timeout_s if call.timeout_s is None else call.timeout_s
+            try:
+                async with asyncio.timeout(timeout):
+                    await scheduled.wait_for_slots()
+                    await self._awake.wait()
+            except TimeoutError:
+                what = "was still waking" if scheduled.has_slots else "had no free slot"
+                message = f"{self._plan.name} {what} after {timeout:.3g} s; try again later"
+                raise Unavailable(message, code="queue_timeout", retry_after_s=1) from None
+        await scheduled.wait_for_turn()
+        if not self._serving:
+            raise self._not_ready_error()
         return self._serving
 
-    async def _send(self, serving: _Serving, call: Call) -> Exchange:
-        """Hand the call to the engine. Its slots come free when the engine is done with it."""
+    async def _obstacles_to(self, call: Call, serving: _Serving) -> tuple[bytes, ...] | None:
+        """What would keep this call's reply from being continued. The engine is asked once."""
+        if call.path == _CHAT and call.path not in self._obstacles:
+            self._obstacles[call.path] = await chat_obstacles(serving.engine.client)
+        return self._obstacles.get(call.path, ())
+
+    async def _send(self, serving: _Serving, call: Call, scheduled: ScheduledCall) -> Exchange:
         engine, body = serving.engine, call.body
         exchange = engine.exchange(partial(self._finish, serving, call))
+        scheduled.watch(exchange)
         try:
             if serving.slot_manager and call.slots:
                 body = await serving.slot_manager.assign(call, exchange)
@@ -224,7 +231,6 @@ class Supervisor:
             serving.watchdog.note_output()
             if exchange.complete and serving is self._serving:
                 self._failures = 0
-        self._queue.release(call.slots)
 
     def _prompts_not_kept(self) -> int:
         return self._not_kept_earlier + (self._engine.log.prompts_not_kept if self._engine else 0)
@@ -261,6 +267,7 @@ class Supervisor:
             await engine.stop(graceful=False)
             raise
         self._facts = facts
+        self._queue.set_pace(engine.batch_size(), self._prompt_rate)
         return _Serving(engine, Watchdog(engine, self._prompt_rate), slot_manager)
 
     async def _open_store(self) -> None:

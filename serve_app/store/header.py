@@ -21,6 +21,7 @@ class Header:
     uncased_wordpiece: bool
     """True only for BERT files that Drover converted, whose tokenizers are always uncased."""
     file_type: object = None
+    experts: int = 0
 
     @property
     def quantisation(self) -> str:
@@ -46,6 +47,7 @@ def header_of(shards: Sequence[GgufFile]) -> Header:
         uncased_wordpiece=metadata.get("tokenizer.ggml.model") == "bert"
         and "drover.converter_version" in metadata,
         file_type=metadata.get("general.file_type"),
+        experts=_number(own, "expert_count"),
     )
 
 

@@ -19,8 +19,7 @@ from serve_app.compat.routes import with_compat
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
 from serve_app.engine.multinode.tensor_cache import TensorCache
-from serve_app.engine.supervisor import Supervisor
-from tests.support.local_api import EngineBackend, run, serving
+from tests.support.local_api import EngineBackend, serving
 
 SETTINGS = {"model": ModelConfig, "ingress": IngressConfig, "key_file": KeyFile}
 STATUS = Status
@@ -60,15 +59,10 @@ class _Replicas(EngineBackend):
     def __init__(self, models, cleanup):
         super().__init__(None)
         self.tenants = []
-        for name, args in models.items():
-            plan = cleanup.enter_context(_planned(name, args))
-            run(self._start(plan, cleanup))
-
-    async def _start(self, plan, cleanup):
-        supervisor = Supervisor(plan)
-        self._engines[plan.name] = plan.config, supervisor
-        cleanup.callback(lambda: run(supervisor.stop()))
-        await supervisor.start()
+        plans = [cleanup.enter_context(_planned(name, args)) for name, args in models.items()]
+        cleanup.callback(self.close)
+        for plan in plans:
+            self.start(plan)
 
     def models(self):
         # The fake engine ignores tools, but they are part of a prompt's digest.

@@ -8,6 +8,8 @@ from serve_app.config.model import ModelConfig
 from tests.support import lavapipe
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+LARGER_CHAT = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0"
+"""Only benchmarks use it, so it is fetched on their first run."""
 EMBED = "sentence-transformers/all-MiniLM-L6-v2"
 RERANK = "cross-encoder/ms-marco-MiniLM-L6-v2"
 ONNX_REFERENCE = "Xenova/all-MiniLM-L6-v2"

@@ -48,6 +48,7 @@ FAKE_FLAGS = {
     "--fake-token KIB": "and each token's KV cache (default: 1)",
     "--fake-ignore-term": "ignore SIGTERM",
     "--fake-functions": "say that the chat template supports tools",
+    "--fake-trim": "have a chat template that trims each message",
     "--fake-forget": "restore slots with success, yet reuse nothing",
 }
 ENTRIES = dict.fromkeys(FLAGS.split("; "), "as in llama-server") | FAKE_FLAGS

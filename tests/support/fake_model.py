@@ -40,6 +40,15 @@ def text_of(content):
     return content or ""
 
 
+def chat_prompt(messages):
+    """The prompt, and the assistant's prefill with which it ends."""
+    *earlier, last = messages
+    prefill = text_of(last.get("content")) if last["role"] == "assistant" else ""
+    turns = earlier if last["role"] == "assistant" else messages
+    said = "".join(f"<{m['role']}> {text_of(m.get('content'))} " for m in turns)
+    return f"{said}<assistant> {prefill}", prefill
+
+
 def token_limit(request):
     limits = (request.get(key) for key in ("n_predict", "max_completion_tokens", "max_tokens"))
     return next((n for n in limits if n is not None and n >= 0), None)
@@ -52,12 +61,7 @@ class CountingReply:
         self.model, self.connection, self.request = model, connection, request
         self.wire, self.prefill = Wire(path, request, model.name, model.pad), ""
         if self.wire.chat:
-            *earlier, last = request["messages"]
-            if last["role"] == "assistant":
-                self.prefill = text_of(last.get("content"))
-            turns = earlier if last["role"] == "assistant" else [*earlier, last]
-            self.prompt = "".join(f"<{m['role']}> {text_of(m.get('content'))} " for m in turns)
-            self.prompt += f"<assistant> {self.prefill}"
+            self.prompt, self.prefill = chat_prompt(request["messages"])
         else:
             self.prompt = text_of(request["prompt"])
         self.words = self.prompt.split()
@@ -68,14 +72,16 @@ class CountingReply:
         self.count = min(wanted, model.context - len(self.words))
         self.finish = "stop" if limit is None and self.count == wanted else "length"
         self.fault = dict(re.findall(r"FAKE:(\w+)(?:=([\d.]+))?", self.prompt))
-        self.slot, self.done, self.cached, self.batches = None, 0, 0, 0
+        self.slot, self.done, self.cached, self.reading = None, 0, 0, True
 
     def begin(self, slot):
         self.slot, self.began = slot, time.monotonic()
         shared = shared_start(slot.words, self.words)
         self.cached = max(0, min(shared, len(self.words) - 1))
         self.prompt_s = (len(self.words) - self.cached) / self.model.prompt_tps
+        self.read, self.read_until = self.cached, self.began
         slot.words = self.words
+        self._report_progress()
         self.event = self.wire.token("content", "@@").replace(b"%", b"%%").replace(b"@@", b"t%d ")
         if "stall" in self.fault:
             self.model.stalled = True
@@ -85,12 +91,9 @@ class CountingReply:
             pass
 
     def step(self, now):
-        model, elapsed = self.model, now - self.began - self.prompt_s
-        if elapsed < 0:
-            batches = int((now - self.began) * model.prompt_tps / model.batch)
-            model.decodes += batches - self.batches
-            self.batches = batches
+        if self.reading and not self._read_on(now):
             return
+        model, elapsed = self.model, max(0, now - self.began - self.prompt_s)
         if self.connection.paused:
             return
         due = min(self.count, self.done + 256)
@@ -113,6 +116,30 @@ class CountingReply:
             self._break()
         elif due == self.count:
             self._end()
+
+    def _read_on(self, now):
+        """Prompts are read a batch at a time, and in the order of their slots."""
+        model = self.model
+        if model.prompt_tps < math.inf:
+            if any(slot.reply and slot.reply.reading for slot in model.slots[: self.slot.id]):
+                self.began += now - self.read_until
+                self.read_until = now
+                return False
+            while size := min(model.batch, len(self.words) - self.read):
+                if self.read_until + size / model.prompt_tps > now:
+                    return False
+                self.read, self.read_until = (
+                    self.read + size,
+                    self.read_until + size / model.prompt_tps,
+                )
+                model.decodes += 1
+                self._report_progress()
+        self.read, self.reading = len(self.words), False
+        return True
+
+    def _report_progress(self):
+        if self.wire.stream and self.request.get("return_progress"):
+            self.connection.send_events(self.wire.progress(len(self.words), self.cached, self.read))
 
     def cancel(self):
         self.model.drop(self)
@@ -169,7 +196,7 @@ class CountingModel:
         if reply in self.waiting:
             self.waiting.remove(reply)
         elif self.running.pop(reply, None):
-            reply.slot.words = reply.words + reply.text().split()
+            reply.slot.words = reply.words[: reply.read] + reply.text().split()
             reply.slot.reply, reply.slot.used = None, time.monotonic()
             asyncio.get_running_loop().call_soon(self._launch)
 

@@ -8,7 +8,14 @@ import signal
 import time
 from pathlib import Path
 
-from tests.support.fake_model import CountingModel, CountingReply, embedding, text_of, token_id
+from tests.support.fake_model import (
+    CountingModel,
+    CountingReply,
+    chat_prompt,
+    embedding,
+    text_of,
+    token_id,
+)
 from tests.support.fake_script import Script
 
 
@@ -63,6 +70,9 @@ class Routes:
                 reply = CountingReply(self.model, connection, path, request)
                 self.check_length(len(reply.words))
                 return reply
+            case "/apply-template":
+                prompt = chat_prompt(request["messages"])[0]
+                return {"prompt": prompt.strip() if "fake-trim" in self.options else prompt}
             case "/tokenize":
                 return {"tokens": [token_id(word) for word in request["content"].split()]}
             case "/v1/embeddings" if "embeddings" in self.options:

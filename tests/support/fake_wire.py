@@ -25,6 +25,10 @@ class Wire:
         role = {"role": "assistant", "content": None}
         return [event(self._body(self._choice(role)))] if self.chat else []
 
+    def progress(self, total, cached, processed):
+        read = {"prompt_progress": {"total": total, "cache": cached, "processed": processed}}
+        return event(self._body(self._choice({}), timings(processed, cached, 0), False) | read)
+
     def token(self, field, value, times=None):
         """With `times`, it also has the timings and scores that the request asks for."""
         choice, asked = self._choice({field: value}), self.request.get if times else {}.get

@@ -17,7 +17,7 @@ from serve_app.api.backend import ModelInfo, Reply
 from serve_app.batch.stored import with_batches
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
-from serve_app.engine.calls import Facts, Head
+from serve_app.engine.calls import Facts, Head, accepted_calls
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.process.client import Client, Exchange
 from serve_app.engine.supervisor import Supervisor
@@ -165,11 +165,12 @@ class FakeBackend:
 
 
 class EngineBackend:
-    """One supervised engine for each model."""
+    """One supervised engine for each model. As under Serve, it accepts only so many calls."""
 
     def __init__(self, binary):
         self._binary = binary
-        self._engines = {}
+        self._engines, self._places = {}, {}
+        self.calls = []
 
     def add(self, name, weights, task="generate", context=512, **settings):
         given = settings.get("engine_args", [])
@@ -177,10 +178,13 @@ class EngineBackend:
         # So that a request with no seed of its own samples alike in every run.
         settings["engine_args"] = ["--seed", "1", *given]
         config = ModelConfig.parse({"source": str(weights), "context": context} | settings)
+        self.start(Plan(self._binary, config, name, weights, task, context, 1))
 
+    def start(self, plan):
         async def start():
-            supervisor = Supervisor(Plan(self._binary, config, name, weights, task, context, 1))
-            self._engines[name] = config, supervisor
+            supervisor = Supervisor(plan)
+            self._engines[plan.name] = plan.config, supervisor
+            self._places[plan.name] = asyncio.Semaphore(accepted_calls(plan.config.slots))
             await supervisor.start()
 
         run(start())
@@ -211,10 +215,12 @@ class EngineBackend:
     async def call(self, model, call, avoid, taken):
         supervisor = self._engines[model][1]
         replica = f"{model}-{supervisor.snapshot().restarts}"
-        taken(replica)
+        self.calls.append(call)
         try:
-            async with supervisor.call(call) as (head, body):
-                yield Reply(head, replica, body)
+            async with self._places[model]:
+                taken(replica)
+                async with supervisor.call(call) as (head, body):
+                    yield Reply(head, replica, body)
         except EngineLost as error:
             error.replica = replica
             raise

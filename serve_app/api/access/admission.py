@@ -1,8 +1,6 @@
 """How many requests one model may have open. Every ingress replica enforces an equal share."""
 
-import asyncio
 import math
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -11,7 +9,6 @@ from serve_app.api.backend import Backend, ModelInfo
 from serve_app.errors import TooManyRequests, Unavailable
 
 Release = Callable[[], object]
-WATCH_S = 0.02
 
 
 def capacity(model: ModelInfo, peers: int) -> int:
@@ -40,76 +37,27 @@ def may_queue(own: int, free: int) -> bool:
 class ModelQueue:
     """One model's open requests. Interactive and background work are counted apart."""
 
-    def __init__(self, backend: Backend, name: str) -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._name = name
         self._interactive: dict[object, str] = {}
-        self._background = 0
-        self._held: deque[tuple[asyncio.Future[None], str]] = deque()
-        self._limit = 1
-        self._watch: asyncio.TimerHandle | None = None
+        self._background: dict[object, str] = {}
 
-    def enter(self, model: ModelInfo, key: str, *, shared: bool) -> Release:
-        """Admit an interactive request. `shared` says that other keys exist."""
+    def __len__(self) -> int:
+        return len(self._interactive) + len(self._background)
+
+    def enter(self, model: ModelInfo, key: str, *, background: bool, shared: bool) -> Release:
+        """Admit a request, or raise TooManyRequests. `shared` says that other keys exist."""
         peers = self._backend.peers()
-        waiting = len(self._interactive) - capacity(model, peers)
+        requests = self._background if background else self._interactive
+        waiting = len(requests) - (background_limit if background else capacity)(model, peers)
         if waiting >= 0:
-            # Slots go in order of arrival, so the newest requests are the ones that wait.
-            newest = islice(reversed(self._interactive.values()), waiting)
+            # The newest requests are taken to be the ones that wait.
+            newest = islice(reversed(requests.values()), waiting)
             own = sum(name == key for name in newest) if shared else 0
             self._check_space(model, own, queue_size(model, peers) - waiting)
         ticket = object()
-        self._interactive[ticket] = key
-        return partial(self._interactive.pop, ticket)
-
-    async def enter_background(self, model: ModelInfo, key: str, *, shared: bool) -> Release:
-        """Admit a background request, holding it here while the back end has enough of them."""
-        self._let_through()
-        if self._background < self._limit:
-            self._background += 1
-            return self._leave_background
-        size = queue_size(model, self._backend.peers())
-        own = sum(name == key for _, name in self._held) if shared else 0
-        self._check_space(model, own, size - len(self._held))
-        await self._hold(model, key)
-        return self._leave_background
-
-    async def _hold(self, model: ModelInfo, key: str) -> None:
-        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._held.append((turn, key))
-        self._let_through()
-        try:
-            async with asyncio.timeout(model.config.queue_timeout_s):
-                await turn
-        except BaseException as error:
-            if turn.done() and not turn.cancelled():
-                self._leave_background()
-            elif (turn, key) in self._held:
-                self._held.remove((turn, key))
-            if isinstance(error, TimeoutError):
-                raise queue_timeout(model) from None
-            raise
-
-    def _leave_background(self) -> None:
-        self._background -= 1
-        self._let_through()
-
-    def _let_through(self) -> None:
-        for model in self._backend.models():
-            if model.name == self._name:
-                self._limit = background_limit(model, self._backend.peers())
-        while self._held and self._background < self._limit:
-            turn, _ = self._held.popleft()
-            if not turn.done():
-                self._background += 1
-                turn.set_result(None)
-        if self._held and not self._watch:
-            # The back end does not announce new replicas, so look while anything is held.
-            self._watch = asyncio.get_running_loop().call_later(WATCH_S, self._look_again)
-
-    def _look_again(self) -> None:
-        self._watch = None
-        self._let_through()
+        requests[ticket] = key
+        return partial(requests.pop, ticket)
 
     def _check_space(self, model: ModelInfo, own: int, free: int) -> None:
         if may_queue(own, free):

@@ -21,7 +21,8 @@ _PLACEHOLDER = re.compile(r"\$\{\w[^}]*\}|^\$\(\w+\)$|^\$[A-Z_]+$")
 _NULLS = ("null", "Null", "NULL", "~")
 # A bare `models:` may be a list whose last entry was removed, which must not allow every model.
 _ABSENT = {"models": _NULLS} | dict.fromkeys(
-    ("requests_per_minute", "max_concurrent", "tokens_per_day", "expires", "admin"), (*_NULLS, "")
+    ("requests_per_minute", "max_concurrent", "tokens_per_day", "expires", "admin", "weight"),
+    (*_NULLS, ""),
 )
 _REPEATED = object()
 """The entry under which a mapping notes the line of a field that it has twice."""
@@ -51,6 +52,8 @@ class KeyEntry(Settings):
     """When it stops working. A date alone means its start, and the default time zone is UTC."""
     admin: bool = False
     """It sees every key's usage, and may add and remove models."""
+    weight: Number = Field(default=1, ge=0.001, le=1000)
+    """Its [share of a busy model](sharing.md#keys), beside other keys' weights."""
 
     @property
     def digest(self) -> str:

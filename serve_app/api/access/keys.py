@@ -34,6 +34,7 @@ class Key:
     tokens_per_day: int | None = None
     expires: datetime | None = None
     admin: bool = False
+    weight: float = 1.0
 
     @property
     def sees_all(self) -> bool:
@@ -118,6 +119,7 @@ class Keyring:
                 entry.tokens_per_day,
                 entry.expires,
                 entry.admin,
+                entry.weight,
             )
             for entry in entries
         }

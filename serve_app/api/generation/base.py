@@ -15,7 +15,7 @@ from serve_app.errors import DroverError
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}, "timings_per_token": True}
 _MOST_WITHHELD = 32
 _OTHER_LIMITS = ("n_indent", "t_max_predict_ms")
-_LONG_PROMPT_BYTES = 8192
+_LONG_PROMPT_BYTES = 512
 
 
 @dataclass(eq=False)
@@ -47,6 +47,8 @@ class Generation(ABC):
         """Tokens of this attempt, by the engine's final count."""
         self._prompts: dict[int, tuple[int, int]] = {}
         """Each prompt's tokens, and how many of them were cached."""
+        self._cached_at_first: int | None = None
+        """From the first progress event. A prompt that was paused finds more, but read it too."""
 
     @abstractmethod
     def feed(self, event: Json, out: list[Json]) -> None:
@@ -79,6 +81,13 @@ class Generation(ABC):
         constrained = "grammar" in self.call.body or "json_schema" in self.call.body
         return "it follows a grammar or a JSON format" if constrained else ""
 
+    def pausable(self) -> bool:
+        """Whether the reply would be the same if it were cut and continued."""
+        body = self.call.body
+        # A continuation draws its random numbers, and counts these limits, from the start again.
+        counts = "seed" in body or any(body.get(name, 0) > 0 for name in _OTHER_LIMITS)
+        return body.get("cache_prompt", True) and not (counts or self.obstacle())
+
     @property
     def resumed(self) -> bool:
         return self._earlier > 0
@@ -90,7 +99,7 @@ class Generation(ABC):
         self._earlier += self.sent
         self.sent, self.timings, self._reported = 0, None, None
         body: Json = self.call.body | _STREAMED
-        # A busy engine notices a hang-up only when it writes, so it must write while it reads.
+        # The scheduler follows these, and a busy engine notices a hang-up only when it writes.
         if len(orjson.dumps(body)) > _LONG_PROMPT_BYTES:
             body["return_progress"] = True
         if self._earlier:
@@ -99,7 +108,7 @@ class Generation(ABC):
                 body["max_tokens"] -= self._earlier
                 if body["max_tokens"] <= 0:
                     return None
-        return replace(self.call, body=body)
+        return replace(self.call, body=body, continues=self.pausable())
 
     def withheld_call(self, event: Json) -> EngineRequest | None:
         """If this event ends the reply at its token limit, the call for any text that is missing.
@@ -124,6 +133,10 @@ class Generation(ABC):
         body = self.call.body | (self.continued() if self.text() else {}) | {"max_tokens": missing}
         del body["stop"]
         return replace(self.call, body=body)
+
+    def note_progress(self, progress: Json) -> None:
+        if self._cached_at_first is None and self.call.slots == 1:
+            self._cached_at_first = progress.get("cache")
 
     def advance(self, event: Json) -> None:
         """Count an event that carries output."""
@@ -151,6 +164,8 @@ class Generation(ABC):
         record = self.request.record
         record.prompt_tokens = sum(tokens for tokens, _ in prompts)
         record.cached_tokens = sum(cached for _, cached in prompts)
+        if self._cached_at_first is not None:
+            record.cached_tokens = min(record.cached_tokens, self._cached_at_first)
         record.generated_tokens = self._earlier + (self._reported or self.sent)
         return {
             "prompt_tokens": record.prompt_tokens,

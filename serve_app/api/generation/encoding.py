@@ -1,15 +1,23 @@
 """Embeddings and rerank scores, asked for in pieces."""
 
+import asyncio
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from serve_app.api.body import Json
 from serve_app.api.generation.truncation import Cut, Cutter
 from serve_app.api.request.engine_errors import ContextExceeded
+from serve_app.api.request.retry import RetryPolicy
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
 from serve_app.errors import BadRequest
 
-PIECE = 128
-"""Texts in one call. The engine finishes a call that it can't stream, even if its client left."""
+# The engine finishes a piece once it has begun, whoever waits and even if its client has left.
+MOST_TEXTS = 128
+CPU_CHARACTERS = 4096
+GPU_CHARACTERS = 131072
+_PIECES_PER_REPLICA = 2
+"""One runs, and one waits so that the engine never does."""
 _FIELDS = {"/v1/embeddings": ("input", "data"), "/v1/rerank": ("documents", "results")}
 # The engine does not say how many tokens a model's own template adds, so these are tried in turn.
 _MARGINS = (0, 1, 4, 32, 128, 256)
@@ -18,13 +26,58 @@ _MARGINS = (0, 1, 4, 32, 128, 256)
 async def encode(request: AdmittedRequest, path: str, body: Json, cut: Cut) -> list[Json]:
     """The engine's result for each text, in order. Their tokens go into the request's record."""
     inputs, outputs = _FIELDS[path]
-    size, results = max(PIECE, 4 * request.facts.slots), []
-    for start in range(0, len(body[inputs]), size):
-        piece = body | {inputs: body[inputs][start : start + size]}
-        reply = await _fetch(request, path, Cutter(request, piece, cut))
-        request.record.prompt_tokens += reply.get("usage", {}).get("prompt_tokens", 0)
-        results += [item | {"index": start + item["index"]} for item in reply[outputs]]
-    return sorted(results, key=lambda item: item["index"])
+    record, texts = request.record, body[inputs]
+    budget = GPU_CHARACTERS if request.model.config.gpus else CPU_CHARACTERS
+    spans = pieces(
+        [len(text) + len(body.get("query", "")) for text in texts], budget, request.facts.slots
+    )
+    results: list[Json] = []
+
+    async def run(span: range) -> None:
+        # Pieces wait for each other and are lost together, so each has its own time and retries.
+        own = replace(record, queued_s=0.0, failovers=0) if span.start else record
+        wait_s = request.model.config.queue_timeout_s
+        retries = RetryPolicy(request.model, own, wait_s) if span.start else request.retries
+        part = replace(request, record=own, retries=retries)
+        piece = body | {inputs: texts[span.start : span.stop]}
+        reply = await _fetch(part, path, Cutter(part, piece, cut))
+        record.prompt_tokens += reply.get("usage", {}).get("prompt_tokens", 0)
+        record.failovers = max(record.failovers, own.failovers)
+        results.extend(item | {"index": span.start + item["index"]} for item in reply[outputs])
+
+    running: set[asyncio.Task[None]] = set()
+    try:
+        while True:
+            while len(running) < _most_at_once(request) and (span := next(spans, None)):
+                running.add(asyncio.create_task(run(span)))
+            if not running:
+                return sorted(results, key=lambda item: item["index"])
+            done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+            running -= done
+    finally:
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+
+
+def pieces(sizes: Sequence[int], budget: int, slots: int) -> Iterator[range]:
+    """Runs of texts that each reach the budget. The engine takes `slots` texts at a time."""
+    start = total = 0
+    for end, size in enumerate(sizes, 1):
+        total += size
+        full = (end - start) % slots == 0 and (total >= budget or end - start >= MOST_TEXTS)
+        if full or end == len(sizes):
+            yield range(start, end)
+            start, total = end, 0
+
+
+def _most_at_once(request: AdmittedRequest) -> int:
+    """Enough pieces for every replica, less those that other requests supply."""
+    name, service = request.model.name, request.service
+    replicas = next((m.replicas for m in service.backend.models() if m.name == name), 1)
+    return max(1, _PIECES_PER_REPLICA * replicas - (len(service.queue(name)) - 1))
 
 
 def shortened(vector: list[float], dimensions: int) -> list[float]:

@@ -16,9 +16,11 @@ from serve_app.api.request.engine_errors import (
 from serve_app.api.request.retry import RetryPolicy, retrying
 from serve_app.api.request.stages import EngineRequest
 from serve_app.api.sse import EventParser
-from serve_app.errors import BadRequest, DroverError, EngineLost
+from serve_app.errors import BadRequest, Discarded, DroverError, EngineLost, Paused
 
 MAX_STRAY_BYTES = 16
+MAX_DISCARDS = 3
+"""How often a whole reply that can't be continued may be started again for another's sake."""
 WITHHELD_WAIT_S = 1.0
 """How long a finished reply may wait for a slot in which to write its last characters again."""
 
@@ -46,9 +48,7 @@ async def collect(generation: Generation) -> tuple[Generation, list[Json]]:
             attempts.collected += events
     finally:
         attempts.generation.usage()
-    # The events were buffered on their way here, so only the engine knows when they began.
-    writing_s = (attempts.generation.timings or {}).get("predicted_ms", 0) / 1000
-    request.record.first_token_s = max(0.0, request.elapsed() - writing_s)
+    request.record.first_token_s = attempts.first_token_s()
     return attempts.generation, attempts.collected
 
 
@@ -64,6 +64,15 @@ class _Attempts:
         self._stray: StrayByte | None = None
         """Set while the reply is being continued after a stray byte."""
         self._inserted: list[Json] = []
+        self._discards = 0
+        self._first_token_s: float | None = None
+
+    def first_token_s(self) -> float:
+        """Of a whole reply. Its events are buffered, so only the engine knows when they began."""
+        if self._first_token_s is None:
+            writing_s = (self.generation.timings or {}).get("predicted_ms", 0) / 1000
+            self._first_token_s = max(0.0, self.generation.request.elapsed() - writing_s)
+        return self._first_token_s
 
     def batches(self) -> AsyncGenerator[list[Json], None]:
         return retrying(self.generation.request.retries, self._attempt, self._recover)
@@ -75,6 +84,8 @@ class _Attempts:
             yield events
         if not (self._context_full or generation.stop_found) and (call := generation.next_call()):
             buffered = self._whole and not generation.watches_stops
+            if self._whole and self._discards < MAX_DISCARDS:
+                call = replace(call, restarts=True)
             try:
                 async with generation.request.send(call, buffered=buffered) as body:
                     async for chunk in body:
@@ -87,7 +98,7 @@ class _Attempts:
                             return
                     if generation.finished < generation.choices:
                         raise EngineLost("The engine's stream ended early.")
-            except EngineLost:
+            except (EngineLost, Paused):
                 if generation.finished < generation.choices:
                     raise
         if not generation.finished:
@@ -106,8 +117,10 @@ class _Attempts:
             if "error" in event:
                 request = generation.request
                 return from_engine(500, event, request.facts.context, request.model.config)
-            if "prompt_progress" in event and not generation.call.body.get("return_progress"):
-                continue
+            if "prompt_progress" in event:
+                generation.note_progress(event["prompt_progress"])
+                if not generation.call.body.get("return_progress"):
+                    continue
             if has_stops and (call := generation.withheld_call(event)):
                 await self._insert_withheld(call, out)
             generation.feed(event, out)
@@ -120,7 +133,7 @@ class _Attempts:
         # A record of its own keeps this call out of the request's usage and times.
         record = replace(request.record)
         retries = RetryPolicy(request.model, record, WITHHELD_WAIT_S)
-        brief = replace(request, record=record, retries=retries)
+        brief = replace(request, record=record, retries=retries, nested=True)
         try:
             again, _ = await collect(replace(generation, request=brief, call=call))
         except DroverError:
@@ -133,7 +146,12 @@ class _Attempts:
         generation = self.generation
         if isinstance(error, EngineLost):
             return self._recover_loss(error)
-        if isinstance(error, StrayByte):
+        if isinstance(error, Discarded):
+            self._discards += 1
+            self._start_again()
+        elif isinstance(error, Paused):
+            self.first_token_s()  # Later timings are those of the continuation.
+        elif isinstance(error, StrayByte):
             if self._strays == MAX_STRAY_BYTES or generation.obstacle():
                 raise error
             self._stray, self._strays = error, self._strays + 1
@@ -152,11 +170,15 @@ class _Attempts:
             )
         return False
 
+    def _start_again(self) -> None:
+        self.generation, self.collected = replace(self.generation), []
+        self._strays, self._first_token_s = 0, None
+
     def _recover_loss(self, error: EngineLost) -> bool:
         generation, self._stray = self.generation, None
         if self._whole:
             # Nothing has gone to the client, so any reply can start again.
-            self.generation, self.collected, self._strays = replace(generation), [], 0
+            self._start_again()
             return False
         # One of several choices may have ended with no text at all.
         if (generation.sent or generation.finished) and (obstacle := generation.obstacle()):

@@ -10,7 +10,7 @@ from serve_app.api.access.admission import queue_timeout
 from serve_app.api.backend import ModelInfo
 from serve_app.api.error_replies import FAILOVER_EXHAUSTED
 from serve_app.api.request.record import RequestRecord
-from serve_app.errors import DroverError, EngineLost
+from serve_app.errors import DroverError, EngineLost, Paused
 
 T = TypeVar("T")
 Recover = Callable[[DroverError], bool]
@@ -22,6 +22,8 @@ MAX_LOSSES_IN_A_ROW = 3
 PAUSES_S = (0.01, 0.025, 0.05, 0.1, 0.2)
 DYING_S = 0.1
 """How long a killed engine's socket may still accept connections."""
+RESUME_WAIT_S = 86400.0
+"""Work that has begun is not failed for want of a slot. The scheduler bounds its wait."""
 
 
 class RetryPolicy:
@@ -30,6 +32,8 @@ class RetryPolicy:
     def __init__(self, model: ModelInfo, record: RequestRecord, wait_s: float) -> None:
         self.avoid: frozenset[str] = frozenset()
         """The replicas that have failed under this request."""
+        self.resuming = False
+        """Whether the last call was paused."""
         self._model = model
         self._record = record
         self._wait_s = wait_s
@@ -45,9 +49,15 @@ class RetryPolicy:
     def time_left(self) -> float:
         return max(0.001, self._deadline - time.monotonic())
 
+    def wait_for_slot_s(self) -> float:
+        return max(RESUME_WAIT_S, self._wait_s) if self.resuming else self.time_left()
+
     def pause_after(self, error: DroverError, *, progressed: bool) -> float:
         """Seconds until the next attempt. Raises if there should be none."""
-        if isinstance(error, EngineLost):
+        if isinstance(error, Paused):
+            self.resuming, self._losses_in_a_row = True, 0
+        elif isinstance(error, EngineLost):
+            self.resuming = False
             now, (last, last_at) = time.monotonic(), self._last_loss
             self.avoid |= {error.replica} - {""}
             same_death = error.replica and error.replica == last and now - last_at < DYING_S

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from serve_app.api.access.admission import ModelQueue
 from serve_app.api.access.catalog import Catalog
+from serve_app.api.access.gate import Gate
 from serve_app.api.access.keys import Key, Keyring
 from serve_app.api.access.quotas import Quotas
 from serve_app.api.access.usage import UsageMeter
@@ -44,14 +45,23 @@ class Service:
         """Bytes in the bodies of open requests."""
         self._observe = observe
         self._queues: dict[str, ModelQueue] = {}
+        self._gates: dict[str, Gate] = {}
 
     def catalog(self, key: Key) -> Catalog:
         return Catalog(self.backend.models(), key, self.config)
 
     def queue(self, model: str) -> ModelQueue:
         if model not in self._queues:
-            self._queues[model] = ModelQueue(self.backend, model)
+            self._queues[model] = ModelQueue(self.backend)
         return self._queues[model]
+
+    def gate(self, model: str) -> Gate:
+        if model not in self._gates:
+            self._gates[model] = Gate(self.backend, model, self.has_several_keys)
+        return self._gates[model]
+
+    def has_several_keys(self) -> bool:
+        return len(self.keys) > 1
 
     def buffer(self, size: int) -> None:
         """Count bytes of a body as held, or as given back if `size` is negative."""

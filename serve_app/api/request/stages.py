@@ -3,13 +3,13 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import orjson
 
 from serve_app.api.access.catalog import check_task
 from serve_app.api.access.keys import Key
-from serve_app.api.backend import ModelInfo
+from serve_app.api.backend import ModelInfo, Reply
 from serve_app.api.body import Json
 from serve_app.api.request.engine_errors import from_engine, parse_reply
 from serve_app.api.request.prefixes import Prefixes
@@ -33,6 +33,10 @@ class EngineRequest:
     body: Json
     slots: int = 1
     prefixes: Prefixes = field(default_factory=Prefixes)
+    continues: bool = False
+    """Whether its reply could be continued after a pause."""
+    restarts: bool = False
+    """Whether its reply could be thrown away and generated again."""
 
 
 @dataclass(frozen=True)
@@ -83,12 +87,11 @@ class ResolvedRequest(ApiRequest):
         """Take a place in the model's queue, and start the model if it has never run."""
         model, service, began = self.model, self.service, time.monotonic()
         retries = RetryPolicy(model, self.record, model.config.queue_timeout_s)
-        queue, shared = service.queue(model.name), len(service.keys) > 1
+        queue, shared = service.queue(model.name), service.has_several_keys()
         try:
-            if self.record.background:
-                leave = await queue.enter_background(model, self.key.name, shared=shared)
-            else:
-                leave = queue.enter(model, self.key.name, shared=shared)
+            leave = queue.enter(
+                model, self.key.name, background=self.record.background, shared=shared
+            )
             self.cleanup.callback(leave)
             facts = model.facts or await retried(
                 retries, lambda: service.backend.facts(model.name, retries.time_left())
@@ -103,26 +106,35 @@ class ResolvedRequest(ApiRequest):
 class AdmittedRequest(ResolvedRequest):
     facts: Facts
     retries: RetryPolicy
+    nested: bool = False
+    """It serves a call that is still open, and so has that call's place at the gate."""
 
     @asynccontextmanager
     async def send(
         self, wanted: EngineRequest, *, buffered: bool = False
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """The body of one engine's reply, with no retry. Leaving the context stops the engine."""
+        background, service = self.record.background, self.service
         call = Call(
             wanted.path,
             orjson.dumps(wanted.body),
             request_id=self.record.request_id,
             buffered=buffered,
             slots=wanted.slots,
-            background=self.record.background,
+            background=background,
             tenant=self.key.tenant,
             prefixes=wanted.prefixes.digests,
             affinity=wanted.prefixes.keyed(self.session).affinity,
-            timeout_s=self.retries.time_left(),
+            timeout_s=self.retries.wait_for_slot_s(),
+            key=self.key.name,
+            weight=self.key.weight,
+            streamed=wanted.body.get("stream", False),
+            rereads=wanted.slots == 1 and wanted.body.get("cache_prompt", True),
+            continues=wanted.continues and (background or service.has_several_keys()),
+            restarts=wanted.restarts and background,
+            resumed=self.retries.resuming,
         )
-        backend, avoid = self.service.backend, self.retries.avoid
-        async with backend.call(self.model.name, call, avoid, self._taken) as reply:
+        async with self._through_gate(call) as reply:
             self.record.replica = reply.replica
             self.record.queued_s += reply.head.queued_s
             try:
@@ -147,6 +159,21 @@ class AdmittedRequest(ResolvedRequest):
         reply = await retried(self.retries, lambda: self.fetch_once(wanted))
         self.retries.renew()
         return reply
+
+    @asynccontextmanager
+    async def _through_gate(self, call: Call) -> AsyncIterator[Reply]:
+        model, service = self.model, self.service
+        with ExitStack() as place:
+            if call.slots and not self.nested and (call.background or service.has_several_keys()):
+                began = time.monotonic()
+                try:
+                    place.callback(await service.gate(model.name).enter(model, call))
+                finally:
+                    self.record.queued_s += time.monotonic() - began
+                call = replace(call, timeout_s=self.retries.wait_for_slot_s())
+            avoid = self.retries.avoid
+            async with service.backend.call(model.name, call, avoid, self._taken) as reply:
+                yield reply
 
     def _taken(self, replica: str) -> None:
         # Keep-alive comments send a stream's headers while a long prompt is still being read.

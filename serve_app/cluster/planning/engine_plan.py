@@ -85,6 +85,7 @@ def unsized(name: str, config: ModelConfig, binary: Binary, model: PreparedModel
         weights_bytes=model.size_bytes,
         trained_context=header.trained_context,
         layers=header.layers,
+        experts=header.experts,
         architecture=header.architecture,
         quantisation=header.quantisation,
         uncased_wordpiece=header.uncased_wordpiece,

@@ -10,6 +10,7 @@ from ray.serve.config import AutoscalingConfig
 from serve_app.cluster.state.records import POLICY
 from serve_app.config.model import ModelConfig
 from serve_app.config.settings import dotted, problems, unknown_key
+from serve_app.engine.calls import accepted_calls
 from serve_app.errors import ConfigError
 
 _QUICK = {"metrics_interval_s": 1.0, "look_back_period_s": 3.0}
@@ -19,7 +20,7 @@ _QUICKER = {"metrics_interval_s": 0.2, "look_back_period_s": 0.4}
 
 def max_ongoing(slots: int) -> int:
     """A short queue inside the replica refills slots at once and lets interactive calls pass."""
-    return 2 * slots + 2
+    return accepted_calls(slots)
 
 
 def model_scaling(config: ModelConfig) -> AutoscalingConfig:

@@ -35,6 +35,8 @@ class Exchange(asyncio.Protocol):
         """How many times part of the body has arrived."""
         self.tail: bytes | None = None
         """Set it to b"" to have the end of the body kept here."""
+        self.on_data: Callable[[bytes], None] | None = None
+        """Gets each part of the body as it arrives, however slow the reader is."""
         self._callbacks = [on_end] if on_end else []
         self._transport: asyncio.Transport | None = None
         self._changed = asyncio.Event()
@@ -130,6 +132,8 @@ class Exchange(asyncio.Protocol):
             self._unread += data
             if self.tail is not None:
                 self.tail = (self.tail + data)[-_TAIL_BYTES:]
+            if self.on_data and not (self.complete or self.abandoned):
+                self.on_data(data)
         if self.complete or (data and self.abandoned):
             self.close()
             return

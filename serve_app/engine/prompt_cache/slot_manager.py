@@ -25,6 +25,7 @@ from serve_app.engine.server import Engine
 from serve_app.errors import EngineLost
 
 _TIMING = re.compile(rb'"(cache_n|prompt_n|prompt_ms|predicted_n)": ?(\d+)')
+_PROCESSED = re.compile(rb'"processed": ?(\d+)')
 _SAVE_ALL_S = 60.0
 _MAX_LOOKUPS = 64
 
@@ -120,7 +121,12 @@ class SlotManager:
         tail = exchange.tail or b""
         last_event = tail.partition(b'\ndata: {"error":')[0].rpartition(b"\ndata: ")[2]
         still_reading = b'"prompt_progress":' in last_event
-        # Before the first token there is no telling how much of this prompt the slot holds.
+        undisturbed = not self._unassigned_running and unassigned_ended == self._unassigned_ended
+        if still_reading and undisturbed and (read := _PROCESSED.search(last_event)):
+            # A paused prompt comes back to this slot. It is incomplete, so it is never saved.
+            tokens = int(read[1])
+            known = {key: min(tokens, round(size // 4 * part)) for key, part in prefixes.items()}
+            slot.cached = CachedPrompt(known, tokens, time.monotonic())
         if exchange.status != 200 or not exchange.pieces or still_reading:
             return
         timings = {name: int(value) for name, value in _TIMING.findall(tail)}
@@ -136,7 +142,7 @@ class SlotManager:
             prompt = size // 4
         else:
             return
-        if prefixes and not self._unassigned_running and unassigned_ended == self._unassigned_ended:
+        if prefixes and undisturbed:
             prefix_tokens = {key: round(prompt * fraction) for key, fraction in prefixes.items()}
             tokens = prompt + timings.get(b"predicted_n", 0)
             slot.cached = CachedPrompt(prefix_tokens, tokens, time.monotonic(), saved=False)

@@ -81,12 +81,12 @@ def test_one_key_cannot_fill_the_queue_or_pass_its_concurrency(serve, begin, tmp
     api = holding(serve, model(slots=2, max_queued=20), api_keys_file=str(tmp_path / "keys"))
     for _ in range(25):
         begin(api, as_key("a"))
-    assert len(api.backend.calls) == 2 + 15
+    assert (api.open_requests(), len(api.backend.calls)) == (2 + 15, 4)
     first, _, third = (begin(api, as_key("c")) for _ in range(3))
     assert status(third) == 429
     assert not answered(begin(api, as_key("b")))
     first.close()
-    soon(lambda: api.backend.running == 19)
+    soon(lambda: api.open_requests() == 19)
     assert not answered(begin(api, as_key("c")))
     assert {r.code for r in api.records} == {
         "queue_full",

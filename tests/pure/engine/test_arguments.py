@@ -219,3 +219,17 @@ def test_a_processors_own_graphics_give_way_to_cards(name):
     assert (cards := without_integrated(listed)) == listed[1:]
     assert gpu.granted(make_plan(NEW, gpus=1), cards, {"CUDA_VISIBLE_DEVICES": "0"}) == cards[:1]
     assert without_integrated(listed[:1]) == listed[:1]
+
+
+def test_a_cpu_gets_a_batch_that_it_reads_in_about_a_second():
+    def batch(gib, experts=0, **config):
+        plan = {"weights_bytes": int(gib * GIB), "quantisation": "Q4_K_M", "layers": 32}
+        args = argv(plan=plan | {"experts": experts}, **config)
+        return int(value_of(args, "-b", "--batch-size"))
+
+    assert [batch(1, cpus=cpus) for cpus in (1, 8, 16, 64)] == [64, 128, 256, 512]
+    assert batch(1, engine_args="-t 16") == 256
+    assert batch(1, cpus=64, profile="low_latency") == 128
+    assert batch(1, slots=32) == 128
+    assert batch(1, experts=8) == batch(1, engine_args="-ub 256") == 512
+    assert batch(1, profile="throughput") == 2048

@@ -3,65 +3,76 @@ import asyncio
 import pytest
 
 from serve_app.engine.calls import Call
-from serve_app.engine.slot_queue import SlotQueue
+from serve_app.engine.scheduling.prompt_sizes import PromptSizes
+from serve_app.engine.scheduling.scheduled_call import ScheduledCall
+from serve_app.engine.scheduling.slot_queue import SlotQueue
+from serve_app.errors import EngineLost
+from tests.support.engines import chat
 
 
-async def settle():
-    for _ in range(5):
-        await asyncio.sleep(0)
+def enter(queue, unread=0, **fields):
+    return ScheduledCall(Call("/", b"", **fields), queue, unread)
 
 
-async def waiting(queue, **fields):
-    task = asyncio.create_task(queue.take(Call("/", b"", **fields)))
-    await settle()
-    return task
-
-
-async def test_interactive_first_then_tenants_in_turn_then_in_order():
+async def test_interactive_first_then_keys_in_turn_then_in_order():
     queue = SlotQueue(1)
-    assert queue.take_now(1)
-    tasks = {"batch": await waiting(queue, background=True)}
+    running = enter(queue)
+    calls = {"batch": enter(queue, background=True)}
     for name in ("a1", "a2", "a3", "b1", "b2", "c1"):
-        tasks[name] = await waiting(queue, tenant=name[0])
+        calls[name] = enter(queue, key=name[0])
     order = []
-    while tasks:
-        queue.release(1)
+    while calls:
+        running.close()
         assert queue.busy == 1, "a freed slot is handed on in the same step"
-        await settle()
-        (name,) = [name for name, task in tasks.items() if task.done()]
+        (name,) = [name for name, call in calls.items() if call.has_slots]
         order.append(name)
-        del tasks[name]
+        running = calls.pop(name)
     assert order == ["a1", "b1", "c1", "a2", "b2", "a3", "batch"]
 
 
 async def test_a_wide_call_is_not_overtaken_and_blocks_nobody_once_gone():
     queue = SlotQueue(2)
-    queue.take_now(1)
-    wide = await waiting(queue, slots=2)
-    assert not queue.take_now(1)
-    assert queue.take_now(0)
-    narrow = await waiting(queue)
-    assert not narrow.done()
-    wide.cancel()
-    await narrow
+    enter(queue)
+    wide, narrow = enter(queue, slots=2), enter(queue)
+    assert enter(queue, slots=0).has_slots and not narrow.has_slots
+    wide.close()
+    await narrow.wait_for_turn()
     assert (queue.busy, queue.queued) == (2, 0)
 
 
 async def test_a_waiting_wide_batch_call_does_not_hold_up_an_interactive_one():
     queue = SlotQueue(2)
-    queue.take_now(1)
-    batch = await waiting(queue, slots=2, background=True)
-    assert (await waiting(queue)).done()
-    batch.cancel()
+    enter(queue)
+    enter(queue, slots=2, background=True)
+    assert enter(queue).has_slots
 
 
-@pytest.mark.parametrize("cancel_first", [True, False])
-async def test_cancellation_at_the_moment_of_a_grant_leaks_nothing(cancel_first):
+@pytest.mark.parametrize("waiter_first", [True, False])
+async def test_leaving_at_the_moment_of_a_grant_leaks_nothing(waiter_first):
     queue = SlotQueue(1)
-    queue.take_now(1)
-    task = await waiting(queue)
-    steps = [task.cancel, lambda: queue.release(1)]
-    for step in steps if cancel_first else reversed(steps):
-        step()
-    await settle()
-    assert (task.cancelled(), queue.busy, queue.queued) == (True, 0, 0)
+    calls = [enter(queue, 10), enter(queue, 20)]
+    assert queue.unread_tokens() == 30
+    for call in reversed(calls) if waiter_first else calls:
+        call.close()
+    assert (queue.busy, queue.queued, queue.unread_tokens()) == (0, 0, 0)
+
+
+async def test_a_refusal_reaches_all_that_are_not_in_the_engine():
+    queue = SlotQueue(2)
+    reading, *others = (enter(queue, 5000, streamed=True) for _ in range(3))
+    waits = asyncio.gather(*(call.wait_for_turn() for call in others), return_exceptions=True)
+    queue.refuse_all(lambda: EngineLost("gone"))
+    assert [type(error) for error in await waits] == [EngineLost] * 2
+    for call in others:
+        call.close()
+    await reading.wait_for_turn()
+    assert (queue.busy, queue.queued) == (1, 0)
+
+
+def test_a_follow_up_is_taken_to_be_cached():
+    sizes, streamed = PromptSizes(1, 100_000), {"call": {"streamed": True}}
+    first = chat("word " * 50_000, system="Be brief.", **streamed)
+    assert sizes.unread(first) > 50_000
+    sizes.remember(first)
+    assert sizes.unread(chat("word " * 50_000, "Yes.", "Why?", system="Be brief.", **streamed)) < 50
+    assert sizes.unread(chat("else " * 50_000, system="Be brief.", **streamed)) > 50_000

@@ -1,0 +1,195 @@
+"""One call under the scheduler: it reports the engine's progress, and pauses when it is told to.
+
+To pause is to hang up. The engine keeps what it has read, so a prompt that is sent again goes on
+from there, and the caller sees one stream. A reply that has begun is continued by the ingress.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Self
+
+import orjson
+
+from serve_app.engine.calls import Call
+from serve_app.engine.process.client import Exchange
+from serve_app.engine.scheduling.policy import OPENING_TOKENS, Job, Stage
+from serve_app.engine.scheduling.slot_queue import SlotQueue
+from serve_app.errors import Discarded, DroverError, EngineLost, Paused
+
+_READ_COST = 0.25
+"""Of a prompt token, in generated tokens."""
+_TURN_S = 0.5
+_TURN_EVENTS = 4
+_TURN_OVER_REREADING = 3
+_MOST_LOST = 0.25
+"""A prompt of which the engine has forgotten this much over its pauses is not paused again."""
+
+
+class ScheduledCall:
+    """Joins the queue when it is made. After `start`, iterating gives the body of the reply."""
+
+    def __init__(self, call: Call, queue: SlotQueue, unread: int) -> None:
+        self._call, self._queue = call, queue
+        self._job = Job(call.flow, call.share, call.slots, call.streamed, call.resumed, unread)
+        self._moved = asyncio.Event()
+        self._error: DroverError | None = None
+        self._exchange: Exchange | None = None
+        self._send: Callable[[], Awaitable[Exchange]] | None = None
+        self._in_engine = False
+        self._prompt_paused = False
+        self._obstacles: tuple[bytes, ...] = ()
+        self._continues = False
+        self._partial_event = b""
+        self._sent_at = 0.0
+        self._turn_ends = math.inf
+        self._processed = 0
+        self._lost = 0
+        self._first_report = True
+        if call.slots:
+            queue.enter(self._job, self)
+        else:
+            self._job.stage = Stage.RUNNING
+
+    @property
+    def has_slots(self) -> bool:
+        return self._job.stage is not Stage.WAITING
+
+    async def wait_for_slots(self) -> None:
+        await self._wait_while(Stage.WAITING)
+
+    async def wait_for_turn(self) -> None:
+        await self._wait_while(Stage.WAITING, Stage.HELD)
+
+    async def start(
+        self, send: Callable[[], Awaitable[Exchange]], obstacles: tuple[bytes, ...] | None
+    ) -> int:
+        """Returns the reply's status. `send` must give its exchange to `watch` before it sends.
+
+        The reply can't be continued once it holds any of `obstacles`, or at all if they are None.
+        """
+        self._send, self._obstacles = send, obstacles or ()
+        self._continues = self._call.continues and obstacles is not None
+        return await (await send()).head()
+
+    def watch(self, exchange: Exchange) -> None:
+        self._exchange, self._in_engine = exchange, True
+        self._sent_at, self._first_report = time.monotonic(), True
+        exchange.on_end(self._ended)
+        if self._call.streamed and self._call.slots:
+            exchange.on_data = self._observe
+
+    def close(self) -> None:
+        """Hang up. The slots come free when the engine is done with the call."""
+        self._job.pausable_from = math.inf
+        if self._in_engine and self._exchange:
+            self._exchange.abandon()
+        else:
+            self._queue.leave(self._job)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        assert self._exchange
+        while True:
+            try:
+                return await self._exchange.__anext__()
+            except EngineLost:
+                if self._error:
+                    raise self._error from None
+                if not self._prompt_paused:
+                    raise
+            await self._resume_prompt()
+
+    def moved(self) -> None:
+        self._moved.set()
+        job = self._job
+        if not (self._in_engine and self._exchange and job.stage in (Stage.WAITING, Stage.HELD)):
+            return
+        self._in_engine, job.pausable_from = False, math.inf
+        self._exchange.abandon()
+        if job.written:
+            kind = Discarded if job.wasteful else Paused
+            self._error = kind("the reply was paused, to give its slot to another request")
+            self._queue.leave(job)
+        else:
+            self._prompt_paused = True
+
+    def refuse(self, error: DroverError) -> None:
+        self._error = error
+        self._moved.set()
+
+    async def _wait_while(self, *stages: Stage) -> None:
+        while self._job.stage in stages:
+            if self._error:
+                raise self._error
+            self._moved.clear()
+            await self._moved.wait()
+
+    async def _resume_prompt(self) -> None:
+        assert self._send
+        await self.wait_for_turn()
+        self._prompt_paused = False
+        if (status := await (await self._send()).head()) != 200:
+            raise EngineLost(f"the engine answered a paused prompt with the status {status}")
+
+    def _ended(self, _: Exchange) -> None:
+        if self._in_engine:
+            self._in_engine = False
+            if not self._call.streamed:
+                self._job.served += self._job.unread * _READ_COST
+            self._queue.leave(self._job)
+
+    def _observe(self, data: bytes) -> None:
+        """This runs for every token, so it only counts and searches."""
+        job = self._job
+        if self._partial_event or not data.endswith(b"\n\n"):
+            events, end, self._partial_event = (self._partial_event + data).rpartition(b"\n\n")
+            data = events + end
+        if job.stage is Stage.READING and not self._has_read_prompt(data):
+            return
+        before, count = job.written, data.count(b"\n\n")
+        job.written += count
+        job.served += count
+        if before < OPENING_TOKENS <= job.written:
+            self._queue.changed()
+        if self._continues:
+            for obstacle in self._obstacles:
+                if obstacle in data:
+                    self._continues, job.pausable_from = False, math.inf
+            job.wasteful = not self._continues
+        if job.written >= _TURN_EVENTS and (self._continues or self._call.restarts):
+            job.pausable_from, job.wasteful = self._turn_ends, not self._continues
+
+    def _has_read_prompt(self, events: bytes) -> bool:
+        job, now = self._job, time.monotonic()
+        job.pausable_from = math.inf
+        self._queue.changed()
+        last = events.rstrip().rpartition(b"\n\n")[2].removeprefix(b"data: ")
+        if b'"prompt_progress":' in last:
+            self._note_progress(orjson.loads(last)["prompt_progress"], now)
+            return False
+        if not last.startswith(b"{"):
+            return False  # Some builds begin a stream with `null`.
+        job.served += job.unread * _READ_COST
+        job.stage, job.unread = Stage.RUNNING, 0
+        # Where the cache did not keep a paused reply, longer turns limit what reading it costs.
+        rereading_s = now - self._sent_at if self._call.resumed else 0
+        self._turn_ends = now + _TURN_S + _TURN_OVER_REREADING * rereading_s
+        return True
+
+    def _note_progress(self, progress: dict[str, int], now: float) -> None:
+        job = self._job
+        total, cached, processed = (progress.get(n, 0) for n in ("total", "cache", "processed"))
+        if self._first_report:
+            self._lost += max(0, self._processed - cached)
+            self._first_report, self._processed = False, cached
+        job.served += max(0, processed - self._processed) * _READ_COST
+        job.unread, job.begun, self._processed = max(0, total - processed), True, processed
+        if processed - cached >= self._queue.turn_tokens:
+            job.last_turn = now
+            # The next stream is joined to this one, so this one must end with a whole event.
+            if self._call.rereads and self._lost <= _MOST_LOST * total and not self._partial_event:
+                job.pausable_from = now
