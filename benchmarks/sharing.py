@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -23,6 +24,12 @@ OTHER = {"authorization": "Bearer other"}
 BATCH = {"x-drover-priority": "batch"}
 SERVER = "Drover"
 PROBES = 3
+FULL_BATCH = "batch 512"
+BATCHES = {
+    FULL_BATCH: {"engine_args": "--batch-size 512"},
+    SERVER: {},
+    "Drover, low_latency": {"profile": "low_latency"},
+}
 
 
 @contextlib.contextmanager
@@ -133,14 +140,16 @@ def measure(results, cases=(*CASES, "gaps")):
 
 def _gaps(results):
     """Short gaps come from small batches, so this also measures what those cost."""
-    times = []
-    for server, flags in ((SERVER, ""), ("batch 512", "--batch-size 512")):
-        with served(**CHAT_MODEL, engine_args=flags) as target:
-            gap_s = asyncio.run(longest_gap_s(target, 5000))
-        with served(**CHAT_MODEL, engine_args=flags) as target:
-            times.append(asyncio.run(seconds(long_prompt, target)))
-        results.add("a stream's longest gap beside a 5,000-token prompt, s", server, gap_s)
-    results.add("that prompt alone, over batch 512's", SERVER, times[0] / times[1], most=1.05)
+    times = {}
+    for server, settings in BATCHES.items():
+        with served(**CHAT_MODEL, **settings) as target:
+            gap_s = asyncio.run(longest_gap_s(target, 2500))
+        with served(**CHAT_MODEL, **settings) as target:
+            times[server] = asyncio.run(seconds(partial(long_prompt, tokens=2500), target))
+        results.add("a stream's longest gap beside a 2,500-token prompt, s", server, gap_s)
+        if server != FULL_BATCH:
+            ratio, most = times[server] / times[FULL_BATCH], 1.05 if server == SERVER else None
+            results.add("that prompt alone, over batch 512's", server, ratio, most=most)
 
 
 def main():

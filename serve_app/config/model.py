@@ -58,7 +58,7 @@ class ModelConfig(Settings):
     engine_args: Words = ()
     """More llama-server arguments, as a list or a shell-style string."""
     profile: Profile = "balanced"
-    """A preset of engine settings."""
+    """A preset of engine settings, chiefly the [batch size](sharing.md#gaps-in-streams)."""
     warmup: Texts = ()
     """System prompts that each new replica runs, and so caches, before it takes traffic."""
     default_max_tokens: Tokens | None = Field(default=None, ge=1)

@@ -22,6 +22,7 @@ class Header:
     """True only for BERT files that Drover converted, whose tokenizers are always uncased."""
     file_type: object = None
     experts: int = 0
+    heads: int = 0
 
     @property
     def quantisation(self) -> str:
@@ -48,6 +49,7 @@ def header_of(shards: Sequence[GgufFile]) -> Header:
         and "drover.converter_version" in metadata,
         file_type=metadata.get("general.file_type"),
         experts=_number(own, "expert_count"),
+        heads=_number(own, "attention.head_count"),
     )
 
 

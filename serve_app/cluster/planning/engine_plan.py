@@ -86,6 +86,7 @@ def unsized(name: str, config: ModelConfig, binary: Binary, model: PreparedModel
         trained_context=header.trained_context,
         layers=header.layers,
         experts=header.experts,
+        heads=header.heads,
         architecture=header.architecture,
         quantisation=header.quantisation,
         uncased_wordpiece=header.uncased_wordpiece,

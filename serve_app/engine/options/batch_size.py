@@ -7,26 +7,29 @@ from serve_app.engine.options.plan import Plan
 
 _BATCH_S = 1.0
 _OPERATIONS_PER_THREAD_S = 75e9
+_ATTENTION_SLOWDOWN = 3
 _DEEPEST = 4096
 _SMALLEST = 64
-"""Below this, reading gets slower."""
+_ROWS_PER_THREAD = 1024
+"""Tokens times heads. With fewer than this for each thread, long prompts are read more slowly."""
 
 
 def cpu_batch_size(plan: Plan, threads: float, largest: int) -> int:
-    """A power of two up to `largest`, which is also the answer where a smaller one would cost."""
+    """A power of two up to `largest`. Only `low_latency` gives up reading speed for it."""
     config, bits = plan.config, re.search(r"\d+", plan.quantisation)
     # Each expert sees only a part of a batch, and a draft's tokens take room in it.
     if config.gpus or config.nodes > 1 or plan.experts or config.speculates:
         return largest
-    if not (bits and plan.weights_bytes):
+    if not (bits and plan.weights_bytes and plan.heads):
         return largest
     parameters = 8 * plan.weights_bytes / (int(bits[0]) + 0.5)
     # A layer has about 12 x width x width parameters.
-    layers_by_width = math.sqrt(parameters * plan.layers / 12)
-    operations = 2 * parameters + 4 * layers_by_width * min(plan.context, _DEEPEST)
+    attention = 4 * math.sqrt(parameters * plan.layers / 12) * min(plan.context, _DEEPEST)
+    operations = 2 * parameters + _ATTENTION_SLOWDOWN * attention
     tokens = _BATCH_S * threads * _OPERATIONS_PER_THREAD_S / operations
+    efficient = 0 if config.profile == "low_latency" else _ROWS_PER_THREAD * threads / plan.heads
     # Every slot that writes takes one place in the batch.
-    least = max(_SMALLEST, 4 * config.slots)
+    least = max(_SMALLEST, 4 * config.slots, efficient)
     size = largest
     while size > tokens and size // 2 >= least:
         size //= 2

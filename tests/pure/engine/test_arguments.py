@@ -222,14 +222,14 @@ def test_a_processors_own_graphics_give_way_to_cards(name):
 
 
 def test_a_cpu_gets_a_batch_that_it_reads_in_about_a_second():
-    def batch(gib, experts=0, **config):
-        plan = {"weights_bytes": int(gib * GIB), "quantisation": "Q4_K_M", "layers": 32}
-        args = argv(plan=plan | {"experts": experts}, **config)
+    def batch(experts=0, heads=32, **config):
+        plan = {"weights_bytes": GIB, "quantisation": "Q4_K_M", "layers": 32}
+        args = argv(plan=plan | {"experts": experts, "heads": heads}, **config)
         return int(value_of(args, "-b", "--batch-size"))
 
-    assert [batch(1, cpus=cpus) for cpus in (1, 8, 16, 64)] == [64, 128, 256, 512]
-    assert batch(1, engine_args="-t 16") == 256
-    assert batch(1, cpus=64, profile="low_latency") == 128
-    assert batch(1, slots=32) == 128
-    assert batch(1, experts=8) == batch(1, engine_args="-ub 256") == 512
-    assert batch(1, profile="throughput") == 2048
+    assert [batch(cpus=cpus) for cpus in (1, 4, 8, 64)] == [64, 128, 256, 512]
+    assert [batch(cpus=cpus, profile="low_latency") for cpus in (4, 64)] == [64, 128]
+    assert batch(engine_args="-t 8") == 256
+    assert batch(slots=32) == batch(heads=9) == 128
+    assert batch(experts=8) == batch(heads=0) == batch(engine_args="-ub 256") == 512
+    assert batch(profile="throughput") == 2048
