@@ -47,8 +47,9 @@ def test_a_key_works_from_its_creation_to_its_revocation_and_is_never_stored(fil
     first = create(file, "ann", "--tokens-per-day", "1000", "--admin", "--expires", "30d")
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     with served(file) as api:
-        second = create(file, "bob: #1", "--model", "m")
+        second = create(file, "bob: #1", "--model", "m", "--weight", "2.5")
         assert [api.record(ask(api, key)).key for key in (first, second)] == ["ann", "bob: #1"]
+        assert [call.weight for call in api.backend.calls] == [1, 2.5]
         listed = drover("keys", "list", "--file", file).out
         assert "1,000" in listed and "bob: #1" in listed
         assert not any(key[3:] in listed + file.read_text() for key in (first, second))

@@ -65,6 +65,7 @@ def test_a_null_limit_is_no_limit(tmp_path, line, models):
         ("keys: [{name: a, key: ' '}]", "keys.0.key"),
         ("keys: [{name: a, key: null}]", "keys.0.key"),
         ("keys: [{name: a, hash: SECRET}]", "keys.0.hash: .*goes under `key`"),
+        ("keys: [{name: a, key: SECRET, weight: 0}]", "keys.0.weight"),
         ("keys: [{name: a, key: SECRET, expires: soon}]", "keys.0.expires"),
         ("keys:\n- name: a\n  key: ${SECRET}", "keys.0.key: .*not expanded"),
         ("keys: [{name: a, key: $SECRET}]", "keys.0.key: .*not expanded"),
