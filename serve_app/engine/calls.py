@@ -57,6 +57,8 @@ class Call:
     request_id: str = ""
     buffered: bool = False
     """No client is reading along, so the reply may travel in few, large pieces."""
+    window_s: float = 0.0
+    """How long tokens may gather before they are passed on. The first and the last never wait."""
     slots: int = 1
     """Slots that it holds while it runs: `n` choices take n, tokenizing takes none."""
     background: bool = False

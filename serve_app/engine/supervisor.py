@@ -212,6 +212,7 @@ class Supervisor:
         engine, body = serving.engine, call.body
         exchange = engine.exchange(partial(self._finish, serving, call))
         scheduled.watch(exchange)
+        exchange.window_s = call.window_s
         try:
             if serving.slot_manager and call.slots:
                 body = await serving.slot_manager.assign(call, exchange)

@@ -19,6 +19,7 @@ from serve_app.cluster.deployments.control_loop import ControlLoop
 from serve_app.cluster.deployments.editor import ClusterEditor
 from serve_app.cluster.deployments.metrics import RequestMetrics
 from serve_app.cluster.deployments.reporting import StatusReader, scrape
+from serve_app.cluster.replies.receiver import Receiver
 from serve_app.cluster.routing.backend import ServeBackend
 from serve_app.cluster.state import discovery, gcs_store, worker
 from serve_app.compat.routes import with_compat
@@ -33,7 +34,9 @@ class Ingress:
         context = serve.get_replica_context()
         worker.attach_logging(context.replica_tag)
         cluster = await asyncio.to_thread(discovery.read_state, 30)
-        self._backend = ServeBackend(context.app_name, cluster)
+        receiver = Receiver(worker.node_address())
+        self._replies = await receiver.serve()
+        self._backend = ServeBackend(context.app_name, cluster, receiver)
         self._metrics = RequestMetrics()
         self._app = create_app(
             IngressConfig.parse(args),
@@ -66,6 +69,7 @@ class Ingress:
 
     async def __del__(self) -> None:
         await self._working.aclose()
+        self._replies.close()
         for task in self._tasks:
             task.cancel()
 

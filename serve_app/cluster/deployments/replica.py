@@ -17,8 +17,8 @@ from serve_app.cluster.deployments.metrics import EngineMetrics
 from serve_app.cluster.deployments.rpc_actors import RemotePeer, start_rpc_actors
 from serve_app.cluster.planning.engine_plan import plan_engine
 from serve_app.cluster.ray_compat import controller, kv
-from serve_app.cluster.routing.messages import ReplicaRequest, ReplyMessage
-from serve_app.cluster.routing.relay import Relay
+from serve_app.cluster.replies.sender import Sender
+from serve_app.cluster.routing.messages import ReplicaRequest
 from serve_app.cluster.scaling import spare_worker
 from serve_app.cluster.state import gcs_store, records, worker
 from serve_app.cluster.state.records import (
@@ -31,7 +31,7 @@ from serve_app.cluster.state.records import (
 from serve_app.config.model import ModelConfig
 from serve_app.engine.calls import Facts
 from serve_app.engine.supervisor import Supervisor
-from serve_app.errors import ConfigError, DoesNotFit, DroverError
+from serve_app.errors import ConfigError, DoesNotFit, DroverError, EngineLost
 
 logger = logging.getLogger("drover.replica")
 _MAX_BACKOFF_S = 30
@@ -39,6 +39,7 @@ _FAILURES_TO_REPORT = 3
 _FAILURES_TO_GIVE_UP = 6
 # Serve sends a replica nothing until its controller has seen that the constructor is done.
 _UNTIL_ROUTED_S = (0.01, 0.02, 0.04)
+_IDLE_REPORT_S = 5
 _PAUSE_S = 2
 # A first request often comes right after the start, and should have the node to itself.
 _UNUSED_S = 10
@@ -63,9 +64,11 @@ class Replica:
         self._retired = ""
         self._notes = ""
         self._memory = NodeMemory(self._name, self._id, self._publish_claim)
+        self._sender = Sender(self._id, self._unread_tokens)
         self._published: ReplicaReport | None = None
         self._publishing = asyncio.Lock()
         self._changed = asyncio.Event()
+        self._idle = False
         self._tasks = [asyncio.create_task(self._publish())]
 
         self._engine = await self._start_until_it_works(args)
@@ -153,13 +156,18 @@ class Replica:
             raise
         return engine
 
-    async def call(self, request: ReplicaRequest) -> AsyncIterator[ReplyMessage]:
+    async def call(self, request: ReplicaRequest) -> AsyncIterator[EngineLost]:
+        """Lasts as long as the reply does, and yields only why that could not be sent."""
         assert self._engine is not None
+        if self._idle:
+            self._idle = False
+            # Not at once, since the report would then delay this call.
+            asyncio.get_running_loop().call_later(0.5, self._changed.set)
         call = replace(request.call, timeout_s=max(0.1, request.deadline.left_s()))
-        relay = Relay(self._id, request.window_s, buffered=call.buffered)
-        async with contextlib.aclosing(relay.messages(self._engine.call(call))) as messages:
-            async for message in messages:
-                yield message
+        try:
+            await self._sender.send(request.reply_to, request.number, self._engine.call(call))
+        except EngineLost as lost:
+            yield lost
 
     async def facts(self, _: None) -> AsyncIterator[Facts]:
         assert self._engine is not None
@@ -179,7 +187,11 @@ class Replica:
             task.cancel()
         if self._engine:
             await self._engine.stop()
+        self._sender.close()
         await asyncio.to_thread(self._cleanup.close)
+
+    def _unread_tokens(self) -> int:
+        return self._engine.snapshot().unread_tokens if self._engine else 0
 
     def _update_report(self, **changes: Any) -> None:
         self._report = self._report.model_copy(update=changes)
@@ -215,10 +227,12 @@ class Replica:
         metrics = EngineMetrics(self._name, self._id)
         while True:
             self._changed.clear()
-            metrics.observe(self._current_report(), self._engine.facts.slots if self._engine else 0)
+            report = self._current_report()
+            metrics.observe(report, self._engine.facts.slots if self._engine else 0)
+            self._idle = not report.busy and time.time() - report.last_used > _IDLE_REPORT_S
             await self._publish_now()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(1):
+                async with asyncio.timeout(_IDLE_REPORT_S if self._idle else 1):
                     await self._changed.wait()
 
     async def _publish_now(self) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import grpc
 from ray import serve
@@ -13,11 +13,15 @@ from ray.serve.context import _set_request_context
 from ray.serve.exceptions import RayServeException
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
+from serve_app.cluster.ray_compat import speedups
+
 LOSSES = (RayError, RayServeException, grpc.RpcError, StopAsyncIteration)
 """What a call raises when its replica has gone."""
 
 # Serve tells only the router which replica took a call.
 _replica_of: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+# All the handles of one deployment share the object that reports their load.
+_resting: WeakSet[Any] = WeakSet()
 
 
 class AcceptedCall:
@@ -49,8 +53,38 @@ class ReplicaHandle:
             response_serialization="pickle",
         )
 
+    def rest(self, idle_s: float) -> None:
+        """Stops reporting to Serve's autoscaler, if that has been told of the end of the load.
+
+        Each handle would otherwise report its zero several times a second, for ever.
+        """
+        if not speedups.enabled():
+            return
+        with speedups.guarded():
+            metrics = self._metrics()
+            scaling = metrics.autoscaling_config
+            if scaling and idle_s > scaling.look_back_period_s + 2 * scaling.metrics_interval_s:
+                _resting.add(metrics)
+                metrics.metrics_pusher.stop_tasks()
+                if metrics._cached_metrics_task:
+                    metrics._cached_metrics_task.cancel()
+                    metrics._report_cached_metrics()
+                    metrics._cached_metrics_task = None
+
+    def _wake(self) -> None:
+        _resting.discard(metrics := self._metrics())
+        metrics.update_deployment_config(metrics._deployment_config, curr_num_replicas=1)
+        if metrics._cached_metrics_enabled and not metrics._cached_metrics_task:
+            reporting = metrics._report_cached_metrics_forever()
+            metrics._cached_metrics_task = asyncio.create_task(reporting)
+
+    def _metrics(self) -> Any:
+        return self._handle._router._asyncio_router._metrics_manager
+
     async def call(self, argument: object, request_id: str) -> AcceptedCall:
         """Waits until a replica accepts."""
+        if _resting and self._metrics() in _resting:
+            self._wake()
 
         def send() -> Any:
             # Serve's router confuses two waiting calls that share one request context.

@@ -1,4 +1,4 @@
-"""One switch for all that only makes Drover faster: preloading, spare workers and early rounds."""
+"""One switch for all that only saves time or CPU, such as preloading and spare workers."""
 
 import logging
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def _turn_off(reason: str) -> None:
     if not _off:
         _off = True
         logger.warning(
-            "Replicas will start more slowly: preloading and spare workers are off on Ray %s (%s)",
+            "Starts will be slower and idling dearer: Drover's speed-ups are off on Ray %s (%s)",
             ray.__version__,
             reason,
         )

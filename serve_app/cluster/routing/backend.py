@@ -8,25 +8,25 @@ from dataclasses import replace
 
 from serve_app.api.backend import ModelInfo, Reply
 from serve_app.cluster.ray_compat import controller
-from serve_app.cluster.ray_compat.handles import AcceptedCall
-from serve_app.cluster.routing.messages import Deadline, ReplicaRequest, ReplyMessage
-from serve_app.cluster.routing.model_client import ModelClient, receive, removed
+from serve_app.cluster.replies.receiver import Receiver
+from serve_app.cluster.routing.messages import Deadline, ReplicaRequest
+from serve_app.cluster.routing.model_client import ModelClient, removed
 from serve_app.cluster.state.views import ClusterState, ModelView
 from serve_app.engine.calls import Call, Facts
 from serve_app.errors import EngineLost
 
 # From zero, Serve takes one round to decide, one to schedule, and one to start the constructor.
 _UNTIL_STARTED_S = (0.005, 0, 0.04, 0.02, 0.02, 0.04, 0.04, 0.08)
-_BUFFERED_WINDOW_S = 1.0
+_WINDOW_S, _MAX_WINDOWS, _STREAMS_PER_WINDOW = 0.05, 6, 50
 
 
 class ServeBackend:
-    def __init__(self, app: str, cluster: ClusterState) -> None:
+    def __init__(self, app: str, cluster: ClusterState, receiver: Receiver) -> None:
         self.cluster = cluster
         self.clients: dict[str, ModelClient] = {}
         self.outdated = asyncio.Event()
         """Set when a call suggests that the cluster has changed, or is about to."""
-        self._app = app
+        self._app, self._receiver = app, receiver
         self._models: list[ModelInfo] = []
         self._peers = 1
         self._streams = 0
@@ -57,9 +57,7 @@ class ServeBackend:
             return view.facts
         self._expect_a_start(view)
         try:
-            async with client.call("facts", None, timeout_s) as accepted:
-                facts: Facts = await receive(accepted)
-                return facts
+            return await client.facts(timeout_s)
         except EngineLost as lost:
             # No engine has seen the request, so this does not count against it.
             raise EngineLost(lost.message, code="engine_restarting") from lost
@@ -71,37 +69,40 @@ class ServeBackend:
         client, view = self._find(model)
         if not view.running:
             self._expect_a_start(view)
-        # One event loop relays every stream, so the more there are, the less often each sends.
-        window_s = min(0.5, max(0.05, self._streams * 0.001))
         timeout_s = view.config.queue_timeout_s if call.timeout_s is None else call.timeout_s
-        request = ReplicaRequest(
-            call,
-            Deadline(timeout_s),
-            slots=view.model.slots,
-            avoid=avoid,
-            several_ingresses=self._peers > 1,
-            unready=view.unready,
-            window_s=_BUFFERED_WINDOW_S if call.buffered else window_s,
-        )
-        began = time.monotonic()
-        async with client.call("call", request, timeout_s) as accepted:
-            routing_s = time.monotonic() - began
-            by_actor = (r.id for r in view.replicas if r.actor == accepted.actor)
-            taken(replica := accepted.replica or next(by_actor, ""))
-            self._streams += 1
-            try:
-                first: ReplyMessage = await receive(accepted)
-                replica = first.replica
-                if first.head is None:
-                    raise first.error or EngineLost("the engine ended without a reply")
-                head = replace(first.head, queued_s=first.head.queued_s + routing_s)
-                yield Reply(head, replica, _body(accepted, first))
-            except EngineLost as lost:
-                lost.replica = replica
-                self.outdated.set()
-                raise
-            finally:
-                self._streams -= 1
+        unread, began = self._receiver.unread_tokens, time.monotonic()
+        with self._receiver.expect() as reply:
+            request = ReplicaRequest(
+                replace(call, window_s=self._window_s(call)),
+                Deadline(timeout_s),
+                slots=view.model.slots,
+                avoid=avoid,
+                several_ingresses=self._peers > 1,
+                unready=view.unready,
+                unread_tokens={r.id: unread[r.id] for r in view.running if unread.get(r.id)},
+                reply_to=self._receiver.address,
+                number=reply.number,
+            )
+            async with client.lease(request, reply, timeout_s) as accepted:
+                routing_s = time.monotonic() - began
+                by_actor = (r.id for r in view.replicas if r.actor == accepted.actor)
+                taken(replica := accepted.replica or next(by_actor, ""))
+                self._streams += 1
+                try:
+                    head = await reply.head()
+                    replica = reply.connection.replica if reply.connection else replica
+                    yield Reply(replace(head, queued_s=head.queued_s + routing_s), replica, reply)
+                except EngineLost as lost:
+                    lost.replica = replica
+                    self.outdated.set()
+                    raise
+                finally:
+                    self._streams -= 1
+
+    def _window_s(self, call: Call) -> float:
+        """One event loop relays every stream, so the more there are, the less often each sends."""
+        windows = _MAX_WINDOWS if call.buffered else 1 + self._streams // _STREAMS_PER_WINDOW
+        return _WINDOW_S * min(windows, _MAX_WINDOWS)
 
     def _find(self, model: str) -> tuple[ModelClient, ModelView]:
         client = self.clients.get(model)
@@ -113,14 +114,3 @@ class ServeBackend:
         self.outdated.set()
         if view.at_zero and (not self._early_rounds or self._early_rounds.done()):
             self._early_rounds = asyncio.create_task(controller.run_rounds(_UNTIL_STARTED_S))
-
-
-async def _body(call: AcceptedCall, message: ReplyMessage) -> AsyncIterator[bytes]:
-    while True:
-        if message.body:
-            yield message.body
-        if message.error:
-            raise message.error
-        if message.last:
-            return
-        message = await receive(call)

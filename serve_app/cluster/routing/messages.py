@@ -1,14 +1,12 @@
-"""What an ingress and a replica send each other through a Serve handle."""
+"""What an ingress sends a replica through a Serve handle."""
 
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from serve_app.engine.calls import Call, Head
-from serve_app.errors import DroverError
-
-MAX_MESSAGE = 2**20
+from serve_app.cluster.replies.wire import ReturnAddress
+from serve_app.engine.calls import Call
 
 
 class Deadline:
@@ -37,14 +35,8 @@ class ReplicaRequest:
     several_ingresses: bool
     unready: Mapping[str, str]
     """The replicas that are asleep or restarting, and which of the two."""
-    window_s: float
-    """How long the replica may gather output before it sends a message."""
-
-
-@dataclass(frozen=True, slots=True)
-class ReplyMessage:
-    body: bytes
-    head: Head | None = None
-    error: DroverError | None = None
-    last: bool = False
-    replica: str = ""
+    unread_tokens: Mapping[str, int]
+    """The prompt tokens that each replica has yet to read, where there are any."""
+    reply_to: ReturnAddress
+    number: int
+    """What the ingress knows the reply by."""

@@ -1,6 +1,7 @@
 """The calls that one ingress replica has open to one model, through its Serve handle."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -9,9 +10,13 @@ from typing import Any
 from ray.serve.exceptions import BackPressureError
 
 from serve_app.cluster.ray_compat.handles import LOSSES, AcceptedCall, ReplicaHandle
-from serve_app.cluster.routing.messages import MAX_MESSAGE, ReplicaRequest
+from serve_app.cluster.replies.receiver import IncomingReply
+from serve_app.cluster.routing.messages import ReplicaRequest
 from serve_app.cluster.state.views import ModelView
+from serve_app.engine.calls import Facts
 from serve_app.errors import EngineLost, TooManyRequests, Unavailable
+
+_LARGE_BODY = 2 * 2**20
 
 
 class ModelClient:
@@ -25,6 +30,7 @@ class ModelClient:
         self._waiting: set[asyncio.Timeout] = set()
         """One for each call in Serve's router. Making it expire takes the call back."""
         self._accepted: set[AcceptedCall] = set()
+        self._watching: set[asyncio.Task[None]] = set()
         self._handles: dict[tuple[str, bool], ReplicaHandle] = {}
 
     def update(self, view: ModelView | None, lost_actors: frozenset[str]) -> None:
@@ -41,6 +47,9 @@ class ModelClient:
         if view and view.digest:
             # Started now, so that it knows the replicas should the controller go down.
             self._handle("call", large=False)
+        if not self.in_flight:
+            for handle in self._handles.values():
+                handle.rest(time.time() - self.last_used if view else math.inf)
 
     def usable_view(self) -> ModelView:
         if self.view is None:
@@ -49,19 +58,41 @@ class ModelClient:
             raise Unavailable(f"the model '{self._name}' failed to start: {model.reason}")
         return self.view
 
-    @asynccontextmanager
-    async def call(
-        self, method: str, request: ReplicaRequest | None, timeout_s: float
-    ) -> AsyncIterator[AcceptedCall]:
-        """Waits until a replica accepts. Leaving the context cancels the call."""
+    async def facts(self, timeout_s: float) -> Facts:
         with self._counted():
-            call = await self._route(method, request, timeout_s)
+            call = await self._route("facts", None, timeout_s)
             self._accepted.add(call)
+            try:
+                facts: Facts = await _receive(call)
+                return facts
+            finally:
+                self._release(call)
+
+    @asynccontextmanager
+    async def lease(
+        self, request: ReplicaRequest, reply: IncomingReply, timeout_s: float
+    ) -> AsyncIterator[AcceptedCall]:
+        """Waits until a replica accepts. Leaving the context early cancels the call.
+
+        The reply comes another way. Serve counts the request for as long as this call is open.
+        """
+        with self._counted():
+            call = await self._route("call", request, timeout_s)
+            self._accepted.add(call)
+            watching = asyncio.create_task(_watch(call, reply))
+            self._watching.add(watching)
+            watching.add_done_callback(self._watching.discard)
+            watching.add_done_callback(lambda _: self._release(call))
             try:
                 yield call
             finally:
-                self._accepted.discard(call)
-                call.cancel()
+                # The replica ends a whole reply's call, since Serve counts a cancel as an error.
+                if not reply.whole:
+                    watching.cancel()
+
+    def _release(self, call: AcceptedCall) -> None:
+        self._accepted.discard(call)
+        call.cancel()
 
     @contextmanager
     def _counted(self) -> Iterator[None]:
@@ -76,7 +107,7 @@ class ModelClient:
         self, method: str, request: ReplicaRequest | None, timeout_s: float
     ) -> AcceptedCall:
         # gRPC is the cheaper transport, but its messages stop at 4 MiB.
-        large = request is not None and len(request.call.body) > 2 * MAX_MESSAGE
+        large = request is not None and len(request.call.body) > _LARGE_BODY
         deadline = time.monotonic() + timeout_s
         try:
             async with asyncio.timeout(timeout_s) as timeout:
@@ -110,7 +141,15 @@ class ModelClient:
         return self._handles[method, large]
 
 
-async def receive(call: AcceptedCall) -> Any:
+async def _watch(call: AcceptedCall, reply: IncomingReply) -> None:
+    """A call ends before its reply only if the replica is gone, or says why it can't send it."""
+    try:
+        reply.end(await _receive(call))
+    except EngineLost as lost:
+        reply.end(lost)
+
+
+async def _receive(call: AcceptedCall) -> Any:
     """The replica's next message."""
     try:
         return await call.next()

@@ -6,6 +6,9 @@ from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+_TOKENS_PER_CALL = 1000
+"""Reading this many prompt tokens takes about as long as writing one reply."""
+
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
@@ -13,6 +16,12 @@ class Candidate:
     load: int
     """Calls that it has accepted, running or queued."""
     state: str = "ready"
+    unread_tokens: int = 0
+    """Of those calls' prompts."""
+
+    @property
+    def work(self) -> int:
+        return self.load + self.unread_tokens // _TOKENS_PER_CALL
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +75,7 @@ def suitable(candidate: Candidate, avoid: Collection[str]) -> bool:
 def choose(
     ranked: Sequence[Candidate], own_cache: bool, slots: int, avoid: Collection[str]
 ) -> Candidate:
-    """The first of `ranked` that can start the call now, or else the one with the least queue."""
+    """The first of `ranked` that can start the call now, or else the one with the least work."""
     usable = (
         [c for c in ranked if suitable(c, avoid)]
         or [c for c in ranked if c.state != "restarting"]
@@ -76,6 +85,6 @@ def choose(
     if awake := [c for c in free if c.state != "asleep"]:
         # A conversation's own cache is worth any free slot on its replica. A system prompt that
         # many share is not: that replica takes only its share of the load.
-        share = math.ceil((sum(c.load for c in awake) + 1) / len(awake))
-        return next(c for c in awake if c.load < share or (own_cache and c is ranked[0]))
-    return free[0] if free else min(usable, key=lambda c: c.load)
+        share = math.ceil((sum(c.work for c in awake) + 1) / len(awake))
+        return next(c for c in awake if c.work < share or (own_cache and c is ranked[0]))
+    return free[0] if free else min(usable, key=lambda c: c.work)

@@ -53,7 +53,7 @@ class CacheRouter(BaseRouter):
         best = choose(ranked, preferred.own_cache, request.slots, request.avoid)
         chosen = replicas[best.id]
         if best.load >= chosen.max_ongoing_requests:
-            # Every replica is full, so the call goes to whichever has capacity first.
+            # That replica is full, so the call goes to whichever has capacity first.
             return [[replicas[c.id] for c in ranked if c is best or suitable(c, request.avoid)]]
         self._picks[chosen.replica_id].append(time.monotonic())
         return [[chosen]]
@@ -70,7 +70,8 @@ class CacheRouter(BaseRouter):
         while picks and time.monotonic() - picks[0] > _PICK_LIFE_S:
             picks.popleft()
         state = request.unready.get(key.unique_id, "ready")
-        return Candidate(key.unique_id, load + len(picks), state)
+        unread = request.unread_tokens.get(key.unique_id, 0)
+        return Candidate(key.unique_id, load + len(picks), state, unread)
 
     def on_replica_actor_unavailable(self, replica_id: ReplicaID) -> None:
         # A dead replica has no load, so it would attract every call until Serve removes it.

@@ -14,9 +14,14 @@ from typing import Any, Self, cast
 
 import orjson
 
+from serve_app.engine.process.pacing import pacer
 from serve_app.errors import EngineLost
 
 _HIGH_WATER = 65536
+_EAGER_PIECES = 3
+"""The first token is among them: a role event may come alone before it."""
+_FAST_BYTES = 32768
+"""An engine that writes this much between two reads could fill the socket while it rests."""
 _TAIL_BYTES = 2048
 _MAX_REFUSALS = 200
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)")
@@ -37,6 +42,10 @@ class Exchange(asyncio.Protocol):
         """Set it to b"" to have the end of the body kept here."""
         self.on_data: Callable[[bytes], None] | None = None
         """Gets each part of the body as it arrives, however slow the reader is."""
+        self.window_s = 0.0
+        """Set it to have the tokens after the first gathered for up to this long."""
+        self._eager = _EAGER_PIECES
+        self._resting_fd: int | None = None
         self._callbacks = [on_end] if on_end else []
         self._transport: asyncio.Transport | None = None
         self._changed = asyncio.Event()
@@ -96,6 +105,8 @@ class Exchange(asyncio.Protocol):
         if self.ended:
             return
         self.ended = True
+        if self._resting_fd is not None:
+            pacer().wake(self._resting_fd)
         if self._transport:
             self._transport.abort()
         self._changed.set()
@@ -140,7 +151,22 @@ class Exchange(asyncio.Protocol):
         if len(self._unread) >= _HIGH_WATER and self._transport and not self._paused:
             self._paused = True
             self._transport.pause_reading()
+        elif self.window_s and data and b'"prompt_progress":' not in data:
+            self._eager -= 1
+            if self._eager <= 0 and len(data) < _FAST_BYTES and self._transport:
+                self._rest(self._transport)
         self._changed.set()
+
+    def _rest(self, transport: asyncio.Transport) -> None:
+        if self._resting_fd is None and not self._paused:
+            transport.pause_reading()
+            self._resting_fd = fd = transport.get_extra_info("socket").fileno()
+            pacer().rest(fd, self.window_s, self._end_rest)
+
+    def _end_rest(self) -> None:
+        self._resting_fd = None
+        if self._transport and not self.ended and not self._paused:
+            self._transport.resume_reading()
 
     def _read_head(self, head: bytes) -> None:
         self.status = int(head[9:12])

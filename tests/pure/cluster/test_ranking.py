@@ -43,6 +43,14 @@ def test_when_all_are_full_the_shortest_queue_wins():
     assert pick({"a": 7, "b": 5, "c": 6}, own=True) == "b"
 
 
+def test_prompts_that_a_replica_has_yet_to_read_count_as_load():
+    reading, busy = Candidate("a", 1, unread_tokens=40_000), Candidate("b", 3, unread_tokens=200)
+    assert choose([reading, busy], False, 4, ()) is busy
+    assert choose([reading, busy], False, 1, ()) is busy
+    # Its own cache saves a conversation more than the other's prompt can cost it.
+    assert choose([reading, busy], True, 4, ()) is reading
+
+
 def test_failed_replicas_are_a_last_resort():
     assert pick({"a": 0, "b": 9}, avoid={"a"}) == "b"
     assert pick({"a": 0, "b": 9}, states={"a": "restarting"}) == "b"

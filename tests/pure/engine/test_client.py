@@ -1,3 +1,7 @@
+import asyncio
+import select
+import socket
+from contextlib import asynccontextmanager, closing
 from unittest.mock import Mock
 
 import pytest
@@ -62,3 +66,56 @@ def test_an_abandoned_exchange_ends_once_the_engine_notices(notice):
     else:
         exchange.connection_lost(None)
     assert (transport.abort.called, ends) == (True, [exchange])
+
+
+HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+@asynccontextmanager
+async def paced(window_s):
+    """An exchange, and a function that writes to it as an engine would."""
+    ours, engine = socket.socketpair()
+    exchange = Exchange()
+    exchange.window_s = window_s
+    await asyncio.get_running_loop().create_unix_connection(lambda: exchange, sock=ours)
+
+    async def write(piece):
+        engine.sendall(b"%x\r\n%s\r\n" % (len(piece), piece))
+        if not piece:
+            engine.close()
+        await asyncio.sleep(0.01)
+
+    with engine, closing(exchange):
+        engine.sendall(HEAD)
+        async with asyncio.timeout(30):
+            yield exchange, write
+
+
+@pytest.mark.skipif(not hasattr(select, "epoll"), reason="elsewhere a rest is always short")
+async def test_the_first_pieces_and_the_end_are_read_at_once_and_the_rest_together():
+    async with paced(10**9) as (exchange, write):
+        for piece in (*[b'data: {"prompt_progress":{}}'] * 5, b"role", b"first", b"second"):
+            await write(piece)
+            assert await anext(exchange) == piece
+        before = exchange.pieces
+        for piece in (b"a", b"b", b"c"):
+            await write(piece)
+        assert exchange.pieces == before
+        await write(b"")
+        assert [piece async for piece in exchange] == [b"abc"]
+
+
+async def test_a_resting_stream_is_read_when_its_window_ends():
+    async with paced(0.03) as (exchange, write):
+        for number in range(10):
+            await write(b"%d" % number)
+            assert await anext(exchange) == b"%d" % number
+
+
+async def test_a_stream_that_is_closed_while_it_rests_leaves_its_socket_number_usable():
+    for _ in range(3):
+        async with paced(10**9) as (exchange, write):
+            for _ in range(3):
+                await write(b"x")
+                await anext(exchange)
+        await asyncio.sleep(0)
