@@ -77,15 +77,16 @@ def _tell_log(entries: list[LogEntry]) -> None:
 
 class _States:
     def __init__(self, launch: "Launch", private: bool) -> None:
+        from serve_app.cluster.state import discovery
+
         self._launch, self._private = launch, private
+        self._poller = discovery.Poller()
         self._printed: dict[str, str] = {}
         self._seen_at, self._had_ingress = time.monotonic(), True
 
     def tell(self) -> None:
-        from serve_app.cluster.state import discovery
-
         try:
-            cluster = discovery.read_state()
+            cluster = self._poller.read()
         except Exception as error:
             if time.monotonic() - self._seen_at > _GONE_S:
                 raise DroverError(f"the Ray cluster no longer answers: {error}") from None

@@ -29,6 +29,7 @@ class ControlLoop:
         self._replica, self._actor = replica, worker.actor_id()
         self._requests: Counter[str] = Counter()
         self._tokens: Counter[str] = Counter()
+        self._poller = discovery.Poller()
         self._evictor = Evictor(replica)
         self._published: Traffic | None = None
 
@@ -40,16 +41,17 @@ class ControlLoop:
         """When a poll fails, the last known models go on serving."""
         complaint = ""
         while True:
-            await self._pause()
+            hurry = await self._pause()
             try:
-                await self._poll()
+                await self._poll(hurry)
                 complaint = ""
             except Exception as error:
                 if repr(error) != complaint:
                     complaint = repr(error)
                     logger.warning("Serving the last known models: %s", complaint)
 
-    async def _pause(self) -> None:
+    async def _pause(self) -> bool:
+        """Returns whether Serve's controller may have something to do."""
         backend = self._backend
         urgent = any(
             client.view and (client.view.cap or (client.in_flight and not client.view.running))
@@ -65,10 +67,13 @@ class ControlLoop:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CHANGING_S if changing else _CALM_S):
                     await backend.outdated.wait()
+        busy = any(client.in_flight for client in backend.clients.values())
+        hurry = urgent or busy or backend.outdated.is_set()
         backend.outdated.clear()
+        return hurry
 
-    async def _poll(self) -> None:
-        cluster = await asyncio.to_thread(discovery.read_state)
+    async def _poll(self, hurry: bool) -> None:
+        cluster = await asyncio.to_thread(self._poller.read, hurry=hurry)
         if not cluster.port:
             raise LookupError("the Serve controller is not running")
         self._backend.update(cluster)

@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import socket
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import ray
@@ -54,9 +56,7 @@ def disconnect() -> None:
 def add(file: ServeFile) -> list[str]:
     """Returns the applications added. An ingress that the cluster already has is used instead."""
     schema = ServeDeploySchema.model_validate(file.data)
-    if not discovery.serve_details(30):
-        controller.start(schema)
-    with one_at_a_time():
+    with _serve_running(schema), one_at_a_time():
         details, cluster = discovery.read_details_and_state(30)
         live = declared(details)
         adopted = [app["name"] for app in file.apps if _left_behind(app, live)]
@@ -69,6 +69,33 @@ def add(file: ServeFile) -> list[str]:
         for name in names:
             kv.put(f"launcher/{name}", ray.get_runtime_context().get_job_id())
     return names
+
+
+@contextlib.contextmanager
+def _serve_running(schema: ServeDeploySchema) -> Iterator[None]:
+    """The block runs once the controller does, so that models load while the proxies start."""
+    if discovery.serve_details(30):
+        yield
+        return
+    proxies: Future[None] = Future()
+
+    def start() -> None:
+        try:
+            controller.start(schema)
+        except Exception as error:
+            proxies.set_exception(error)
+        else:
+            proxies.set_result(None)
+
+    threading.Thread(target=start, daemon=True).start()
+    while not (proxies.done() or discovery.serve_details(60)):
+        time.sleep(0.02)
+    if proxies.done():
+        proxies.result()
+    if kv.get(kv.PRIVATE):
+        controller.pace()
+    yield
+    proxies.result()
 
 
 def _left_behind(app: Mapping[str, Any], live: list[dict[str, Any]]) -> bool:

@@ -3,18 +3,21 @@
 import asyncio
 import logging
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 import ray
+from ray import cloudpickle
 from ray.serve._private.api import serve_start
 from ray.serve.config import gRPCOptions
 from ray.serve.context import _get_global_client, _set_global_client
 from ray.serve.schema import ServeDeploySchema
 
-from serve_app.cluster.ray_compat import speedups
+from serve_app.cluster.ray_compat import in_controller, speedups
 
 logger = logging.getLogger("drover.scaling")
+cloudpickle.register_pickle_by_value(in_controller)
+_START_S = 60
 
 
 def start(config: ServeDeploySchema) -> None:
@@ -33,6 +36,24 @@ def details(timeout_s: float) -> dict[str, Any]:
     if (client := _get_global_client(raise_if_no_controller_running=False)) is None:
         return {}
     return dict(ray.get(client._controller.get_serve_instance_details.remote(), timeout=timeout_s))
+
+
+def stamp(timeout_s: float, *, hurry: bool) -> int | None:
+    """Changes whenever `details` would. None if that is not known."""
+    return cast(int | None, _run_inside(in_controller.stamp, timeout_s, hurry))
+
+
+def pace() -> None:
+    """Has the control loop follow changes. Only for a cluster that is Drover's own."""
+    _run_inside(in_controller.pace, _START_S)
+
+
+def _run_inside(function: Callable[..., object], timeout_s: float, *arguments: object) -> object:
+    if speedups.enabled() and (client := _get_global_client(raise_if_no_controller_running=False)):
+        with speedups.guarded():
+            call = client._controller.__ray_call__.remote(function, *arguments)
+            return ray.get(call, timeout=timeout_s)
+    return None
 
 
 def deploy(config: ServeDeploySchema) -> None:

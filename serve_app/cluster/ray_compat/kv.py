@@ -8,6 +8,8 @@ from ray.experimental.internal_kv import internal_kv_get_gcs_client as _client
 
 _NAMESPACE = b"drover"
 _TIMEOUT_S = 3
+PRIVATE = "server/private"
+"""Set on a cluster that Drover started, whose Serve controller it may therefore slow."""
 
 
 def put(key: str, text: str, *, overwrite: bool = True) -> bool:

@@ -1,12 +1,18 @@
 """Asks Serve, Ray and Drover's own records what is on this cluster. Everything here blocks."""
 
+import time
+
 import ray
 from ray.serve.config import HTTPOptions
 
 from serve_app.cluster.ray_compat import controller, gcs, kv
 from serve_app.cluster.state import gcs_store
+from serve_app.cluster.state.records import StoredState
 from serve_app.cluster.state.serve_details import Details, cluster_state, listed_replicas
 from serve_app.cluster.state.views import ClusterState, Node
+
+_KEPT_S = 60
+"""The stamp leaves out what rarely changes alone, such as the text of a status."""
 
 
 def serve_details(timeout_s: float = 3) -> Details:
@@ -26,6 +32,38 @@ def read_details_and_state(timeout_s: float) -> tuple[Details, ClusterState]:
     # The records come first, so that whoever wrote one has had time to reach Serve's list.
     stored = gcs_store.read()
     details = serve_details(timeout_s)
+    return details, _state(details, stored, nodes())
+
+
+class Poller:
+    """For reading again and again. Serve's details cost time for every model, so they are kept."""
+
+    def __init__(self) -> None:
+        self._stamp: int | None = None
+        self._details: Details = {}
+        self._read_at = 0.0
+        self._records: dict[str, bytes] | None = None
+        self._state = ClusterState()
+
+    def read(self, timeout_s: float = 3, *, hurry: bool = False) -> ClusterState:
+        """`hurry` says that the controller may have something to do."""
+        found, stamp, now = kv.get_all(), controller.stamp(timeout_s, hurry=hurry), time.monotonic()
+        if stamp is None or stamp != self._stamp or now - self._read_at > _KEPT_S:
+            self._details = serve_details(timeout_s)
+            self._stamp, self._read_at, self._records = stamp, now, None
+        if hurry or found != self._records or _depends_on_time(self._state):
+            self._state = _state(self._details, gcs_store.parse(found), nodes())
+            self._records = found
+        return self._state
+
+
+def _depends_on_time(cluster: ClusterState) -> bool:
+    """A replica's wait counts in its state, and one that Serve does not list may end unseen."""
+    models = cluster.models.values()
+    return bool(cluster.deleting) or any(model.pending or not model.listed for model in models)
+
+
+def _state(details: Details, stored: StoredState, here: tuple[Node, ...]) -> ClusterState:
     alive = set(listed_replicas(details))
     # Serve lists no replicas for an application that it is building, rebuilding or deleting.
     actors = {replica: report.actor for replica, report in stored.reports.items()}
@@ -33,7 +71,7 @@ def read_details_and_state(timeout_s: float) -> tuple[Details, ClusterState]:
     for replica, actor in actors.items():
         if replica not in alive and gcs.actor_is_alive(actor):
             alive.add(replica)
-    return details, cluster_state(details, stored, nodes(), alive)
+    return cluster_state(details, stored, here, alive)
 
 
 def nodes() -> tuple[Node, ...]:

@@ -20,8 +20,10 @@ def put(key: str, value: Stored, *, overwrite: bool = True) -> bool:
 
 
 def read() -> StoredState:
-    found = kv.get_all()
+    return parse(kv.get_all())
 
+
+def parse(found: dict[str, bytes]) -> StoredState:
     def under(prefix: str, kind: type[S]) -> dict[str, S]:
         return {
             key.removeprefix(prefix): kind.model_validate_json(value)

@@ -1,7 +1,9 @@
 """Drover's applications, read from Serve's details and Drover's own records."""
 
+import json
 import time
 from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from serve_app.cluster.state import records
@@ -168,8 +170,13 @@ def _worker_env(deployment: Details) -> str:
 
 
 def _parsed(args: Mapping[str, Any]) -> ModelConfig:
+    return _parsed_json(json.dumps(args, default=str))
+
+
+@lru_cache(maxsize=4096)
+def _parsed_json(args: str) -> ModelConfig:
     try:
-        return ModelConfig.parse(args)
+        return ModelConfig.parse(json.loads(args))
     except ConfigError:
         # Bad, or from a newer release. Only the ingress's own limits fall back to defaults.
         return ModelConfig(source="unknown")

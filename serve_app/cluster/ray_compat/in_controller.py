@@ -1,0 +1,77 @@
+"""Two functions that run inside Serve's controller, so that an unchanging cluster costs little.
+
+They are sent there by value, since Drover may not be installed there, so this imports no Drover.
+"""
+
+import os
+import sys
+import time
+from typing import Any
+
+_FASTEST_S, _CHANGING_S, _BUSY_S, _IDLE_S = 0.03, 0.2, 1.0, 3.0
+_LOOK_S = 0.5
+"""Between two looks for a change from outside, such as a deploy."""
+_BUSY_FOR_S = 5
+
+
+def stamp(controller: Any, hurry: bool = False) -> int:
+    """Changes when Serve's details would, for far less work. `hurry` asks for a round soon."""
+    if hurry:
+        controller.drover_hurried_at = time.monotonic()
+    apps = controller.application_state_manager._application_states
+    deployments = controller.deployment_state_manager._deployment_states
+    return hash(
+        (
+            os.getpid(),
+            frozenset(controller.cluster_node_info_cache.get_alive_node_ids()),
+            *((name, app.status, app.deployment_timestamp) for name, app in apps.items()),
+            *(
+                (name, each.curr_status_info.status, each.target_num_replicas, _replicas(each))
+                for name, each in deployments.items()
+            ),
+        )
+    )
+
+
+def _replicas(deployment: Any) -> tuple[Any, ...]:
+    found = (replica.actor_details for replica in deployment._replicas.get())
+    return tuple((each.replica_id, each.state, each.node_id) for each in found)
+
+
+def _settled(controller: Any) -> bool:
+    apps = controller.application_state_manager._application_states.values()
+    deployments = controller.deployment_state_manager._deployment_states.values()
+    return all(app.status == "RUNNING" for app in apps) and all(
+        each.curr_status_info.status == "HEALTHY" for each in deployments
+    )
+
+
+def pause_s(unchanged_s: float, round_s: float, *, settled: bool, busy: bool) -> float:
+    """Short after a change, since more steps usually follow, and ever longer without one."""
+    longest = (_BUSY_S if busy else _IDLE_S) if settled else _CHANGING_S
+    return min(longest, max(_FASTEST_S, 4 * round_s, unchanged_s / 10))
+
+
+def pace(controller: Any) -> None:
+    """Has the control loop pause for `pause_s` between its rounds, until the controller ends."""
+    run_round = controller.run_control_loop_step
+    settings = vars(sys.modules["ray.serve._private.controller"])
+    seen, _ = stamp(controller, hurry=True), _settled(controller)  # These fail on another Ray.
+    changed_at = ran_at = due = time.monotonic()
+
+    async def run_if_due(*arguments: Any) -> None:
+        nonlocal seen, changed_at, ran_at, due
+        hurried_at = controller.drover_hurried_at
+        if time.monotonic() < due and hurried_at < ran_at and stamp(controller) == seen:
+            return
+        began = time.thread_time()
+        await run_round(*arguments)
+        round_s, ran_at = time.thread_time() - began, time.monotonic()
+        if (new := stamp(controller)) != seen:
+            seen, changed_at = new, ran_at
+        busy = ran_at - hurried_at < _BUSY_FOR_S
+        pause = pause_s(ran_at - changed_at, round_s, settled=_settled(controller), busy=busy)
+        settings["CONTROL_LOOP_INTERVAL_S"] = min(pause, _LOOK_S)
+        due = ran_at + pause - _FASTEST_S
+
+    controller.run_control_loop_step = run_if_due
