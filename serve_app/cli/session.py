@@ -87,6 +87,25 @@ def serving(
     with contextlib.ExitStack() as stack:
         note = announcement or stack.enter_context(announced())
         note.update(models=tuple(file.models), private=address is None)
+        signals = signals or Signals()
+        signals.install()
+        # Models that were added earlier are here, and one that has gone must not stop the rest.
+        warm = [n for n, m in file.models.items() if m.autoscaling.get("initial_replicas")]
+        may_use_gpus = any(model.gpus for model in file.models.values())
+        may_use_gpus |= remembered and not warm
+
+        def start_ray(gpus: int) -> LocalNode:
+            counts = {
+                "num_cpus": cpus_with_room() if remembered else None,
+                "num_gpus": gpus or None,
+            }
+            # Serve's HAProxy would ignore the certificate and speak plain HTTP.
+            proxy = {"RAY_SERVE_ENABLE_HA_PROXY": "0"} if file.tls else {}
+            return stack.enter_context(LocalNode(proxy, include_log_monitor=logs, **counts))
+
+        # Ray starts while this process imports Serve and sizes the models. But it does not find
+        # the GPUs that only Vulkan or Metal can use, and counting those needs their engine.
+        node = None if address or may_use_gpus else start_ray(0)
         from serve_app.cli.review import review
         from serve_app.cluster.launcher import deploy
         from serve_app.cluster.launcher.launch import launched
@@ -99,25 +118,12 @@ def serving(
 
         for warning in review(file):
             warn(warning)
-        signals = signals or Signals()
-        signals.install()
         if address is None:
             _refuse_early(file)
-            # Models that were added earlier are here, and one that has gone must not stop the rest.
-            warm = [n for n, m in file.models.items() if m.autoscaling.get("initial_replicas")]
             fetch_all(file, warm if remembered else file.models, report)
-            may_use_gpus = any(model.gpus for model in file.models.values())
-            may_use_gpus |= remembered and not warm
-            # Ray does not find the GPUs that only Vulkan or Metal can use.
-            gpus = len(usable_gpus(report=report, warn=warn)) if may_use_gpus else 0
-            counts = {
-                "num_cpus": cpus_with_room() if remembered else None,
-                "num_gpus": gpus or None,
-            }
-            # Serve's HAProxy would ignore the certificate and speak plain HTTP.
-            proxy = {"RAY_SERVE_ENABLE_HA_PROXY": "0"} if file.tls else {}
+            node = node or start_ray(len(usable_gpus(report=report, warn=warn)))
             note.update(doing="starting Ray")
-            node = stack.enter_context(LocalNode(proxy, include_log_monitor=logs, **counts)).wait()
+            node.wait()
             say(f"Ray is running at {node.address}, with logs in {node.logs}")
             note.update(logs=node.logs)
             address = node.address

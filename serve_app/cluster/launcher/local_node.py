@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from serve_app.cluster.ray_compat.start_worker import SOCKET_VARIABLE
 from serve_app.errors import DroverError
 
 QUIET = {
@@ -31,12 +32,26 @@ _DEFAULTS = {
     # Otherwise three replicas killed while they load would disable their model for good.
     "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1000",
     # Each wake-up of Ray's housekeeping stalls every thread of an engine that shares its core.
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_event_stats": "0",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_raylet_check_gc_period_milliseconds": "10000",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
+    "RAY_kill_idle_workers_interval_ms": "1000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_task_events_report_interval_ms": "10000",
+    "RAY_core_worker_internal_heartbeat_ms": "5000",
+    "RAY_raylet_death_check_interval_milliseconds": "2000",
+    "RAY_report_worker_backlog_interval_ms": "5000",
+    "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "2",
+    "REPORTER_UPDATE_INTERVAL_MS": "30000",
     # Ray would keep an idle worker for each CPU, of a kind that no replica can use.
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_num_workers_soft_limit": "0",
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve_app.cluster.ray_compat.proxy.use_h11",
 }
 
@@ -75,15 +90,18 @@ class LocalNode:
     """A head node, or with `gcs_address` a worker. The settings are those of Ray's RayParams."""
 
     address: str
-    dashboard: str | None
+    dashboard: str | None = None
     id: str
     logs: str
 
     def __init__(self, env: Mapping[str, str] | None = None, **settings: Any) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="drover-", dir="/tmp")
         self._log = Path(self._folder.name) / "node.log"
-        inherited = {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"}
+        inherited = {
+            k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", SOCKET_VARIABLE)
+        }
         defaults = _DEFAULTS | fast_serve(Path(self._folder.name))
+        defaults[SOCKET_VARIABLE] = str(Path(self._folder.name, "fork.sock"))
         module = "serve_app.cluster.ray_compat.node"
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(

@@ -8,11 +8,7 @@ import contextlib
 import json
 import os
 import signal
-import site
 import sys
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -20,34 +16,16 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
+from serve_app.cluster.ray_compat import dashboard, fork_server, kv
+
 
 class QuietNode(Node):
     def start_api_server(self, **options: Any) -> None:
-        with _home_that_names_no_cloud(Path(self._session_dir)):
-            super().start_api_server(**options)
-
-
-@contextlib.contextmanager
-def _home_that_names_no_cloud(session: Path) -> Iterator[None]:
-    """Ray's dashboard asks the cloud metadata addresses who it is, unless its home has this file.
-
-    Only the dashboard gets that home. Replicas need the real one for their caches and credentials.
-    """
-    home = Path(tempfile.mkdtemp(prefix="home-", dir=session))
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (home / ".ray").mkdir()
-    (home / ".ray" / "auth_token").symlink_to(Path.home() / ".ray" / "auth_token")
-    before = dict(os.environ)
-    os.environ.update(HOME=str(home), PYTHONUSERBASE=site.getuserbase())
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+        """Left to `dashboard.py`."""
 
 
 def main() -> None:
-    settings = json.loads(sys.argv[1])
+    settings = json.loads(sys.argv[1]) | fork_server.start()
     head = settings.get("gcs_address") is None
     # Ray's children inherit these, and must neither hold the pipes open nor write to them.
     parent, answer = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
@@ -59,6 +37,7 @@ def main() -> None:
         node_ip_address="127.0.0.1",
         dashboard_host="127.0.0.1",
         dashboard_port=None,  # 8265, or the next that is free
+        no_monitor=True,  # It adds and removes nodes, which one machine can't.
         dashboard_agent_listen_port=0,
         min_worker_port=0,
         max_worker_port=0,
@@ -70,7 +49,10 @@ def main() -> None:
         node = QuietNode(
             params, head=head, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=head
         )
-        found = {"address": node.gcs_address, "dashboard": node.webui_url, "id": node.node_id}
+        found = {"address": node.gcs_address, "id": node.node_id}
+        if head:
+            found["dashboard"] = dashboard.stand_in(node)
+            kv.put(kv.PRIVATE, "yes")
         print(json.dumps(found | {"logs": node._logs_dir}), file=answer, flush=True)
         parent.read()
     finally:

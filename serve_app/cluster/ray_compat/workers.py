@@ -3,7 +3,10 @@
 Only speed-ups use this. So each function imports what it needs, and can fail alone on another Ray.
 """
 
+import contextlib
 import importlib
+import sys
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -22,6 +25,19 @@ def import_serve_replica() -> None:
 
 def has_actor() -> bool:
     return not ray._private.worker.global_worker.actor_id.is_nil()
+
+
+def module_times(prefix: str) -> dict[str, float]:
+    """The files of the imported modules whose names begin so, and when each was written."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(prefix)]
+    files = (vars(module).get("__file__") for module in modules if hasattr(module, "__dict__"))
+    return {file: written(file) for file in files if file}
+
+
+def written(file: str) -> float:
+    with contextlib.suppress(OSError):
+        return Path(file).stat().st_mtime
+    return 0.0
 
 
 def prestart(node: dict[str, Any], keep_alive_s: int) -> None:

@@ -7,10 +7,8 @@ anything. So the spare comes from the node's raylet, and `preload.py` prepares i
 import contextlib
 import logging
 import os
-import sys
 import threading
 import time
-from pathlib import Path
 
 import psutil
 
@@ -57,7 +55,9 @@ def claim() -> bool:
 
 def watch(chosen: bool) -> None:
     """Ends this worker if it stays idle and is not the spare, or Drover's files have changed."""
-    threading.Thread(target=_watch, args=(chosen, _sources()), daemon=True).start()
+    threading.Thread(
+        target=_watch, args=(chosen, workers.module_times("serve_app.")), daemon=True
+    ).start()
 
 
 def _key() -> str:
@@ -75,25 +75,13 @@ def _exists(spare: SpareWorker) -> bool:
     return spare.pid != os.getpid() and psutil.pid_exists(spare.pid)
 
 
-def _sources() -> dict[str, float]:
-    """Drover's imported files, and when each was written."""
-    modules = [m for name, m in list(sys.modules.items()) if name.startswith("serve_app.")]
-    return {module.__file__: _written(module.__file__) for module in modules if module.__file__}
-
-
-def _written(file: str) -> float:
-    with contextlib.suppress(OSError):
-        return Path(file).stat().st_mtime
-    return 0.0
-
-
 def _watch(chosen: bool, sources: dict[str, float]) -> None:
     deadline = time.monotonic() + (_LIFE_S if chosen else _START_S)
     while True:
         time.sleep(_WATCH_S)
         with contextlib.suppress(Exception):  # Ray's store may be away.
             listed = chosen and (spare := _listed()) and spare.pid == os.getpid()
-            upgraded = any(_written(file) != when for file, when in sources.items())
+            upgraded = any(workers.written(file) != when for file, when in sources.items())
             if workers.has_actor():
                 if listed:
                     kv.remove(_key())

@@ -1,0 +1,96 @@
+"""Starts a private node's workers as copies of one process that has done their slow imports.
+
+Serve takes seven workers to answer a first request, and each would spend over a second on the
+same imports. The raylet runs `start_worker.py`, which hands its command over to this server.
+"""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import runpy
+import select
+import signal
+import socket
+import sys
+from typing import Any, NoReturn
+
+import psutil
+
+from serve_app.cluster.ray_compat import speedups, start_worker
+from serve_app.cluster.ray_compat.workers import module_times
+
+# Not Serve itself, which reads settings that differ from worker to worker as it is imported.
+_PRELOADED = (
+    "aiohttp",
+    "fastapi",
+    "grpc",
+    "grpc_reflection.v1alpha.reflection",
+    "jsonschema",
+    "opentelemetry.sdk.trace",
+    "requests",
+    "uvicorn",
+    "uvloop",
+    "serve_app.api.app",
+    "serve_app.cluster.planning.engine_plan",
+    "serve_app.engine.supervisor",
+)
+
+
+def start() -> dict[str, str]:
+    """Returns the node's settings for using it. Call it before this process has other threads."""
+    path = os.environ.get(start_worker.SOCKET_VARIABLE)
+    if not path or sys.platform != "linux" or not speedups.enabled():
+        return {}
+    listener = socket.create_server(path, family=socket.AF_UNIX)
+    parent_ended, held = os.pipe()
+    if os.fork() == 0:
+        os.close(held)
+        _become_worker(_serve(listener, parent_ended))
+    listener.close()
+    os.close(parent_ended)
+    return {"setup_worker_path": start_worker.__file__}
+
+
+def _serve(listener: socket.socket, parent_ended: int) -> dict[str, Any]:
+    """Returns only in a copy, with the request that it was made for."""
+    # The node's pipes to the launcher must close when the node does.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    gc.disable()
+    for name in _PRELOADED:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    # A collection would touch these objects, and so copy their pages into each worker.
+    gc.freeze()
+    gc.enable()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    sources = module_times("")
+    while parent_ended not in select.select([listener.fileno(), parent_ended], [], [])[0]:
+        # A copy would lack any other thread, and after an upgrade it would mix two versions.
+        # Workers start in Ray's own way once this server has gone.
+        if psutil.Process().num_threads() > 1 or module_times("") != sources:
+            break
+        with listener.accept()[0] as caller:
+            if os.fork() == 0:
+                listener.close()
+                os.close(parent_ended)
+                with caller.makefile("rb") as lines:
+                    request: dict[str, Any] = json.loads(lines.readline())
+                caller.sendall(b"started")
+                return request
+    os._exit(0)
+
+
+def _become_worker(request: dict[str, Any]) -> NoReturn:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # When a worker dies, the raylet ends its process group, and with that a replica's engine.
+    os.setpgid(0, 0)
+    with contextlib.suppress(OSError):
+        start_worker.OOM_SCORE.write_text(request["oom_score"])
+    os.environ.clear()
+    os.environ.update(request["env"])
+    sys.argv = request["argv"]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+    sys.exit()

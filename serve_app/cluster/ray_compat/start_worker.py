@@ -1,0 +1,50 @@
+"""What a private node's raylet runs to start a worker. It must start fast, so it imports little."""
+
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+
+SOCKET_VARIABLE = "_DROVER_FORK_SOCKET"
+OOM_SCORE = Path("/proc/self/oom_score_adj")
+_CONTEXT = "--serialized-runtime-env-context="
+_READ_LATER = ("RAY_SERVE_", "_DROVER_", "__RAY_WORKER_PROCESS_SETUP_HOOK")
+"""Variables that no module of the fork server has read yet."""
+
+
+def forkable(arguments: list[str]) -> tuple[list[str], dict[str, str]] | None:
+    """The worker's own arguments and variables, unless its runtime environment needs more."""
+    if "--language=PYTHON" not in arguments:
+        return None
+    given = [word.removeprefix(_CONTEXT) for word in arguments if word.startswith(_CONTEXT)]
+    context = json.loads(given[0] or "{}") if given else {}
+    env = context.pop("env_vars", None) or {}
+    if context.pop("py_executable", sys.executable) != sys.executable or any(context.values()):
+        return None
+    # Ray expands variables within a value.
+    if not all(name.startswith(_READ_LATER) and "$" not in value for name, value in env.items()):
+        return None
+    return [word for word in arguments if not word.startswith((_CONTEXT, "--language="))], env
+
+
+def _forked(argv: list[str], env: dict[str, str]) -> bool:
+    try:
+        with socket.socket(socket.AF_UNIX) as server:
+            server.connect(os.environ[SOCKET_VARIABLE])
+            request = {"argv": argv, "env": os.environ | env, "oom_score": OOM_SCORE.read_text()}
+            server.sendall(json.dumps(request).encode() + b"\n")
+            return bool(server.recv(16))
+    except OSError:
+        return False
+
+
+def main() -> None:
+    worker = forkable(sys.argv[1:])
+    if not (worker and worker[0][0].endswith(".py") and _forked(*worker)):
+        usual = [sys.executable, "-P", "-m", "ray._private.workers.setup_worker", *sys.argv[1:]]
+        os.execv(sys.executable, usual)
+
+
+if __name__ == "__main__":
+    main()
