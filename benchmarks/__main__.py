@@ -9,7 +9,10 @@ from pathlib import Path
 
 from serve_app.cluster.launcher.local_node import QUIET
 
-PARTS = ("throughput", "relay", "routing", "idling", "batch", "nodes", "limits")
+ON_ONE_CLUSTER = ("throughput", "relay", "routing", "idling", "batch")
+COMPARED = (*ON_ONE_CLUSTER, "nodes")
+"""The parts that every release has, which `--against` therefore runs from that commit."""
+PARTS = (*COMPARED, "limits", "footprint", "models")
 
 
 def main():
@@ -20,7 +23,16 @@ def main():
     parser.add_argument("--against", metavar="COMMIT", help="run it too, in alternating rounds")
     options = parser.parse_args()
     os.environ.update(QUIET)  # Before Ray is imported.
-    from benchmarks import earlier, idling, limits, on_drover, on_rivals, rivals, throughput
+    from benchmarks import (
+        earlier,
+        footprint,
+        idling,
+        limits,
+        on_drover,
+        on_rivals,
+        rivals,
+        throughput,
+    )
     from benchmarks.results import Results
     from tests.support import assets
 
@@ -35,18 +47,19 @@ def main():
     results, parts = Results(), options.parts
     for number in range(options.rounds):
         print(f"Round {number + 1} of {options.rounds}", flush=True)
-        with on_drover.drover_cluster() as cluster:
-            if "idling" in parts:
-                idling.measure(results, cluster, number)
-            if "routing" in parts:
-                on_drover.routing(results, cluster, number)
-            if "throughput" in parts:
-                throughput.measure(results, cluster)
-                on_drover.slot_gap(results, cluster)
-            if "batch" in parts:
-                on_drover.batch(results, cluster)
-            if "relay" in parts:
-                on_drover.relay(results, cluster)
+        if set(parts) & set(ON_ONE_CLUSTER):
+            with on_drover.drover_cluster() as cluster:
+                if "idling" in parts:
+                    idling.measure(results, cluster, number)
+                if "routing" in parts:
+                    on_drover.routing(results, cluster, number)
+                if "throughput" in parts:
+                    throughput.measure(results, cluster)
+                    on_drover.slot_gap(results, cluster)
+                if "batch" in parts:
+                    on_drover.batch(results, cluster)
+                if "relay" in parts:
+                    on_drover.relay(results, cluster)
         if "limits" in parts:
             with on_drover.drover_cluster() as cluster:
                 limits.on_a_cluster(results, cluster)
@@ -56,8 +69,12 @@ def main():
         if "nodes" in parts:
             with on_drover.drover_cluster() as cluster:
                 on_drover.several_nodes(results, cluster)
-        if options.against:
-            earlier.measure(results, options.against, [p for p in parts if p != "limits"])
+        if "footprint" in parts:
+            footprint.measure(results, options.against)
+        if "models" in parts:
+            footprint.many_models(results)
+        if options.against and (compared := [part for part in parts if part in COMPARED]):
+            earlier.measure(results, options.against, compared)
         results.write(options.out, about)
     sys.exit("\n".join(results.missed()) or 0)
 

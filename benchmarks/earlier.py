@@ -1,5 +1,6 @@
 """The same benchmarks on an earlier commit, for a comparison within one run."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -8,8 +9,9 @@ import tempfile
 from pathlib import Path
 
 
-def measure(results, revision, parts):
-    """Adds one round of that commit's own benchmarks. It runs on today's Python packages."""
+@contextlib.contextmanager
+def checked_out(revision):
+    """A folder with that commit's files. They run on today's Python packages."""
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", revision])
         subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
@@ -17,6 +19,12 @@ def measure(results, revision, parts):
         subprocess.run(
             [sys.executable, "-m", "compileall", "-q", "serve_app"], cwd=folder, check=True
         )
+        yield folder
+
+
+def measure(results, revision, parts):
+    """Adds one round of that commit's own benchmarks."""
+    with checked_out(revision) as folder:
         command = [sys.executable, "-m", "benchmarks", "--rounds", "1", "--out", "out"]
         env = os.environ | {"PYTHONPATH": folder}
         subprocess.run(
