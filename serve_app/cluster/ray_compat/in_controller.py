@@ -8,7 +8,9 @@ import sys
 import time
 from typing import Any
 
-_FASTEST_S, _CHANGING_S, _BUSY_S, _IDLE_S = 0.03, 0.2, 1.0, 3.0
+_FASTEST_S, _CHANGING_S, _BUSY_S, _IDLE_S, _SLOWEST_S = 0.03, 0.2, 1.0, 3.0, 6.0
+_IDLE_SHARE = 0.003
+"""Of a core, for the rounds of an idle controller that has many applications."""
 _LOOK_S = 0.5
 """Between two looks for a change from outside, such as a deploy."""
 _BUSY_FOR_S = 5
@@ -48,21 +50,23 @@ def _settled(controller: Any) -> bool:
 
 def pause_s(unchanged_s: float, round_s: float, *, settled: bool, busy: bool) -> float:
     """Short after a change, since more steps usually follow, and ever longer without one."""
-    longest = (_BUSY_S if busy else _IDLE_S) if settled else _CHANGING_S
-    return min(longest, max(_FASTEST_S, 4 * round_s, unchanged_s / 10))
+    idle_s = min(_SLOWEST_S, max(_IDLE_S, round_s / _IDLE_SHARE))
+    longest = (_BUSY_S if busy else idle_s) if settled else _CHANGING_S
+    return min(longest, max(_FASTEST_S, 4 * round_s, unchanged_s / 5))
 
 
 def pace(controller: Any) -> None:
     """Has the control loop pause for `pause_s` between its rounds, until the controller ends."""
     run_round = controller.run_control_loop_step
     settings = vars(sys.modules["ray.serve._private.controller"])
-    seen, _ = stamp(controller, hurry=True), _settled(controller)  # These fail on another Ray.
+    # On another Ray these fail here, before the loop has been changed.
+    seen, _ = stamp(controller, hurry=True), _settled(controller)
     changed_at = ran_at = due = time.monotonic()
 
     async def run_if_due(*arguments: Any) -> None:
         nonlocal seen, changed_at, ran_at, due
         hurried_at = controller.drover_hurried_at
-        if time.monotonic() < due and hurried_at < ran_at and stamp(controller) == seen:
+        if time.monotonic() < due and hurried_at < ran_at and _settled(controller):
             return
         began = time.thread_time()
         await run_round(*arguments)

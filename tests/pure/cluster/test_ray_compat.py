@@ -13,7 +13,15 @@ import pytest
 import ray
 
 import serve_app
-from serve_app.cluster.ray_compat import controller, gcs, speedups, workers
+from serve_app.cluster.ray_compat import (
+    controller,
+    fork_server,
+    gcs,
+    in_controller,
+    speedups,
+    workers,
+)
+from serve_app.cluster.ray_compat.start_worker import SOCKET_VARIABLE
 from serve_app.cluster.scaling import preload, spare_worker
 from serve_app.cluster.scaling.autoscaling import model_scaling
 from serve_app.cluster.state.records import WORKER_ENV_VARIABLE
@@ -39,10 +47,16 @@ CALLS = {
     "ray._private.node:Node.get_logs_dir_path": (1, ""),
     "ray._private.node:Node": (1, "head shutdown_at_exit spawn_reaper ray_init_cluster"),
     "ray._private.node:Node.start_api_server": (1, "include_dashboard raise_on_failure"),
+    "ray._private.node:Node.get_gcs_client": (1, ""),
+    "ray._private.node:Node.get_session_dir_path": (1, ""),
+    "ray._private.node:Node.get_temp_dir_path": (1, ""),
+    "ray._private.metrics_agent:PrometheusServiceDiscoveryWriter": (3, ""),
+    "ray._private.metrics_agent:PrometheusServiceDiscoveryWriter.write": (1, ""),
     "ray._private.parameter:RayParams": (
         0,
         "node_ip_address dashboard_host dashboard_port dashboard_agent_listen_port min_worker_port "
-        "max_worker_port object_store_memory gcs_address num_cpus num_gpus",
+        "max_worker_port object_store_memory gcs_address num_cpus num_gpus no_monitor "
+        "setup_worker_path",
     ),
     "ray._private.authentication.authentication_token_setup:ensure_token_if_auth_enabled": (
         0,
@@ -66,6 +80,11 @@ CALLS = {
     f"{SERVE}.client:ServeControllerClient.deploy_apps": (2, ""),
     f"{SERVE}.controller:ServeController.get_serve_instance_details": (1, ""),
     f"{SERVE}.controller:ServeController.run_control_loop_step": (4, ""),
+    f"{SERVE}.cluster_node_info_cache:ClusterNodeInfoCache.get_alive_node_ids": (1, ""),
+    f"{SERVE}.router:RouterMetricsManager.update_deployment_config": (2, "curr_num_replicas"),
+    f"{SERVE}.router:RouterMetricsManager._report_cached_metrics": (1, ""),
+    f"{SERVE}.router:RouterMetricsManager._report_cached_metrics_forever": (1, ""),
+    f"{SERVE}.metrics_utils:MetricsPusher.stop_tasks": (1, ""),
     f"{ROUTER}._probe_queue_lens": (3, ""),
     f"{ROUTER}._backoff": (2, ""),
     f"{ROUTER}._compute_backoff_s": (2, ""),
@@ -77,7 +96,18 @@ ATTRIBUTES = {
     "ray.serve.handle:_DeploymentResponseBase": "_replica_result_future",
     f"{SERVE}.replica_result:gRPCReplicaResult": "_actor_id",
     f"{SERVE}.client:ServeControllerClient": "_controller",
-    "ray._private.node:Node": "_session_dir _logs_dir",
+    "ray._private.node:Node": "_logs_dir",
+    f"{SERVE}.controller:ServeController": (
+        "application_state_manager deployment_state_manager cluster_node_info_cache"
+    ),
+    f"{SERVE}.application_state:ApplicationStateManager": "_application_states",
+    f"{SERVE}.deployment_state:DeploymentStateManager": "_deployment_states",
+    f"{SERVE}.deployment_state:DeploymentState": "_replicas",
+    f"{SERVE}.router:CurrentLoopRouter": "_asyncio_router",
+    f"{SERVE}.router:AsyncioRouter": "_metrics_manager",
+    f"{SERVE}.router:RouterMetricsManager": (
+        "metrics_pusher _deployment_config _cached_metrics_task _cached_metrics_enabled"
+    ),
 }
 
 
@@ -97,6 +127,8 @@ def test_rays_objects_have_the_attributes_that_drover_reads(name):
 def test_rays_constants_and_messages():
     assert resolve_name("ray._common.constants:HEAD_NODE_RESOURCE_NAME") == gcs.HEAD_RESOURCE
     assert isinstance(resolve_name("ray._private.ray_constants:ENABLE_RAY_CLUSTER"), bool)
+    loop = inspect.getsource(resolve_name(f"{SERVE}.controller:ServeController.run_control_loop"))
+    assert "self.run_control_loop_step(" in loop and "sleep(CONTROL_LOOP_INTERVAL_S)" in loop
     assert workers.hook_variable() and not workers.has_actor()
     common = resolve_name(f"{SERVE}.common")
     replica = common.ReplicaID("id", common.DeploymentID("Replica", "app"))
@@ -147,11 +179,13 @@ def warnings(monkeypatch, caplog):
 
 async def test_speed_ups_turn_off_with_one_line_on_another_ray(monkeypatch, warnings):
     monkeypatch.setattr(ray, "__version__", "2.99.0")
+    monkeypatch.setenv(SOCKET_VARIABLE, "unused.sock")
     monkeypatch.setattr(controller, "_client", lambda: pytest.fail("the controller was called"))
     for _ in range(2):
         assert preload.variables({}) == {}
         spare_worker.keep_one()
         await controller.run_rounds([0])
+        assert controller.stamp(1, hurry=False) is None and fork_server.start() == {}
     (line,) = warnings()
     assert "off on Ray 2.99.0" in line
 
@@ -162,6 +196,12 @@ def test_they_also_turn_off_when_a_private_name_has_gone(monkeypatch, warnings):
     spare_worker.keep_one()
     (line,) = warnings()
     assert "WORKER_PROCESS_SETUP_HOOK_ENV_VAR" in line
+
+
+def test_what_runs_in_the_controller_loads_where_drover_is_lacking():
+    script = "import pickle, sys; sys.modules['serve_app'] = None; pickle.load(sys.stdin.buffer)"
+    sent = ray.cloudpickle.dumps((in_controller.stamp, in_controller.pace))
+    subprocess.run([sys.executable, "-c", script], input=sent, check=True)
 
 
 def test_the_policy_loads_in_a_controller_that_lacks_drover():

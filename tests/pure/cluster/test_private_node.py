@@ -1,0 +1,80 @@
+"""What makes a private cluster start sooner and idle for less."""
+
+import asyncio
+import json
+import socket
+import sys
+
+import pytest
+from ray._private.runtime_env.context import RuntimeEnvContext
+
+from serve_app.cluster.ray_compat.dashboard import forward_on_demand
+from serve_app.cluster.ray_compat.in_controller import pause_s
+from serve_app.cluster.ray_compat.start_worker import forkable
+
+
+def command(language="PYTHON", **context):
+    given = f"--serialized-runtime-env-context={RuntimeEnvContext(**context).serialize()}"
+    return ["worker.py", "--node-id=1", given, f"--language={language}"]
+
+
+def test_a_worker_is_forked_with_its_own_arguments_and_variables():
+    env = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "_DROVER_WORKER_ENV": "digest"}
+    assert forkable(command(env_vars=env)) == (["worker.py", "--node-id=1"], env)
+    assert forkable(["worker.py", "--language=PYTHON"]) == (["worker.py"], {})
+
+
+@pytest.mark.parametrize(
+    "needs",
+    [
+        {"language": "JAVA"},
+        {"env_vars": {"PYTHONPATH": "mine"}},
+        {"env_vars": {"RAY_SERVE_X": "${HOME}"}},
+        {"py_executable": f"{sys.executable} -O"},
+        {"command_prefix": ["cd", "folder", "&&"]},
+        {"container": {"command": ["podman"]}},
+    ],
+    ids=json.dumps,
+)
+def test_a_worker_that_needs_more_starts_in_rays_own_way(needs):
+    assert forkable(command(**needs)) is None
+
+
+def test_the_control_loop_slows_while_nothing_changes():
+    def pause(unchanged_s, round_s=0.002, settled=True, busy=False):
+        return pause_s(unchanged_s, round_s, settled=settled, busy=busy)
+
+    assert [pause(s) for s in (0, 1, 10, 3600)] == [0.03, 0.2, 2, 3]
+    assert (pause(3600, busy=True), pause(3600, settled=False)) == (1, 0.2)
+    # Long rounds neither fill a core nor hide a fault for long.
+    assert (pause(0, round_s=0.1), pause(3600, round_s=0.1)) == (0.4, 6)
+
+
+async def test_the_dashboard_starts_once_and_only_when_asked_and_again_after_a_failure():
+    async def shout(reader, writer):
+        writer.write((await reader.read()).upper())
+        writer.close()
+
+    def start():
+        starts.append(1)
+        if len(starts) == 1:
+            raise RuntimeError("it did not start")
+        return dashboard.sockets[0].getsockname()[1]
+
+    async def ask(text):
+        reader, writer = await asyncio.open_connection(*listener.getsockname())
+        writer.write(text)
+        writer.write_eof()
+        try:
+            return await reader.read()
+        finally:
+            writer.close()
+
+    starts, listener = [], socket.create_server(("127.0.0.1", 0))
+    async with await asyncio.start_server(shout, "127.0.0.1") as dashboard:
+        forwarding = asyncio.create_task(forward_on_demand(listener, start))
+        await asyncio.sleep(0.01)
+        assert not starts and await ask(b"") == b""
+        assert await asyncio.gather(ask(b"a"), ask(b"b" * 10**6)) == [b"A", b"B" * 10**6]
+        assert len(starts) == 2
+        forwarding.cancel()
