@@ -2,11 +2,11 @@
 
 import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from serve_app.cluster.state.records import WORKER_ENV_VARIABLE
 from tests.support.api_clients import TEXT
 from tests.support.waiting import until
 
@@ -16,10 +16,10 @@ def replicas(clients):
 
 
 def spare_workers(launcher_pid):
-    """Those that have done their imports."""
+    """Those that have done their imports. Ray ends any other idle worker within three seconds."""
     with contextlib.suppress(psutil.NoSuchProcess):
         family = psutil.Process(launcher_pid).children(recursive=True)
-        idle = [p for p in family if p.name() == "ray::IDLE" and WORKER_ENV_VARIABLE in p.environ()]
+        idle = [p for p in family if p.name() == "ray::IDLE" and time.time() - p.create_time() > 5]
         return [p for p in idle if p.cpu_percent(0.3) < 10]
 
 

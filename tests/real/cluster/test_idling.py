@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from serve_app.cluster.ray_compat import controller, speedups
+from serve_app.cluster.state import discovery
 from tests.support.api_clients import CHAT, TEXT, user
 from tests.support.cluster import alive, model_app
 from tests.support.waiting import until
@@ -15,6 +16,21 @@ async def test_the_controller_can_be_made_to_run_a_round(shared, caplog):
     await controller.run_rounds([0])
     assert speedups.enabled() and "early round" not in caplog.text
     assert shared.details()["applications"]["smollm2"]["status"] == "RUNNING"
+
+
+def test_serves_details_are_read_again_only_after_a_change(cluster, monkeypatch):
+    reads, details, poller = [], controller.details, discovery.Poller()
+    monkeypatch.setattr(controller, "details", lambda s: reads.append(s) or details(s))
+
+    def reads_nothing():
+        before = len(reads)
+        return all(poller.read(30).models for _ in range(5)) and len(reads) == before
+
+    until(reads_nothing)
+    cluster.put(model_app("new", on="large", replicas=(0, 1)))
+    # Well within the time after which a poller reads them anyway.
+    until(lambda: (view := poller.read(30).models.get("new")) and view.at_zero, 45)
+    until(reads_nothing)
 
 
 def test_a_model_sleeps_then_goes_to_zero_and_keeps_its_prompt_cache(cluster, tmp_path):

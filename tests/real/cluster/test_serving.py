@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
@@ -12,6 +13,8 @@ import pytest
 from tests.support.api_clients import CHAT, OFFERS_HTTP2, TEXT, error_of, turn, user
 from tests.support.engines import option
 from tests.support.waiting import until
+
+BATCH = {"x-drover-priority": "batch"}
 
 
 def report(cluster):
@@ -83,6 +86,21 @@ def test_bodies_past_the_limit_of_grpc_pass_both_ways(shared):
 def test_a_body_past_the_stated_limit_is_refused(shared):
     body = json.dumps({"model": "smollm2", "prompt": "a" * 65 * 2**20})
     error_of(shared.clients().http.post(TEXT, content=body), 413)
+
+
+def test_a_request_passes_batch_work_that_fills_the_replica_and_that_work_ends_whole(shared):
+    clients, ask = shared.clients("smollm2"), {"prompt": "1, 2, 3,", "ignore_eos": True}
+
+    def batch_line():
+        return shared.clients("smollm2").post(TEXT, BATCH, **ask, max_tokens=250)
+
+    with ThreadPoolExecutor(4) as pool:
+        lines = [pool.submit(batch_line) for _ in range(4)]
+        until(lambda: report(shared).busy == 4)
+        assert clients.post(TEXT, **ask, max_tokens=1).status_code == 200
+        assert not any(line.done() for line in lines)
+    assert [line.result().json()["usage"]["completion_tokens"] for line in lines] == [250] * 4
+    until(lambda: report(shared).busy == shared.in_flight("smollm2") == 0)
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -1,10 +1,13 @@
 """What a new user does. `test_launcher.py` runs this inside a network namespace of its own."""
 
+import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -40,6 +43,7 @@ def test_a_first_session(launcher):
     the_printed_curl_line_works(launcher)
     the_openai_sdk_works(clients)
     a_websocket_and_an_offer_of_http2_pass_haproxy(clients)
+    only_what_serving_needs_runs(launcher)
     replicas_have_the_real_home_and_ray_wants_its_token(launcher, clients)
     it_scales_up_into_its_spare_worker_and_back_when_idle(launcher, clients)
     ctrl_c_lets_a_stream_finish_and_leaves_no_process(launcher, clients)
@@ -71,6 +75,19 @@ def a_websocket_and_an_offer_of_http2_pass_haproxy(clients):
     with clients.socket() as socket:
         assert turn(socket, model="smollm2", input="Hi", max_output_tokens=2)["output"]
     assert clients.post(CHAT, OFFERS_HTTP2, messages=user("Hi"), max_tokens=1).status_code == 200
+
+
+def only_what_serving_needs_runs(launcher):
+    family = psutil.Process(launcher.pid).children(recursive=True)
+    commands = " ".join(word for process in family for word in process.cmdline())
+    assert "dashboard.py" not in commands and "monitor.py" not in commands
+    # All of Serve's workers come from the fork server, and not from the raylet.
+    (parent,) = {p.parent() for p in family if p.name().startswith("ray::Serve")}
+    assert parent.name() != "raylet"
+    logs = re.search(r"with logs in (\S+)", launcher.log.read_text())[1]
+    (listed,) = json.loads(Path(logs, "../prom_metrics_service_discovery.json").read_text())
+    (exporter,) = listed["targets"]
+    assert httpx.get(f"http://{exporter}/metrics", trust_env=False).status_code == 401
 
 
 def replicas_have_the_real_home_and_ray_wants_its_token(launcher, clients):
