@@ -47,7 +47,7 @@ class Job:
     served: float = 0.0
     """Tokens that are yet to be added to its flow's lead."""
     last_turn: float = math.inf
-    """When it first got its slots, or last had a full turn at reading."""
+    """When it first got its slots, or when its last turn at reading ends."""
     pausable_from: float = math.inf
     wasteful: bool = False
     """Whether a pause throws away what it has written."""

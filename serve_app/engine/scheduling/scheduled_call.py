@@ -42,7 +42,7 @@ class ScheduledCall:
         self._obstacles: tuple[bytes, ...] = ()
         self._continues = False
         self._partial_event = b""
-        self._sent_at = 0.0
+        self._sent_at = self._reported_at = 0.0
         self._turn_ends = math.inf
         self._processed = 0
         self._lost = 0
@@ -185,11 +185,13 @@ class ScheduledCall:
         total, cached, processed = (progress.get(n, 0) for n in ("total", "cache", "processed"))
         if self._first_report:
             self._lost += max(0, self._processed - cached)
-            self._first_report, self._processed = False, cached
+            self._first_report, self._processed, self._reported_at = False, cached, now
+        batch_s, self._reported_at = now - self._reported_at, now
         job.served += max(0, processed - self._processed) * _READ_COST
         job.unread, job.begun, self._processed = max(0, total - processed), True, processed
         if processed - cached >= self._queue.turn_tokens:
-            job.last_turn = now
+            # Even if it is paused during the next batch, the engine may read two more.
+            job.last_turn = now + 3 * batch_s
             # The next stream is joined to this one, so this one must end with a whole event.
             if self._call.rereads and self._lost <= _MOST_LOST * total and not self._partial_event:
                 job.pausable_from = now
