@@ -11,36 +11,41 @@ from benchmarks.on_drover import deployed, frozen
 from tests.support import assets
 from tests.support.cluster import model_app
 
-REQUESTS = {1: 3, 4: 4, 16: 16}
-"""For each concurrency."""
-TURNS = 3
+TURNS = 5
+CASES = (
+    # The model, the engine's threads, tokens in a reply, and the requests for each concurrency.
+    ("135M", 1, 64, {1: 3, 4: 4, 16: 16}),
+    ("135M", os.cpu_count(), 64, {1: 3, 4: 4, 16: 16}),
+    ("1.7B", os.cpu_count(), 32, {1: 2, 4: 4}),
+)
+SOURCES = {"135M": assets.CHAT, "1.7B": assets.LARGER_CHAT}
 
 
 def measure(results, cluster):
-    for threads in sorted({1, os.cpu_count()}):
+    for size, threads, tokens, requests in CASES:
+        gguf = assets.gguf(SOURCES[size])
         with contextlib.ExitStack() as stack:
-            app = model_app("chat", cpus=threads, context=4096)
+            app = model_app("chat", source=SOURCES[size], cpus=threads, context=4096)
             drover = stack.enter_context(deployed(cluster, app))
             others = {"llama-server": stack.enter_context(_bare_twin(cluster, "chat"))}
             if threads == os.cpu_count():
                 for server, settings in rivals.OLLAMAS.items():
-                    ollama = rivals.ollama(assets.gguf(assets.CHAT), **settings)
-                    others[server] = stack.enter_context(ollama)
+                    others[server] = stack.enter_context(rivals.ollama(gguf, **settings))
             for _ in range(TURNS):
-                for clients in REQUESTS:
-                    _turn(results, cluster, drover, others, threads, clients)
+                for clients, count in requests.items():
+                    setting = f"{size}, {threads} engine threads, concurrency {clients}"
+                    _turn(results, cluster, drover, others, setting, (clients, count, tokens))
 
 
-def _turn(results, cluster, drover, others, threads, clients):
+def _turn(results, cluster, drover, others, setting, work):
     def rate(server, target):
-        found = asyncio.run(load.tokens_per_second(target, clients, REQUESTS[clients]))
+        found = asyncio.run(load.tokens_per_second(target, *work))
         results.add(f"tokens/s, {setting}", server, found)
         return found
 
-    setting = f"{threads} engine threads, concurrency {clients}"
     ours = rate("Drover", drover)
     for server, target in others.items():
-        if clients == 4 or server == "llama-server":
+        if work[0] == 4 or server == "llama-server":
             with frozen(cluster):
                 theirs = rate(server, target)
             results.add(f"Drover's tokens/s over the other's, {setting}", server, ours / theirs)
