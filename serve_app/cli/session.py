@@ -16,6 +16,7 @@ from serve_app.cli.sizing import crowded, summary
 from serve_app.cluster.launcher.local_node import QUIET, LocalNode
 from serve_app.cluster.planning.fetch import runnable
 from serve_app.cluster.planning.new_model import cpus_with_room
+from serve_app.cluster.ray_compat import imports
 from serve_app.cluster.scaling import memory
 from serve_app.config.file import ServeFile
 from serve_app.config.remembered import remembered_path
@@ -106,11 +107,12 @@ def serving(
         # Ray starts while this process imports Serve and sizes the models. But it does not find
         # the GPUs that only Vulkan or Metal can use, and counting those needs their engine.
         node = None if address or may_use_gpus else start_ray(0)
-        from serve_app.cli.review import review
-        from serve_app.cluster.launcher import deploy
-        from serve_app.cluster.launcher.launch import launched
-        from serve_app.cluster.ray_compat import gcs, kv
-        from serve_app.cluster.state import gcs_store, records
+        with imports.lean():
+            from serve_app.cli.review import review
+            from serve_app.cluster.launcher import deploy
+            from serve_app.cluster.launcher.launch import launched
+            from serve_app.cluster.ray_compat import gcs, kv
+            from serve_app.cluster.state import gcs_store, records
 
         def report(text: str) -> None:
             note.update(doing=text)

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from serve_app.cluster.ray_compat import speedups, start_worker
+from serve_app.cluster.ray_compat import imports, speedups, start_worker
 from serve_app.cluster.ray_compat.workers import module_times
 
 # Not Serve itself, which reads settings that differ from worker to worker as it is imported.
@@ -58,13 +58,12 @@ def _serve(listener: socket.socket, parent_ended: int) -> dict[str, Any]:
     # The node's pipes to the launcher must close when the node does.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    gc.disable()
-    for name in _PRELOADED:
-        with contextlib.suppress(ImportError):
-            importlib.import_module(name)
-    # A collection would touch these objects, and so copy their pages into each worker.
-    gc.freeze()
-    gc.enable()
+    with imports.lean():
+        for name in _PRELOADED:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+    # A worker begins with more imports, in which frequent collections would find nothing.
+    gc.set_threshold(20_000)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     sources = module_times("")
     while parent_ended not in select.select([listener.fileno(), parent_ended], [], [])[0]:

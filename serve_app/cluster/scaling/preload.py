@@ -1,16 +1,15 @@
 """The set-up hook of Drover's workers. It imports Serve in less time and memory than Ray would."""
 
 import contextlib
-import gc
 import importlib
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import serve_app
-from serve_app.cluster.ray_compat import speedups, workers
+from serve_app.cluster.ray_compat import imports, speedups, workers
 from serve_app.cluster.scaling import spare_worker
 from serve_app.cluster.state.records import WORKER_ENV_VARIABLE, digest
 
@@ -34,27 +33,9 @@ def _importable_at_start() -> bool:
 
 def run() -> None:
     # Ray ends a worker whose hook raises. The actor's own imports will report any real fault.
-    with contextlib.suppress(Exception), speedups.guarded(), _lean():
+    with contextlib.suppress(Exception), speedups.guarded(), imports.lean():
         chosen = spare_worker.claim()
         workers.import_serve_replica()
         if chosen:
             importlib.import_module("serve_app.cluster.deployments.replica")
         spare_worker.watch(chosen)
-
-
-@contextlib.contextmanager
-def _lean() -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        # Where pandas is installed, Serve loads it only to encode data frames.
-        if "pandas" not in sys.modules:
-            sys.modules["pandas"] = None  # type: ignore[assignment]
-            undo.callback(sys.modules.pop, "pandas")
-        # Ray sets this only with the first task, and numpy would start a thread for each core.
-        if "OMP_NUM_THREADS" not in os.environ:
-            os.environ["OMP_NUM_THREADS"] = "1"
-            undo.callback(os.environ.pop, "OMP_NUM_THREADS")
-        # Modules never become garbage, so no collection need visit them, now or later.
-        gc.disable()
-        undo.callback(gc.enable)
-        undo.callback(gc.freeze)
-        yield
