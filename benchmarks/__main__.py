@@ -12,7 +12,7 @@ from serve_app.cluster.launcher.local_node import QUIET
 ON_ONE_CLUSTER = ("throughput", "relay", "routing", "idling", "batch")
 COMPARED = (*ON_ONE_CLUSTER, "nodes")
 """The parts that every release has, which `--against` therefore runs from that commit."""
-PARTS = (*COMPARED, "limits", "footprint", "models")
+PARTS = (*COMPARED, "limits", "footprint", "models", "sharing")
 
 
 def main():
@@ -31,6 +31,7 @@ def main():
         on_drover,
         on_rivals,
         rivals,
+        sharing,
         throughput,
     )
     from benchmarks.results import Results
@@ -71,6 +72,8 @@ def main():
                 on_drover.several_nodes(results, cluster)
         if "footprint" in parts:
             footprint.measure(results, options.against)
+        if "sharing" in parts:
+            sharing.measure(results)
         if "models" in parts:
             footprint.many_models(results)
         if options.against and (compared := [part for part in parts if part in COMPARED]):

@@ -9,11 +9,12 @@ from ray.serve.config import RequestRouterConfig
 
 from serve_app.cluster.ray_compat.gcs import HEAD_RESOURCE
 from serve_app.cluster.scaling import preload
-from serve_app.cluster.scaling.autoscaling import ingress_scaling, max_ongoing, model_scaling
+from serve_app.cluster.scaling.autoscaling import ingress_scaling, model_scaling
 from serve_app.cluster.state.serve_details import MARK
 from serve_app.cluster.state.views import Requirements
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import ModelConfig
+from serve_app.engine.calls import accepted_calls
 from serve_app.engine.options.user_args import check_engine_args
 from serve_app.errors import ConfigError
 from serve_app.store.source import parse_source
@@ -62,7 +63,7 @@ def build_model(args: dict[str, Any]) -> serve.Application:
         Replica,
         name="Replica",
         autoscaling_config=model_scaling(config),
-        max_ongoing_requests=max_ongoing(config.slots),
+        max_ongoing_requests=accepted_calls(config.slots),
         max_constructor_retry_count=1000,
         request_router_config=RequestRouterConfig(**_ROUTER),
         **_placement(config),

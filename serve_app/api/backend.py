@@ -69,6 +69,9 @@ class Backend(Protocol):
     def peers(self) -> int:
         """How many ingress replicas share the limits, this one included. At least 1."""
 
+    def calls_elsewhere(self, model: str) -> int:
+        """The calls that the other ingress replicas had open to it a moment ago."""
+
     async def facts(self, model: str, timeout_s: float) -> Facts:
         """Known facts at once; otherwise start the model for them. Raises as `call` does."""
 

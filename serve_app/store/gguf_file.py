@@ -6,6 +6,7 @@ long arrays. It reads rather than maps: a page fault on a stalled mount would ho
 
 import math
 import os
+import re
 import struct
 from collections.abc import Sized
 from dataclasses import dataclass
@@ -28,6 +29,9 @@ _NUMBERS = {
 _STRING, _ARRAY = 8, 9
 _LONGEST_KEPT = 1024  # enough for a value per layer
 _LONGEST_STRING = 64 * 2**20
+# llama.cpp also knows the token that opens a fill-in-the-middle prompt by these spellings.
+_INFILL_TOKEN = re.compile(rb"<(?:\|?fim[-_]prefix|...fim...begin|PRE>|\|(?:code_)?prefix\|)")
+_CHUNK, _OVERLAP = 2**16, 64
 
 
 class Malformed(Exception):
@@ -53,6 +57,8 @@ class GgufFile:
     """Long arrays and arrays of strings keep only their length."""
     tensors: tuple[TensorInfo, ...]
     data_start: int
+    has_infill_token: bool = False
+    """Judged by the text of its vocabulary alone."""
 
     @property
     def needed_size(self) -> int:
@@ -76,12 +82,14 @@ def read_gguf(path: Path, file: BinaryIO, size: int) -> GgufFile:
         raise Malformed("its alignment is not a power of two")
     if misaligned := next((t for t in tensors if t.offset % alignment), None):
         raise Malformed(f"tensor {misaligned.name!r} is not aligned")
-    return GgufFile(path, size, metadata, tensors, -(-file.tell() // alignment) * alignment)
+    data_start = -(-file.tell() // alignment) * alignment
+    return GgufFile(path, size, metadata, tensors, data_start, cursor.saw_infill_token)
 
 
 class _Cursor:
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file, self._size = file, size
+        self.saw_infill_token = False
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack(f"<{layout}", self._take(struct.calcsize(f"<{layout}")))
@@ -121,11 +129,12 @@ class _Cursor:
         # In chunks, since a read for each token of a vocabulary would take twice as long.
         length_at = struct.Struct("<Q").unpack_from
         while count:
-            chunk = self._take(8) + self._file.read(2**16)
-            at, last = 0, len(chunk) - 8
+            chunk = self._take(8) + self._file.read(_CHUNK + _OVERLAP)
+            at, last = 0, min(_CHUNK, len(chunk) - 8)
             while count and at <= last:
                 at += length_at(chunk, at)[0] + 8
                 count -= 1
+            self.saw_infill_token |= bool(_INFILL_TOKEN.search(chunk[:at]))
             self._skip(at - len(chunk))
 
     def _skip(self, count: int) -> None:

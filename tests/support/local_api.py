@@ -137,6 +137,9 @@ class FakeBackend:
     def peers(self):
         return self.ingresses
 
+    def calls_elsewhere(self, model):
+        return 0
+
     async def facts(self, name, timeout_s):
         self.woken.append((name, timeout_s))
         if self.errors and self.errors[0]:
@@ -207,6 +210,9 @@ class EngineBackend:
 
     def peers(self):
         return 1
+
+    def calls_elsewhere(self, model):
+        return 0
 
     async def facts(self, model, timeout_s):
         return self._engines[model][1].facts

@@ -23,8 +23,16 @@ class Limits(NamedTuple):
 
     slots: int
     calls: float
-    """Twice the slots if there are several keys, which is enough to make the model scale up."""
+    """Unlimited unless there are several keys."""
     background: int
+
+
+def flood_limit(model: ModelInfo, peers: int, elsewhere: int) -> int:
+    """Enough calls to make the model scale up, even if they all come through this ingress."""
+    target = float(model.config.autoscaling.get("target_ongoing_requests") or 0)
+    each = max(accepted_calls(model.slots) - SPARE_CALLS, math.ceil(2 * target))
+    total = max(1, model.replicas) * each
+    return max(total // peers, total - elsewhere)
 
 
 def may_pass(
@@ -107,6 +115,9 @@ class Gate:
         model = next((m for m in self._backend.models() if m.name == self._name), self._model)
         assert model
         peers = self._backend.peers()
-        each = accepted_calls(model.slots) - SPARE_CALLS
-        calls = max(1, model.replicas) * each // peers if self._shared() else math.inf
-        return Limits(capacity(model, peers), calls, background_limit(model, peers))
+        calls = flood_limit(model, peers, self._backend.calls_elsewhere(model.name))
+        return Limits(
+            capacity(model, peers),
+            calls if self._shared() else math.inf,
+            background_limit(model, peers),
+        )

@@ -86,7 +86,10 @@ class Generation(ABC):
         body = self.call.body
         # A continuation draws its random numbers, and counts these limits, from the start again.
         counts = "seed" in body or any(body.get(name, 0) > 0 for name in _OTHER_LIMITS)
-        return body.get("cache_prompt", True) and not (counts or self.obstacle())
+        counts = counts or body.get("thinking_budget_tokens", -1) >= 0
+        # The text so far would move into the prompt, from which the engine then cuts more.
+        infill = self.call.path == "/infill"
+        return body.get("cache_prompt", True) and not (counts or infill or self.obstacle())
 
     @property
     def resumed(self) -> bool:
@@ -108,7 +111,8 @@ class Generation(ABC):
                 body["max_tokens"] -= self._earlier
                 if body["max_tokens"] <= 0:
                     return None
-        return replace(self.call, body=body, continues=self.pausable())
+        rereads = self.choices == 1 and body.get("cache_prompt", True)
+        return replace(self.call, body=body, rereads=rereads, continues=self.pausable())
 
     def withheld_call(self, event: Json) -> EngineRequest | None:
         """If this event ends the reply at its token limit, the call for any text that is missing.

@@ -22,8 +22,8 @@ MAX_LOSSES_IN_A_ROW = 3
 PAUSES_S = (0.01, 0.025, 0.05, 0.1, 0.2)
 DYING_S = 0.1
 """How long a killed engine's socket may still accept connections."""
-RESUME_WAIT_S = 86400.0
-"""Work that has begun is not failed for want of a slot. The scheduler bounds its wait."""
+RESUME_WAIT_S = 3600.0
+"""How long a paused reply may wait to go on, which also ends it if its model has no replica."""
 
 
 class RetryPolicy:
@@ -39,12 +39,17 @@ class RetryPolicy:
         self._wait_s = wait_s
         self._last_loss = "", 0.0
         self._losses_in_a_row = 0
+        self._had_slot = False
         self.renew()
 
     def renew(self) -> None:
         """Give the next call the whole time to wait, since the last one did reach an engine."""
         self._deadline = time.monotonic() + self._wait_s
         self._pauses = 0
+
+    def note_slot(self) -> None:
+        """An engine has begun this attempt."""
+        self._had_slot = True
 
     def time_left(self) -> float:
         return max(0.001, self._deadline - time.monotonic())
@@ -57,7 +62,9 @@ class RetryPolicy:
         if isinstance(error, Paused):
             self.resuming, self._losses_in_a_row = True, 0
         elif isinstance(error, EngineLost):
-            self.resuming = False
+            if self.resuming or self._had_slot:
+                self.renew()  # The time that it spent with a working engine does not count.
+            self.resuming = self._had_slot = False
             now, (last, last_at) = time.monotonic(), self._last_loss
             self.avoid |= {error.replica} - {""}
             same_death = error.replica and error.replica == last and now - last_at < DYING_S

@@ -33,6 +33,8 @@ class EngineRequest:
     body: Json
     slots: int = 1
     prefixes: Prefixes = field(default_factory=Prefixes)
+    rereads: bool = False
+    """Whether it could be sent again while its prompt is read."""
     continues: bool = False
     """Whether its reply could be continued after a pause."""
     restarts: bool = False
@@ -129,12 +131,13 @@ class AdmittedRequest(ResolvedRequest):
             key=self.key.name,
             weight=self.key.weight,
             streamed=wanted.body.get("stream", False),
-            rereads=wanted.slots == 1 and wanted.body.get("cache_prompt", True),
+            rereads=wanted.rereads,
             continues=wanted.continues and (background or service.has_several_keys()),
             restarts=wanted.restarts and background,
             resumed=self.retries.resuming,
         )
         async with self._through_gate(call) as reply:
+            self.retries.note_slot()
             self.record.replica = reply.replica
             self.record.queued_s += reply.head.queued_s
             try:

@@ -36,7 +36,7 @@ class Ingress:
         cluster = await asyncio.to_thread(discovery.read_state, 30)
         receiver = Receiver(worker.node_address())
         self._replies = await receiver.serve()
-        self._backend = ServeBackend(context.app_name, cluster, receiver)
+        self._backend = ServeBackend(context.app_name, context.replica_tag, cluster, receiver)
         self._metrics = RequestMetrics()
         self._app = create_app(
             IngressConfig.parse(args),

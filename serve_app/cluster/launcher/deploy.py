@@ -56,7 +56,8 @@ def disconnect() -> None:
 def add(file: ServeFile) -> list[str]:
     """Returns the applications added. An ingress that the cluster already has is used instead."""
     schema = ServeDeploySchema.model_validate(file.data)
-    with _serve_running(schema), one_at_a_time():
+    proxies = _start_serve(schema)
+    with one_at_a_time():
         details, cluster = discovery.read_details_and_state(30)
         live = declared(details)
         adopted = [app["name"] for app in file.apps if _left_behind(app, live)]
@@ -68,16 +69,21 @@ def add(file: ServeFile) -> list[str]:
         names = adopted + [app["name"] for app in ours]
         for name in names:
             kv.put(f"launcher/{name}", ray.get_runtime_context().get_job_id())
+    try:
+        proxies.result()
+    except BaseException:
+        with contextlib.suppress(*CLUSTER_GONE):
+            remove(names, lambda: True)
+        raise
     return names
 
 
-@contextlib.contextmanager
-def _serve_running(schema: ServeDeploySchema) -> Iterator[None]:
-    """The block runs once the controller does, so that models load while the proxies start."""
-    if discovery.serve_details(30):
-        yield
-        return
+def _start_serve(schema: ServeDeploySchema) -> Future[None]:
+    """Returns once the controller runs, so that models can load while the proxies start."""
     proxies: Future[None] = Future()
+    if discovery.serve_details(30):
+        proxies.set_result(None)
+        return proxies
 
     def start() -> None:
         try:
@@ -94,8 +100,7 @@ def _serve_running(schema: ServeDeploySchema) -> Iterator[None]:
         proxies.result()
     if kv.get(kv.PRIVATE):
         controller.pace()
-    yield
-    proxies.result()
+    return proxies
 
 
 def _left_behind(app: Mapping[str, Any], live: list[dict[str, Any]]) -> bool:

@@ -87,6 +87,7 @@ def unsized(name: str, config: ModelConfig, binary: Binary, model: PreparedModel
         layers=header.layers,
         experts=header.experts,
         heads=header.heads,
+        infill=header.infill,
         architecture=header.architecture,
         quantisation=header.quantisation,
         uncased_wordpiece=header.uncased_wordpiece,

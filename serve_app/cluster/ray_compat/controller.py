@@ -39,7 +39,7 @@ def details(timeout_s: float) -> dict[str, Any]:
 
 
 def stamp(timeout_s: float, *, hurry: bool) -> int | None:
-    """Changes whenever `details` would. None if that is not known."""
+    """Changes with the state of any application, replica or node. None if that is not known."""
     return cast(int | None, _run_inside(in_controller.stamp, timeout_s, hurry))
 
 

@@ -70,6 +70,7 @@ def _serve(listener: socket.socket, parent_ended: int) -> dict[str, Any]:
         # A copy would lack any other thread, and after an upgrade it would mix two versions.
         # Workers start in Ray's own way once this server has gone.
         if psutil.Process().num_threads() > 1 or module_times("") != sources:
+            print("Workers are no longer forked, and so start more slowly.", flush=True)
             break
         with listener.accept()[0] as caller:
             if os.fork() == 0:

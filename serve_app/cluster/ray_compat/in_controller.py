@@ -17,7 +17,7 @@ _BUSY_FOR_S = 5
 
 
 def stamp(controller: Any, hurry: bool = False) -> int:
-    """Changes when Serve's details would, for far less work. `hurry` asks for a round soon."""
+    """Covers what matters in Serve's details, for far less work. `hurry` asks for a round soon."""
     if hurry:
         controller.drover_hurried_at = time.monotonic()
     apps = controller.application_state_manager._application_states

@@ -21,12 +21,12 @@ _WINDOW_S, _MAX_WINDOWS, _STREAMS_PER_WINDOW = 0.05, 6, 50
 
 
 class ServeBackend:
-    def __init__(self, app: str, cluster: ClusterState, receiver: Receiver) -> None:
+    def __init__(self, app: str, replica: str, cluster: ClusterState, receiver: Receiver) -> None:
         self.cluster = cluster
         self.clients: dict[str, ModelClient] = {}
         self.outdated = asyncio.Event()
         """Set when a call suggests that the cluster has changed, or is about to."""
-        self._app, self._receiver = app, receiver
+        self._app, self._replica, self._receiver = app, replica, receiver
         self._models: list[ModelInfo] = []
         self._peers = 1
         self._streams = 0
@@ -50,6 +50,10 @@ class ServeBackend:
 
     def peers(self) -> int:
         return self._peers
+
+    def calls_elsewhere(self, model: str) -> int:
+        others = (each for owner, each in self.cluster.traffic.items() if owner != self._replica)
+        return sum(each.models[model].in_flight for each in others if model in each.models)
 
     async def facts(self, model: str, timeout_s: float) -> Facts:
         client, view = self._find(model)

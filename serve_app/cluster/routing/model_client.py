@@ -1,6 +1,7 @@
 """The calls that one ingress replica has open to one model, through its Serve handle."""
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -14,8 +15,9 @@ from serve_app.cluster.replies.receiver import IncomingReply
 from serve_app.cluster.routing.messages import ReplicaRequest
 from serve_app.cluster.state.views import ModelView
 from serve_app.engine.calls import Facts
-from serve_app.errors import EngineLost, TooManyRequests, Unavailable
+from serve_app.errors import DroverError, EngineLost, TooManyRequests, Unavailable
 
+logger = logging.getLogger("drover.ingress")
 _LARGE_BODY = 2 * 2**20
 
 
@@ -147,6 +149,9 @@ async def _watch(call: AcceptedCall, reply: IncomingReply) -> None:
         reply.end(await _receive(call))
     except EngineLost as lost:
         reply.end(lost)
+    except Exception as error:  # Serve raises whatever the replica's own code did.
+        logger.error("A replica failed on a call", exc_info=error)
+        reply.end(DroverError("Drover failed in the replica. The server's log has the cause."))
 
 
 async def _receive(call: AcceptedCall) -> Any:

@@ -10,17 +10,11 @@ from ray.serve.config import AutoscalingConfig
 from serve_app.cluster.state.records import POLICY
 from serve_app.config.model import ModelConfig
 from serve_app.config.settings import dotted, problems, unknown_key
-from serve_app.engine.calls import accepted_calls
 from serve_app.errors import ConfigError
 
 _QUICK = {"metrics_interval_s": 1.0, "look_back_period_s": 3.0}
 # A model's last replica can be evicted only once its measured load is zero, so it measures faster.
 _QUICKER = {"metrics_interval_s": 0.2, "look_back_period_s": 0.4}
-
-
-def max_ongoing(slots: int) -> int:
-    """A short queue inside the replica refills slots at once and lets interactive calls pass."""
-    return accepted_calls(slots)
 
 
 def model_scaling(config: ModelConfig) -> AutoscalingConfig:

@@ -20,6 +20,9 @@ def cpu_batch_size(plan: Plan, threads: float, largest: int) -> int:
     # Each expert sees only a part of a batch, and a draft's tokens take room in it.
     if config.gpus or config.nodes > 1 or plan.experts or config.speculates:
         return largest
+    # The engine cuts a fill-in-the-middle prompt to one batch.
+    if plan.infill or any("fim_pre_token_id" in word for word in config.engine_args):
+        return largest
     if not (bits and plan.weights_bytes and plan.heads):
         return largest
     parameters = 8 * plan.weights_bytes / (int(bits[0]) + 0.5)

@@ -72,6 +72,7 @@ class Plan:
     layers: int = 0
     experts: int = 0
     heads: int = 0
+    infill: bool = False
     tensors: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
     """Each tensor's bytes by its name, for dividing the model between nodes."""
     uncased_wordpiece: bool = False

@@ -94,17 +94,20 @@ def share_slots(
     def standing(job: Job, more_tokens: float) -> float:
         return leads.get(job.flow, 0) + (held[job.flow] * SLOT_TOKENS + more_tokens) / job.weight
 
+    def displaceable(job: Job, claim: float) -> list[Job]:
+        others = (other for other in reversed(pausable) if _may_displace(job, other))
+        return [other for other in others if standing(other, -MARGIN_TOKENS) > claim]
+
     moves, free = Moves([], []), slots - held.total()
     while waiting:
         job = min((queue[0] for queue in waiting.values()), key=lambda j: standing(j, SLOT_TOKENS))
         claim, victims = standing(job, job.slots * SLOT_TOKENS), []
+        if not free and job.slots == 1 and not displaceable(job, claim):
+            # No slot is being kept for it, so it need not stop another flow from taking one.
+            del waiting[job.flow]
+            continue
         while free < job.slots:
-            ahead = [
-                other
-                for other in reversed(pausable)
-                if _may_displace(job, other) and standing(other, -MARGIN_TOKENS) > claim
-            ]
-            if not ahead:
+            if not (ahead := displaceable(job, claim)):
                 return moves
             victim = max(ahead, key=lambda other: (standing(other, 0), -_pause_cost(other)))
             pausable.remove(victim)

@@ -225,3 +225,33 @@ def test_a_piece_that_fails_stops_the_others(serve):
     response = api.post("/v1/embeddings", input=["a" * 4096] * 20)
     assert error_of(response, 503)["message"] == "no room"
     assert (len(api.backend.calls), api.backend.running) == (4, 0)
+
+
+def test_a_paused_reply_that_outlasts_the_queue_timeout_still_survives_its_engine(engine_api, pool):
+    api = engine_api(queue_timeout_s=5)
+    batch = pool.submit(api.whole, CHAT, headers=BATCH, **HELD)
+    with released_afterwards(api):
+        until_begun(api, 1)
+        live = pool.submit(api.whole, CHAT, **HELD)
+        soon(lambda: len(api.backend.calls) == 3)
+        assert api.post(CHAT, BATCH, **HELD).json()["error"]["code"] == "queue_timeout"
+        killed = state(api).pid
+        api.backend.kill("m")
+        soon(lambda: state(api).state == "ready" and state(api).pid not in (None, killed))
+    assert {each.result().choices[0].message.content for each in (batch, live)} == {COUNTED}
+
+
+@pytest.mark.parametrize(
+    ("path", "ask", "rereads", "continues"),
+    [
+        (CHAT, {"messages": user("Hi")}, True, True),
+        (CHAT, {"messages": user("Hi"), "thinking_budget_tokens": 10}, True, False),
+        (TEXT, {"prompt": "a", "suffix": "b"}, True, False),
+        (TEXT, {"prompt": ["a", "b"]}, False, False),
+    ],
+)
+def test_only_what_a_pause_would_not_change_may_be_paused(serve, path, ask, rereads, continues):
+    api = serve(model(slots=1, facts={"infill": True}))
+    api.post(path, BATCH, **ask)
+    call = api.backend.calls[0]
+    assert (call.rereads, call.continues) == (rereads, continues)

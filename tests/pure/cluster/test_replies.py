@@ -4,6 +4,7 @@ import ipaddress
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from cryptography import x509
@@ -16,6 +17,7 @@ from serve_app import errors
 from serve_app.cluster.replies import wire
 from serve_app.cluster.replies.receiver import Receiver
 from serve_app.cluster.replies.sender import Sender
+from serve_app.cluster.routing import model_client
 from serve_app.engine.calls import Head
 from serve_app.errors import DroverError, EngineLost, Unavailable
 
@@ -242,3 +244,10 @@ async def test_replies_are_encrypted_where_rays_traffic_is(monkeypatch, tmp_path
         use_certificate(monkeypatch, tmp_path / "another.pem")
         with link.receiver.expect() as reply, pytest.raises(EngineLost, match="certificate"):
             await link.send(reply, Engine(None), Sender("r2", lambda: 0))
+
+
+async def test_a_bug_in_a_replica_ends_its_reply(link):
+    call = Mock(next=AsyncMock(side_effect=ValueError("a bug")))
+    with link.receiver.expect() as reply, pytest.raises(DroverError, match="log has the cause"):
+        await model_client._watch(call, reply)
+        await reply.head()

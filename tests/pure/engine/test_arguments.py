@@ -222,9 +222,9 @@ def test_a_processors_own_graphics_give_way_to_cards(name):
 
 
 def test_a_cpu_gets_a_batch_that_it_reads_in_about_a_second():
-    def batch(experts=0, heads=32, **config):
+    def batch(experts=0, heads=32, infill=False, **config):
         plan = {"weights_bytes": GIB, "quantisation": "Q4_K_M", "layers": 32}
-        args = argv(plan=plan | {"experts": experts, "heads": heads}, **config)
+        args = argv(plan=plan | {"experts": experts, "heads": heads, "infill": infill}, **config)
         return int(value_of(args, "-b", "--batch-size"))
 
     assert [batch(cpus=cpus) for cpus in (1, 4, 8, 64)] == [64, 128, 256, 512]
@@ -232,4 +232,5 @@ def test_a_cpu_gets_a_batch_that_it_reads_in_about_a_second():
     assert batch(engine_args="-t 8") == 256
     assert batch(slots=32) == batch(heads=9) == 128
     assert batch(experts=8) == batch(heads=0) == batch(engine_args="-ub 256") == 512
+    assert batch(infill=True) == 512
     assert batch(profile="throughput") == 2048

@@ -242,3 +242,10 @@ def test_long_prompts_of_one_size_are_read_one_after_another():
     jobs = [job(stage=Stage.READING, unread=4000, pausable_from=0, last_turn=99)]
     jobs += [job(stage=Stage.HELD, unread=5000, last_turn=0) for _ in range(3)]
     assert order_prompts(jobs, SHORT, 100) == ([], [])
+
+
+def test_batch_work_that_can_displace_no_one_does_not_stop_a_key_that_can():
+    running, batch, other = [writing("a") for _ in range(4)], job("c", background=True), job("b")
+    leads = {running[0].flow: 20_000, other.flow: 4000}
+    moves = share_slots([*running, batch, other], leads, 4, 1)
+    assert (moves.start, len(moves.pause)) == ([other], 1)
