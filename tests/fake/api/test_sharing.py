@@ -96,14 +96,19 @@ def test_batch_work_is_paused_and_goes_on_with_nothing_lost(engine_api, pool, pa
     assert (state(api).busy, state(api).queued, state(api).unread_tokens) == (0, 0, 0)
 
 
-def test_work_that_was_paused_outlasts_the_queue_timeout(engine_api, pool):
-    api = engine_api(queue_timeout_s=0.5)
+@pytest.mark.parametrize("engine_dies", [False, True])
+def test_work_that_was_paused_outlasts_the_queue_timeout(engine_api, pool, engine_dies):
+    api = engine_api(queue_timeout_s=5 if engine_dies else 0.5)
     batch = pool.submit(api.whole, CHAT, headers=BATCH, **HELD)
     with released_afterwards(api):
         until_begun(api, 1)
         live = pool.submit(api.whole, CHAT, **HELD)
         soon(lambda: len(api.backend.calls) == 3)
         assert api.post(CHAT, BATCH, **HELD).json()["error"]["code"] == "queue_timeout"
+        if engine_dies:
+            killed = state(api).pid
+            api.backend.kill("m")
+            soon(lambda: state(api).state == "ready" and state(api).pid not in (None, killed))
     assert {each.result().choices[0].message.content for each in (batch, live)} == {COUNTED}
 
 
@@ -225,20 +230,6 @@ def test_a_piece_that_fails_stops_the_others(serve):
     response = api.post("/v1/embeddings", input=["a" * 4096] * 20)
     assert error_of(response, 503)["message"] == "no room"
     assert (len(api.backend.calls), api.backend.running) == (4, 0)
-
-
-def test_a_paused_reply_that_outlasts_the_queue_timeout_still_survives_its_engine(engine_api, pool):
-    api = engine_api(queue_timeout_s=5)
-    batch = pool.submit(api.whole, CHAT, headers=BATCH, **HELD)
-    with released_afterwards(api):
-        until_begun(api, 1)
-        live = pool.submit(api.whole, CHAT, **HELD)
-        soon(lambda: len(api.backend.calls) == 3)
-        assert api.post(CHAT, BATCH, **HELD).json()["error"]["code"] == "queue_timeout"
-        killed = state(api).pid
-        api.backend.kill("m")
-        soon(lambda: state(api).state == "ready" and state(api).pid not in (None, killed))
-    assert {each.result().choices[0].message.content for each in (batch, live)} == {COUNTED}
 
 
 @pytest.mark.parametrize(
