@@ -23,6 +23,9 @@ def cpu_batch_size(plan: Plan, threads: float, largest: int) -> int:
     # The engine cuts a fill-in-the-middle prompt to one batch.
     if plan.infill or any("fim_pre_token_id" in word for word in config.engine_args):
         return largest
+    # A sliding window's cache shrinks with the batch, and a saved one may then not fit.
+    if config.kv_store:
+        return largest
     if not (bits and plan.weights_bytes and plan.heads):
         return largest
     parameters = 8 * plan.weights_bytes / (int(bits[0]) + 0.5)

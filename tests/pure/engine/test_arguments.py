@@ -232,5 +232,5 @@ def test_a_cpu_gets_a_batch_that_it_reads_in_about_a_second():
     assert batch(engine_args="-t 8") == 256
     assert batch(slots=32) == batch(heads=9) == 128
     assert batch(experts=8) == batch(heads=0) == batch(engine_args="-ub 256") == 512
-    assert batch(infill=True) == 512
+    assert batch(infill=True) == batch(kv_store="/caches") == 512
     assert batch(profile="throughput") == 2048

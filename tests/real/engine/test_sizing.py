@@ -43,7 +43,7 @@ async def test_the_engine_allocates_the_cache_that_was_planned(engine, log, shap
 
 
 def test_a_sliding_window_is_counted_for_each_slot(each_engine):
-    plan = planned(each_engine, shapes.path("sliding"), slots=8)
+    plan = planned(each_engine, shapes.path("sliding"), slots=8, engine_args="-ub 512")
     assert plan.footprint.kv_cache == 7552 * MIB
 
 
