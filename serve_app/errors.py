@@ -76,6 +76,13 @@ class Discarded(Paused):
     """A whole reply that can't be continued gave up its slot. The ingress starts it again."""
 
 
+class ModelChanged(DroverError):
+    """A reply was begun on weights or a template that an update has replaced."""
+
+    status = 503
+    code = "model_changed"
+
+
 class Unavailable(DroverError):
     """No replica took the request in time, or the model failed to start."""
 

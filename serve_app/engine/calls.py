@@ -34,6 +34,8 @@ class Facts:
     """What the engine samples with when a request does not say."""
     template: dict[str, Any] = field(default_factory=dict)
     """What the engine's /props says of the chat template."""
+    revision: str = ""
+    """A digest of the weights and the template. Only an engine with the same continues a reply."""
 
 
 def accepted_calls(slots: int) -> int:
@@ -84,6 +86,8 @@ class Call:
     """If it can't be continued, it may be ended with `Discarded`."""
     resumed: bool = False
     """It follows a call that was paused."""
+    revision: str = ""
+    """If set, an engine with another `Facts.revision` refuses it with `ModelChanged`."""
 
     @property
     def flow(self) -> Flow:
@@ -100,3 +104,4 @@ class Head:
 
     status: int
     queued_s: float = 0.0
+    revision: str = ""

@@ -22,6 +22,7 @@ from serve_app.engine.options.arguments import (
     value_of,
 )
 from serve_app.engine.options.plan import Plan
+from serve_app.engine.options.revision import revision
 from serve_app.engine.options.template import template_source
 from serve_app.engine.options.user_args import split_options
 from serve_app.engine.process.child import Process
@@ -173,6 +174,7 @@ class Engine:
         generates = plan.task == "generate"
         caps = props.get("chat_template_caps", {})
         sampling = props["default_generation_settings"].get("params", {})
+        template = {name: props[name] for name in _TEMPLATE_PROPS if generates and name in props}
         return Facts(
             task=plan.task,
             context=usable,
@@ -190,7 +192,8 @@ class Engine:
             parameters=meta.get("n_params", 0),
             size=meta.get("size", 0),
             dimensions=meta.get("n_embd", 0),
-            template={name: props[name] for name in _TEMPLATE_PROPS if generates and name in props},
+            template=template,
+            revision=revision(plan, template.get("chat_template", "")),
             # The engine's 32-bit numbers have a tail of noise.
             **{
                 name: round(sampling[name], 6)

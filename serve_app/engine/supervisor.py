@@ -24,7 +24,14 @@ from serve_app.engine.scheduling.slot_queue import SlotQueue
 from serve_app.engine.server import Engine
 from serve_app.engine.warmup import cache_prompts, warm_up
 from serve_app.engine.watchdog import Watchdog
-from serve_app.errors import BadRequest, DroverError, EngineError, EngineLost, Unavailable
+from serve_app.errors import (
+    BadRequest,
+    DroverError,
+    EngineError,
+    EngineLost,
+    ModelChanged,
+    Unavailable,
+)
 
 logger = logging.getLogger("drover.engine")
 
@@ -169,7 +176,7 @@ class Supervisor:
                 send = partial(self._send, serving, call, scheduled)
                 status = await scheduled.start(send, obstacles)
                 self._sizes.remember(call)
-                yield Head(status, queued_s), scheduled
+                yield Head(status, queued_s, self.facts.revision), scheduled
         finally:
             self._open_calls -= 1
             self._last_used = time.time()
@@ -179,6 +186,11 @@ class Supervisor:
         name, slots = self._plan.name, self._plan.config.slots
         if call.slots > slots:
             raise BadRequest(f"this needs {call.slots} slots, and {name} has {slots}")
+        if call.revision and call.revision != self.facts.revision:
+            raise ModelChanged(
+                f"An update changed the weights or the template of '{name}', so this reply can't "
+                "be continued. Send the request again."
+            )
         if not self._serving and self._awake.is_set():
             raise self._not_ready_error()
         return ScheduledCall(call, self._queue, self._sizes.unread(call))

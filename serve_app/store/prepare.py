@@ -55,8 +55,7 @@ class PreparedModel:
     def content_id(self) -> str:
         """A digest of each header and of the start, middle and end of every tensor.
 
-        It costs a seek or two for each tensor, so it is read on first use. `prepare` has already
-        done that for a model with a `kv_store`.
+        It costs a seek or two for each tensor, so it is read on first use.
         """
         digest = hashlib.sha256()
         for file in self.content:
@@ -154,8 +153,6 @@ def gather(config: ModelConfig, common: FetchRequest) -> PreparedModel:
             found=found,
             notes=tuple(notes),
         )
-        if config.kv_store and not common.preview_folder:
-            _ = prepared.content_id  # read here, where blocking is expected
         prepared.locks.push(locks.pop_all())
         return prepared
 

@@ -123,6 +123,7 @@ class FakeBackend:
         self.calls, self.avoided, self.woken, self.exchanges = [], [], [], []
         self.errors = []  # What each next call raises. None lets one through.
         self.running, self.takes_at_once, self.queued_s = 0, False, 0.0
+        self.revision = "first"
         self._routes = Routes({"alias": "/secret/m.gguf"})
         self.script = self._routes.script
         self.script.tokens = [("content", token) for token in TOKENS]
@@ -161,7 +162,7 @@ class FakeBackend:
                 self.exchanges.append(exchange)
                 with closing(await listen(lambda: Connection(self._routes), f"{folder}/s")):
                     await Client(f"{folder}/s").send(exchange, call.path, call.body)
-                    head = Head(await exchange.head(), self.queued_s)
+                    head = Head(await exchange.head(), self.queued_s, self.revision)
                 yield Reply(head, replica, exchange)
         finally:
             self.running -= 1

@@ -58,8 +58,7 @@ def plan_engine(
         plan,
         threads=grant.threads,
         cores=grant.cores,
-        # Computing it reads every tensor, so it is done only where something is cached by it.
-        content_id=model.content_id if config.kv_store or multinode else "",
+        content_id=model.content_id,
         tensors={t.name: t.size for file in model.content for t in file.tensors}
         if multinode
         else {},

@@ -40,7 +40,9 @@ class _Connection(FrameProtocol):
             ending = b""
             try:
                 async with reply as (head, body):
-                    self.send(wire.HEAD, number, orjson.dumps([head.status, head.queued_s]))
+                    self.send(
+                        wire.HEAD, number, orjson.dumps([head.status, head.queued_s, head.revision])
+                    )
                     async for chunk in body:
                         self.send(wire.BODY, number, chunk)
                         outgoing.waiting += len(chunk)
