@@ -84,7 +84,8 @@ def _take_id(fields: dict[str, Any], number: int) -> str:
 def _call(fields: dict[str, Any]) -> JobCall:
     if "body" in fields and "url" in fields:
         call = call_to(fields["url"], fields["body"], ("url", "body"))
-        if str(fields.get("method", call.method)).strip().upper() != call.method:
+        method = fields.get("method", call.method)
+        if not isinstance(method, str) or method.strip().upper() != call.method:
             raise BadRequest(f"'method' must be {call.method} for {call.route}.")
         return call
     if isinstance(fields.get("body"), dict):

@@ -81,7 +81,9 @@ class BatchReply:
 def read_reply(status: int, headers: Mapping[str, str], data: bytes) -> BatchReply:
     try:
         body = orjson.loads(data)
-    except orjson.JSONDecodeError:
+        # orjson reads deeper values than it writes, and a result line adds two levels.
+        orjson.dumps([[body]])
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
         body = None
     request_id = _printable(headers.get("x-request-id", ""))
     if status == 200 and isinstance(body, dict) and not body.get("error"):
@@ -148,5 +150,9 @@ def by_name(listing: Mapping[str, Any]) -> dict[str, dict[str, Any]] | None:
         str(name): entry
         for entry in listed
         if isinstance(entry, dict)
-        for name in (entry.get("id"), *(entry.get("aliases") or ()))
+        for name in (entry.get("id"), *_aliases(entry))
     }
+
+
+def _aliases(entry: Mapping[str, Any]) -> list[Any]:
+    return aliases if isinstance(aliases := entry.get("aliases"), list) else []

@@ -52,11 +52,15 @@ def read_result(line: bytes) -> ResultLine | None:
         fields = orjson.loads(line.removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError:
         return None
-    match = _ID.fullmatch(str(fields.get("id"))) if isinstance(fields, dict) else None
-    if not match:
+    if not isinstance(fields, dict) or not isinstance(name := fields.get("id"), str):
+        return None
+    if not (match := _ID.fullmatch(name)):
+        return None
+    version, custom_id = int(match[1]), fields.get("custom_id")
+    if version <= VERSION and not isinstance(custom_id, str | None):
         return None
     key = bytes.fromhex(match[2]) if _KEY.fullmatch(match[2]) else b""
-    return ResultLine(int(match[1]), key, fields.get("custom_id"), fields.get("error") is not None)
+    return ResultLine(version, key, custom_id, fields.get("error") is not None)
 
 
 def is_torn(tail: bytes, *, first: bool) -> bool:

@@ -29,6 +29,8 @@ _NUMBERS = {
 _STRING, _ARRAY = 8, 9
 _LONGEST_KEPT = 1024  # enough for a value per layer
 _LONGEST_STRING = 64 * 2**20
+_LARGEST_FILE = 2**43  # 8 TiB; a sparse copy of the header must fit a file system
+_MOST_LAYERS = 2**16
 # llama.cpp also knows the token that opens a fill-in-the-middle prompt by these spellings.
 _INFILL_TOKEN = re.compile(rb"<(?:\|?fim[-_]prefix|...fim...begin|PRE>|\|(?:code_)?prefix\|)")
 _CHUNK, _OVERLAP = 2**16, 64
@@ -81,9 +83,15 @@ def read_gguf(path: Path, file: BinaryIO, size: int) -> GgufFile:
     if not isinstance(alignment, int) or alignment.bit_count() != 1 or alignment < 0:
         raise Malformed("its alignment is not a power of two")
     if misaligned := next((t for t in tensors if t.offset % alignment), None):
-        raise Malformed(f"tensor {misaligned.name!r} is not aligned")
+        raise Malformed(f"tensor {misaligned.name!r:.100} is not aligned")
+    layers = metadata.get(f"{metadata.get('general.architecture', 'unknown')}.block_count")
+    if isinstance(layers, int) and layers > _MOST_LAYERS:
+        raise Malformed("it claims an impossible number of layers")
     data_start = -(-file.tell() // alignment) * alignment
-    return GgufFile(path, size, metadata, tensors, data_start, cursor.saw_infill_token)
+    found = GgufFile(path, size, metadata, tensors, data_start, cursor.saw_infill_token)
+    if found.needed_size > _LARGEST_FILE:
+        raise Malformed("its tensors are impossibly large")
+    return found
 
 
 class _Cursor:
@@ -129,8 +137,9 @@ class _Cursor:
         # In chunks, since a read for each token of a vocabulary would take twice as long.
         length_at = struct.Struct("<Q").unpack_from
         while count:
-            chunk = self._take(8) + self._file.read(_CHUNK + _OVERLAP)
-            at, last = 0, min(_CHUNK, len(chunk) - 8)
+            wanted = min(_CHUNK, 32 * count)  # A short array must not cost a whole chunk.
+            chunk = self._take(8) + self._file.read(wanted + _OVERLAP)
+            at, last = 0, min(wanted, len(chunk) - 8)
             while count and at <= last:
                 at += length_at(chunk, at)[0] + 8
                 count -= 1

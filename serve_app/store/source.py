@@ -10,6 +10,7 @@ _FORMS = (
     "write org/repo, org/repo:QUANT, org/repo/path/file.gguf, a path that starts with /, ~ or ./, "
     "an https://, s3:// or gs:// URL, or ollama://NAME:TAG for a model that Ollama has"
 )
+_LONGEST = 16384  # characters; a signed URL has a few thousand
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _SCHEMES = {"s3": "s3", "gs": "gs", "gcs": "gs", "http": "http", "https": "https"}
 _NAME = re.compile(r"\w([\w.-]{0,94}\w)?", re.ASCII)
@@ -86,7 +87,7 @@ def redacted(text: str) -> str:
         return text
     rest = text[scheme.end() :]
     # A password may hold an unescaped / or ?, so it is taken to run to the last @.
-    rest = re.sub(r"^[^/?#@]*:(?!\d+[/?#]).*@|^[^/?#]*@", "", rest, flags=re.DOTALL)
+    rest = re.sub(r"^(?=.*@)(?:[^/?#@]*:(?!\d+[/?#]).*@|[^/?#]*@)", "", rest, flags=re.DOTALL)
     return scheme[0] + re.split(r"[?#]", rest)[0]
 
 
@@ -95,6 +96,8 @@ def is_gguf(name: str) -> bool:
 
 
 def parse_source(text: str, revision: str | None = None) -> Source:
+    if len(text) + len(revision or "") > _LONGEST:
+        raise ConfigError(f"a source and its revision may have {_LONGEST:,} characters; {_FORMS}")
     source = _parse(text.strip())
     if revision is not None:
         if not isinstance(source, HubSource):
@@ -161,6 +164,8 @@ def _url(text: str) -> Source:
             f"{redacted(text)} is not a valid URL; percent-encode special characters in a password"
         ) from None
     if url.scheme == "file":
+        if "%00" in url.path:
+            raise ConfigError(f"{redacted(text)} holds a NUL character, which no path can")
         return LocalSource(*_untag(unquote(url.path) or "/"))
     if url.scheme == "hf":
         body, tag = _untag(redacted(text)[len("hf://") :])

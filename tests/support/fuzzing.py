@@ -7,9 +7,11 @@ because it can't outlive a case that hangs in C code or takes all memory.
 """
 
 import copy
+import json
 import mmap
 import os
 import random
+import re
 import reprlib
 import resource
 import signal
@@ -38,6 +40,8 @@ VALUES: list[Any] = [
     *([], {}, [None], [[]], [{}], [""], {"": None}, {"type": None}, -(2**63), 10**30),
     *NUMBERS,
 ]
+DEEP = "[" * 1000 + "]" * 1000
+"""JSON that orjson reads, and that is too deep for Python to print."""
 
 
 class Outcome(NamedTuple):
@@ -215,6 +219,14 @@ def mutate_json(rng: random.Random, value: Any, words: Sequence[str] = ()) -> An
         else:
             parent[key] = copy.deepcopy(rng.choice([*VALUES, *words]))
     return root[0]
+
+
+def json_text(rng: random.Random, value: Any, words: Sequence[str] = ()) -> str:
+    """`value` as damaged text. Most is still JSON, and some is deeply nested."""
+    if rng.random() < 0.2:
+        return mutate_text(rng, json.dumps(value), words)
+    text = json.dumps(mutate_json(rng, value, [*words, *["DEEP"] * 4]))
+    return re.sub(r'"DEEP"(?!:)', rng.choice((DEEP, DEEP[700:-700])), text)
 
 
 def _places(value: Any) -> Iterator[tuple[Any, Any]]:

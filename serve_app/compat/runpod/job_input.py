@@ -44,8 +44,9 @@ def call_to(route: object, body: object, names: tuple[str, str]) -> JobCall:
     if path == MODELS:
         return JobCall("GET", MODELS, {})
     if path not in ROUTES:
+        shown = "not a string" if isinstance(route, list | dict) else f"{route!r:.100}"
         raise BadRequest(
-            f"'{names[0]}' is {route!r:.100}, but must be one of {', '.join(ROUTES)} and {MODELS}.",
+            f"'{names[0]}' is {shown}, but must be one of {', '.join(ROUTES)} and {MODELS}.",
             param=names[0],
         )
     if not isinstance(body, dict):

@@ -1,6 +1,5 @@
 """An Ollama manifest, and the blobs that it names."""
 
-import json
 import socket
 from pathlib import Path
 from typing import TypeVar
@@ -70,7 +69,7 @@ class Manifest:
 
     def _json(self, path: Path, shape: type[T]) -> T:
         try:
-            return TypeAdapter(shape).validate_python(json.loads(self._read(path)))
+            return TypeAdapter(shape).validate_json(self._read(path))
         except ValueError:
             raise self._damaged(f"{path} is damaged") from None
 

@@ -23,8 +23,8 @@ _FLAGS = {
     "seed": "--seed",
 }
 _BUILT_IN = {"<|start_header_id|>": "llama3", "<start_of_turn>": "gemma", "<<SYS>>": "llama2-sys"}
-_BARE = re.compile(r"\s*(\{\{-?\s*\.Prompt\s*-?\}\})?\s*")
-_ACTION = re.compile(r"\{\{.*?\}\}", re.DOTALL)
+_BARE = re.compile(r"\s*+(\{\{-?\s*\.Prompt\s*-?\}\})?\s*")
+_ACTION = re.compile(r"\{\{.*?(?:\}\}|\Z)", re.DOTALL)
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
@@ -55,8 +55,8 @@ def _template_notes(modelfile: Modelfile, weights: GgufFile, config: ModelConfig
     # Base models have a template that passes the prompt on, or one that fills in code.
     for_chat = not _BARE.fullmatch(go) and (".Suffix" not in go or ".Messages" in go)
     if jinja:
-        markers = _MARKER.findall(_ACTION.sub("", go))
-        if for_chat and not any(marker in jinja for marker in markers):
+        markers = set(_MARKER.findall(_ACTION.sub("", go)))
+        if for_chat and markers.isdisjoint(_MARKER.findall(jinja)):
             yield (
                 "its Ollama TEMPLATE is not used, and looks unlike the file's own chat template, "
                 "which is; to keep it, rewrite it in Jinja as `chat_template`"
