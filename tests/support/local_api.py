@@ -21,7 +21,7 @@ from serve_app.engine.calls import Facts, Head, accepted_calls
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.process.client import Client, Exchange
 from serve_app.engine.supervisor import Supervisor
-from serve_app.errors import EngineLost
+from serve_app.errors import EngineLost, ModelChanged
 from tests.support.api_clients import Clients
 from tests.support.fake_server import Connection, Routes
 from tests.support.waiting import soon
@@ -124,6 +124,7 @@ class FakeBackend:
         self.errors = []  # What each next call raises. None lets one through.
         self.running, self.takes_at_once, self.queued_s = 0, False, 0.0
         self.revision = "first"
+        self.revisions = []  # That of each next call's engine. The last one stays.
         self._routes = Routes({"alias": "/secret/m.gguf"})
         self.script = self._routes.script
         self.script.tokens = [("content", token) for token in TOKENS]
@@ -152,6 +153,9 @@ class FakeBackend:
         replica, listen = f"r{len(self.calls)}", asyncio.get_running_loop().create_unix_server
         self.calls.append(call)
         self.avoided.append(avoid)
+        revision = self.revision = self.revisions.pop(0) if self.revisions else self.revision
+        if call.revision not in ("", revision):
+            raise ModelChanged("An update changed the weights.")
         if self.takes_at_once:
             taken(replica)
         if self.errors and (error := self.errors.pop(0)):
@@ -162,7 +166,7 @@ class FakeBackend:
                 self.exchanges.append(exchange)
                 with closing(await listen(lambda: Connection(self._routes), f"{folder}/s")):
                     await Client(f"{folder}/s").send(exchange, call.path, call.body)
-                    head = Head(await exchange.head(), self.queued_s, self.revision)
+                    head = Head(await exchange.head(), self.queued_s, revision)
                 yield Reply(head, replica, exchange)
         finally:
             self.running -= 1
@@ -192,6 +196,14 @@ class EngineBackend:
             await supervisor.start()
 
         run(start())
+
+    def update(self, name, successor):
+        """The successor's engine takes the model's calls, and the old one is killed."""
+        self._engines[name], self._engines[successor] = (
+            self._engines[successor],
+            self._engines[name],
+        )
+        self.kill(successor)
 
     def close(self):
         for _, supervisor in self._engines.values():

@@ -25,6 +25,10 @@ _MARGINS = (0, 1, 4, 32, 128, 256)
 
 async def encode(request: AdmittedRequest, path: str, body: Json, cut: Cut) -> list[Json]:
     """The engine's result for each text, in order. Their tokens go into the request's record."""
+    return await request.on_one_revision(lambda pinned: _encode(pinned, path, body, cut))
+
+
+async def _encode(request: AdmittedRequest, path: str, body: Json, cut: Cut) -> list[Json]:
     inputs, outputs = _FIELDS[path]
     record, texts = request.record, body[inputs]
     budget = GPU_CHARACTERS if request.model.config.gpus else CPU_CHARACTERS

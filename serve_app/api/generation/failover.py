@@ -14,9 +14,10 @@ from serve_app.api.request.engine_errors import (
     parse_reply,
 )
 from serve_app.api.request.retry import RetryPolicy, retrying
+from serve_app.api.request.revision import RevisionPin
 from serve_app.api.request.stages import EngineRequest
 from serve_app.api.sse import EventParser
-from serve_app.errors import BadRequest, Discarded, DroverError, EngineLost, Paused
+from serve_app.errors import BadRequest, Discarded, DroverError, EngineLost, ModelChanged, Paused
 
 MAX_STRAY_BYTES = 16
 MAX_DISCARDS = 3
@@ -59,6 +60,7 @@ class _Attempts:
         self.generation = generation
         self.collected: list[Json] = []
         self._whole = whole
+        self._request = generation.request
         self._context_full = False
         self._strays = 0
         self._stray: StrayByte | None = None
@@ -83,11 +85,14 @@ class _Attempts:
         if events:
             yield events
         if not (self._context_full or generation.stop_found) and (call := generation.next_call()):
+            if not (generation.resumed or self._request.nested):
+                # With no text to go on from, any revision will do.
+                self._request = replace(self._request, pin=RevisionPin())
             buffered = self._whole and not generation.watches_stops
             if self._whole and self._discards < MAX_DISCARDS:
                 call = replace(call, restarts=True)
             try:
-                async with generation.request.send(call, buffered=buffered) as body:
+                async with self._request.send(call, buffered=buffered) as body:
                     async for chunk in body:
                         failure = await self._feed(parser.feed(chunk), events := [])
                         if events:
@@ -129,7 +134,7 @@ class _Attempts:
         return None
 
     async def _insert_withheld(self, call: EngineRequest, out: list[Json]) -> None:
-        generation, request = self.generation, self.generation.request
+        generation, request = self.generation, self._request
         # A record of its own keeps this call out of the request's usage and times.
         record = replace(request.record)
         retries = RetryPolicy(request.model, record, WITHHELD_WAIT_S)
@@ -148,6 +153,8 @@ class _Attempts:
             return self._recover_loss(error)
         if isinstance(error, Discarded):
             self._discards += 1
+            self._start_again()
+        elif isinstance(error, ModelChanged) and self._whole and not self._request.nested:
             self._start_again()
         elif isinstance(error, Paused):
             self.first_token_s()  # Later timings are those of the continuation.

@@ -1,9 +1,10 @@
 """A request's three stages: its key is known, then its model, then it may call an engine."""
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
+from typing import Self, TypeVar
 
 import orjson
 
@@ -15,12 +16,17 @@ from serve_app.api.request.engine_errors import from_engine, parse_reply
 from serve_app.api.request.prefixes import Prefixes
 from serve_app.api.request.record import RequestRecord
 from serve_app.api.request.retry import RetryPolicy, retried
+from serve_app.api.request.revision import RevisionPin
 from serve_app.api.request.service import Service
 from serve_app.config.ingress import IngressConfig
 from serve_app.config.model import Task
 from serve_app.engine.calls import Call, Facts
-from serve_app.errors import BadRequest, EngineLost
+from serve_app.errors import BadRequest, EngineLost, ModelChanged
 
+T = TypeVar("T")
+
+MAX_MODEL_CHANGES = 3
+"""How often the calls of one reply are all made again because of an update."""
 LONGEST_NAME = 256
 """With `any_model_name`, every chunk of a stream repeats whatever name the client gave."""
 
@@ -110,6 +116,17 @@ class AdmittedRequest(ResolvedRequest):
     retries: RetryPolicy
     nested: bool = False
     """It serves a call that is still open, and so has that call's place at the gate."""
+    pin: RevisionPin | None = None
+    """If set, all its calls are answered by one revision, or raise `ModelChanged`."""
+
+    async def on_one_revision(self, work: Callable[[Self], Awaitable[T]]) -> T:
+        """Does work of several calls, and starts it again if an update comes between them."""
+        for _ in range(MAX_MODEL_CHANGES):
+            with suppress(ModelChanged):
+                return await work(replace(self, pin=RevisionPin()))
+            self.record.prompt_tokens = 0
+            self.retries.renew()
+        return await work(replace(self, pin=RevisionPin()))
 
     @asynccontextmanager
     async def send(
@@ -135,6 +152,7 @@ class AdmittedRequest(ResolvedRequest):
             continues=wanted.continues and (background or service.has_several_keys()),
             restarts=wanted.restarts and background,
             resumed=self.retries.resuming,
+            revision=self.pin.revision if self.pin else "",
         )
         async with self._through_gate(call) as reply:
             self.retries.note_slot()
@@ -148,12 +166,21 @@ class AdmittedRequest(ResolvedRequest):
                         self.facts.context,
                         self.model.config,
                     )
+                if self.pin:
+                    self.pin.check(reply.head.revision)
                 yield reply.body
             except EngineLost as error:
                 error.replica = reply.replica
                 raise
 
     async def fetch_once(self, wanted: EngineRequest) -> Json:
+        if self.pin and not self.pin.revision:
+            # If another call settles the revision first, this one can still follow it.
+            with suppress(ModelChanged):
+                return await self._fetch_json(wanted)
+        return await self._fetch_json(wanted)
+
+    async def _fetch_json(self, wanted: EngineRequest) -> Json:
         async with self.send(wanted) as body:
             return parse_reply(await _read(body))
 
