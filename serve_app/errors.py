@@ -68,6 +68,21 @@ class EngineLost(DroverError):
     """Which one, where that is known."""
 
 
+class Interrupted(EngineLost):
+    """The engine was restarted because a request stalled it. That is not held against this one."""
+
+
+class Suspected(Interrupted):
+    """This is one of several requests that may have stalled the engine."""
+
+
+class TooCostly(DroverError):
+    """This request stalled an engine, and would stall the next."""
+
+    status = 400
+    code = "engine_stalled"
+
+
 class Paused(DroverError):
     """A reply gave up its slot. The ingress continues it, so no client sees this."""
 

@@ -88,6 +88,8 @@ class Call:
     """It follows a call that was paused."""
     revision: str = ""
     """If set, an engine with another `Facts.revision` refuses it with `ModelChanged`."""
+    suspected: int = 0
+    """How often its request has ended with `Suspected`. It then runs apart from costly calls."""
 
     @property
     def flow(self) -> Flow:

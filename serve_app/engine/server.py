@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -35,6 +36,13 @@ from serve_app.errors import ConfigError, DroverError, EngineError, EngineLost
 _GRACE_S = 3.0
 _VERBOSE = {"-v", "--verbose", "--log-verbose", "-lv", "--verbosity", "--log-verbosity"}
 _TEMPLATE_PROPS = ("chat_template", "chat_template_caps", "bos_token", "eos_token")
+_PROGRESS = re.compile(rb"^llamacpp:(n_decode_total|requests_processing) (\S+)", re.MULTILINE)
+
+
+class Progress(NamedTuple):
+    batches: bytes
+    """The count of decoded batches, as the engine writes it."""
+    processing: bool
 
 
 class Engine:
@@ -46,6 +54,8 @@ class Engine:
         self.group = RpcGroup(plan, peers, self.fail) if peers else None
         self.exchanges: set[Exchange] = set()
         """The calls that it is working on."""
+        self.slot_actions = 0
+        """Saves and restores that are under way."""
         self._args: list[str] = []
         flags = {option[0] for option in split_options(plan.config.engine_args)}
         quiet = value_of(plan.config.engine_args, *_VERBOSE) in ("0", "1", "2")
@@ -105,7 +115,18 @@ class Engine:
 
     async def slot_action(self, slot: int, action: str, name: str) -> tuple[int, bytes]:
         """Save a slot to a file in the engine's folder, or restore it from one."""
-        return await self.client.fetch(f"/slots/{slot}?action={action}", {"filename": name})
+        self.slot_actions += 1
+        try:
+            return await self.client.fetch(f"/slots/{slot}?action={action}", {"filename": name})
+        finally:
+            self.slot_actions -= 1
+
+    async def progress(self) -> Progress | None:
+        """The engine's loop answers this, so it waits for as long as that is held up."""
+        with suppress(EngineLost, KeyError, ValueError):
+            found = dict(_PROGRESS.findall((await self.client.fetch("/metrics"))[1]))
+            return Progress(found[b"n_decode_total"], float(found[b"requests_processing"]) > 0)
+        return None
 
     async def cpu_seconds(self) -> float:
         """The CPU time of llama-server and its RPC servers, since it idles while they compute."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -22,8 +22,9 @@ from serve_app.engine.scheduling.prompt_sizes import PromptSizes
 from serve_app.engine.scheduling.scheduled_call import ScheduledCall
 from serve_app.engine.scheduling.slot_queue import SlotQueue
 from serve_app.engine.server import Engine
-from serve_app.engine.warmup import cache_prompts, warm_up
-from serve_app.engine.watchdog import Watchdog
+from serve_app.engine.serving import Serving
+from serve_app.engine.stalls.isolation import Isolation
+from serve_app.engine.warmup import Measured, cache_prompts, warm_up
 from serve_app.errors import (
     BadRequest,
     DroverError,
@@ -63,15 +64,6 @@ class Snapshot:
     """An estimate of the prompt tokens that running and queued calls have yet to read."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Serving:
-    """An engine that is ready for calls, and the objects that last as long as it does."""
-
-    engine: Engine
-    watchdog: Watchdog
-    slot_manager: SlotManager | None
-
-
 def backoff_s(failures: int) -> float:
     """No wait after one failure, then half a second, doubling."""
     return min(_MAX_BACKOFF_S, 0.5 * 2.0 ** min(failures - 2, 10)) if failures > 1 else 0.0
@@ -91,14 +83,15 @@ class Supervisor:
         self._on_change, self._before_wake = on_change, before_wake
         self._queue = SlotQueue(plan.config.slots)
         self._sizes = PromptSizes(plan.config.slots, plan.context)
-        self._obstacles: dict[str, tuple[bytes, ...] | None] = {}
+        self._isolation = Isolation()
+        self._chat_obstacles: tuple[bytes, ...] | Literal["unknown"] | None = "unknown"
         self._store: KvStoreClient | None = None
         self._rewrites_text = wordpiece.applies(plan)
         self._state: State = "starting"
         self._reason = ""
         self._facts: Facts | None = None
         self._engine: Engine | None = None
-        self._serving: _Serving | None = None
+        self._serving: Serving | None = None
         self._supervising: asyncio.Task[None] | None = None
         self._falling_asleep: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
@@ -106,7 +99,7 @@ class Supervisor:
         # Unset from the moment the engine begins to sleep until the wake has succeeded or failed.
         self._awake = asyncio.Event()
         self._awake.set()
-        self._prompt_rate: float | None = None
+        self._measured = Measured()
         self._open_calls = 0
         self._last_used = time.time()
         self._idle_since = time.monotonic()
@@ -151,7 +144,7 @@ class Supervisor:
             starts=self._starts,
             wakes=self._wakes,
             restarts=self._restarts,
-            failures=self._failures,
+            failures=0 if self._serving and self._serving.has_worked else self._failures,
             peer_pids=tuple(group.pids) if group else (None,) * len(self._peers),
             prompts_not_kept=self._prompts_not_kept(),
             unread_tokens=self._queue.unread_tokens(),
@@ -169,8 +162,13 @@ class Supervisor:
         try:
             if self._rewrites_text:
                 call = replace(call, body=await wordpiece.rewritten(call.path, call.body))
-            with closing(self._enqueue(call)) as scheduled:
-                serving = await self._admit(call, scheduled)
+            timeout_s = (
+                self._plan.config.queue_timeout_s if call.timeout_s is None else call.timeout_s
+            )
+            async with AsyncExitStack() as stack:
+                timeout_s -= await stack.enter_async_context(self._isolation.admit(call, timeout_s))
+                scheduled = stack.enter_context(closing(self._enqueue(call)))
+                serving = await self._admit(scheduled, timeout_s)
                 queued_s = time.monotonic() - began
                 obstacles = await self._obstacles_to(call, serving) if call.continues else None
                 send = partial(self._send, serving, call, scheduled)
@@ -195,12 +193,10 @@ class Supervisor:
             raise self._not_ready_error()
         return ScheduledCall(call, self._queue, self._sizes.unread(call))
 
-    async def _admit(self, call: Call, scheduled: ScheduledCall) -> _Serving:
+    async def _admit(self, scheduled: ScheduledCall, timeout: float) -> Serving:
         """Wait until the call has its slots, its turn and an engine."""
         if not (self._serving and scheduled.has_slots):
             self._wake_requested.set()
-            config = self._plan.config
-            timeout = config.queue_timeout_s if call.timeout_s is None else call.timeout_s
             try:
                 async with asyncio.timeout(timeout):
                     await scheduled.wait_for_slots()
@@ -214,36 +210,19 @@ class Supervisor:
             raise self._not_ready_error()
         return self._serving
 
-    async def _obstacles_to(self, call: Call, serving: _Serving) -> tuple[bytes, ...] | None:
+    async def _obstacles_to(self, call: Call, serving: Serving) -> tuple[bytes, ...] | None:
         """What would keep this call's reply from being continued. The engine is asked once."""
-        if call.path == _CHAT and call.path not in self._obstacles:
-            self._obstacles[call.path] = await chat_obstacles(serving.engine.client)
-        return self._obstacles.get(call.path, ())
+        if call.path != _CHAT:
+            return ()
+        if self._chat_obstacles == "unknown":
+            self._chat_obstacles = await chat_obstacles(serving.engine.client)
+        return self._chat_obstacles
 
-    async def _send(self, serving: _Serving, call: Call, scheduled: ScheduledCall) -> Exchange:
-        engine, body = serving.engine, call.body
-        exchange = engine.exchange(partial(self._finish, serving, call))
-        scheduled.watch(exchange)
-        exchange.window_s = call.window_s
+    async def _send(self, serving: Serving, call: Call, scheduled: ScheduledCall) -> Exchange:
         try:
-            if serving.slot_manager and call.slots:
-                body = await serving.slot_manager.assign(call, exchange)
-            await engine.client.send(exchange, call.path, body)
-        except OSError as error:
-            if isinstance(error, ConnectionRefusedError | FileNotFoundError):
-                engine.fail(f"stopped listening ({error.strerror})")
-            exchange.close()
+            return await serving.send(call, scheduled)
+        except OSError:
             raise self._not_ready_error() from None
-        except BaseException:
-            exchange.close()
-            raise
-        return exchange
-
-    def _finish(self, serving: _Serving, call: Call, exchange: Exchange) -> None:
-        if call.slots and exchange.status == 200 and exchange.pieces:
-            serving.watchdog.note_output()
-            if exchange.complete and serving is self._serving:
-                self._failures = 0
 
     def _prompts_not_kept(self) -> int:
         return self._not_kept_earlier + (self._engine.log.prompts_not_kept if self._engine else 0)
@@ -254,7 +233,7 @@ class Supervisor:
         message = f"the engine for {self._plan.name} is {state}" + (f": {reason}" if reason else "")
         return EngineLost(message, code="engine_restarting", retry_after_s=1)
 
-    async def _launch(self, *, warm: bool) -> _Serving:
+    async def _launch(self, *, warm: bool) -> Serving:
         """Start a new engine. A wake skips the warm-up, since a call is already waiting."""
         if self._stopping:
             raise EngineError(f"{self._plan.name} has been stopped")
@@ -266,7 +245,7 @@ class Supervisor:
                 async with asyncio.timeout(self._plan.config.load_timeout_s):
                     facts = await engine.start()
                     if warm:
-                        self._prompt_rate = await warm_up(engine, facts.context)
+                        self._measured = await warm_up(engine, facts.context)
                         await self._open_store()
                     slot_manager = SlotManager(engine, self._store) if self._store else None
                     engine.log.serving = True
@@ -280,46 +259,50 @@ class Supervisor:
             await engine.stop(graceful=False)
             raise
         self._facts = facts
-        self._queue.set_pace(engine.batch_size(), self._prompt_rate)
-        return _Serving(engine, Watchdog(engine, self._prompt_rate), slot_manager)
+        self._queue.set_pace(engine.batch_size(), self._measured.prompt_rate)
+        return Serving(
+            engine, slot_manager, self._measured, warm=warm, open_calls=lambda: self._open_calls
+        )
 
     async def _open_store(self) -> None:
         plan = self._plan
         if not self._store and plan.config.kv_store and plan.task == "generate":
             self._store = KvStoreClient(plan, await asyncio.to_thread(fingerprint, plan))
-        if self._store and self._prompt_rate:
-            self._store.prompt_rate = self._prompt_rate
+        if self._store and self._measured.prompt_rate:
+            self._store.prompt_rate = self._measured.prompt_rate
 
     async def _close_store(self) -> None:
         if store := self._store:
             self._store = None
             await store.close()
 
-    def _serve(self, serving: _Serving) -> None:
+    def _serve(self, serving: Serving) -> None:
         self._serving = serving
         self._idle_since = time.monotonic()
         self._awake.set()
         self._set_state("ready")
 
-    async def _supervise(self, serving: _Serving) -> None:
+    async def _supervise(self, serving: Serving) -> None:
         while True:
             began = time.monotonic()
             await self._until_idle_or_failed(serving)
             self._serving = None
-            if time.monotonic() - began > _STABLE_S:
+            if serving.has_worked or time.monotonic() - began > _STABLE_S:
                 self._failures = 0
             engine = serving.engine
             if engine.failed.done():
-                self._record_failure(with_log(f"it {engine.failed.result()}", engine.log.tail()))
+                reason = with_log(f"it {engine.failed.result()}", engine.log.tail())
+                # Or else a client that repeats a costly request could have the replica replaced.
+                self._record_failure(reason, counts=not serving.detector.fired)
                 await engine.stop(graceful=False)
             else:
                 await self._sleep(serving)
             serving = await self._launch_until_it_works()
             self._serve(serving)
 
-    async def _until_idle_or_failed(self, serving: _Serving) -> None:
+    async def _until_idle_or_failed(self, serving: Serving) -> None:
         failed, limit = serving.engine.failed, self._plan.config.sleep_after_s
-        watching = asyncio.create_task(serving.watchdog.run())
+        watching = asyncio.create_task(serving.watch())
         try:
             while not failed.done():
                 left = limit
@@ -331,7 +314,7 @@ class Supervisor:
         finally:
             watching.cancel()
 
-    async def _sleep(self, serving: _Serving) -> None:
+    async def _sleep(self, serving: Serving) -> None:
         """Stop the engine, and return when a call wants it."""
         self._awake.clear()
         self._wake_requested.clear()
@@ -344,7 +327,7 @@ class Supervisor:
         if self._before_wake:
             await self._before_wake(partial(self._refuse_calls, "starting"))
 
-    async def _launch_until_it_works(self) -> _Serving:
+    async def _launch_until_it_works(self) -> Serving:
         while True:
             restart = self._state == "restarting"
             if restart:
@@ -355,8 +338,8 @@ class Supervisor:
             except Exception as error:
                 self._record_failure(str(error) or repr(error))
 
-    def _record_failure(self, reason: str) -> None:
-        self._failures += 1
+    def _record_failure(self, reason: str, *, counts: bool = True) -> None:
+        self._failures += counts
         logger.error("restarting the engine for %s: %s", self._plan.name, reason)
         self._refuse_calls("restarting", reason)
 
@@ -365,7 +348,7 @@ class Supervisor:
         self._queue.refuse_all(self._not_ready_error)
         self._awake.set()
 
-    async def _save_and_stop(self, serving: _Serving) -> None:
+    async def _save_and_stop(self, serving: Serving) -> None:
         try:
             if serving.slot_manager:
                 await serving.slot_manager.save_all()

@@ -1,5 +1,7 @@
 """Warms up a new engine, so that its first request is as fast as later ones."""
 
+import asyncio
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
@@ -12,21 +14,34 @@ _CHAT = "/v1/chat/completions"
 _SENTENCE = "Count the sheep in the field. "
 
 
+@dataclass(frozen=True, slots=True)
+class Measured:
+    prompt_rate: float | None = None
+    """In tokens per second."""
+    answers_while_computing: bool = False
+    """Whether the engine answers /metrics in the middle of a batch."""
+
+
 class _Refused(Exception):
     def __init__(self, status: int, body: bytes) -> None:
         super().__init__(f"{status} {body[:400].decode(errors='replace')}")
 
 
-async def warm_up(engine: Engine, context: int) -> float | None:
-    """Run a prompt batch and some decode steps. Returns the prompt tokens per second."""
+async def warm_up(engine: Engine, context: int) -> Measured:
+    """Run a prompt batch and some decode steps."""
     plan = engine.plan
     # A GPU chooses other kernels for a large batch; on a CPU it would only delay the start.
     text = _SENTENCE * (max(1, min(context, 1024) // 20) if plan.config.gpus else 1)
     try:
         if plan.task != "generate":
             await _encode(engine, text)
-            return None
-        reply = await _generate(engine, text)
+            return Measured()
+        asking = asyncio.create_task(_answer_within_a_batch(engine))
+        try:
+            reply = await _generate(engine, text)
+            answers = asking.done() and asking.result()
+        finally:
+            asking.cancel()
     except _Refused as error:
         if "pooling" in str(error).lower():
             raise ConfigError(
@@ -34,8 +49,18 @@ async def warm_up(engine: Engine, context: int) -> float | None:
                 f"`--pooling mean` (or cls, last) to `engine_args`. The engine said: {error}"
             ) from None
         raise EngineError(f"the engine for {plan.name} failed its warm-up: {error}") from None
-    rate: float | None = reply.get("timings", {}).get("prompt_per_second")
-    return rate
+    return Measured(reply.get("timings", {}).get("prompt_per_second"), answers)
+
+
+async def _answer_within_a_batch(engine: Engine) -> bool:
+    """Asks until the engine has given the same count of batches three times while it works."""
+    last, repeats = None, 0
+    while repeats < 2:
+        await asyncio.sleep(0.002)
+        if not (progress := await engine.progress()):
+            return False
+        last, repeats = progress, repeats + 1 if progress.processing and progress == last else 0
+    return True
 
 
 async def cache_prompts(engine: Engine, manager: SlotManager | None) -> None:

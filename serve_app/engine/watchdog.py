@@ -1,18 +1,16 @@
 """Detects a stalled engine: one that has work, but sends nothing and finishes no batch."""
 
 import asyncio
-import re
 import time
 from contextlib import suppress
 
 from serve_app.engine.process.client import Exchange
 from serve_app.engine.server import Engine
-from serve_app.errors import EngineError, EngineLost
+from serve_app.errors import EngineError
 
-_DECODES = re.compile(rb"^llamacpp:n_decode_total (\S+)", re.MULTILINE)
 # A batch deep in a long context, on a shared machine, can be this much slower than the warm-up.
 _SLOWDOWN = 10
-_UNKNOWN_RATE = 100.0
+UNKNOWN_RATE = 100.0
 
 
 class Watchdog:
@@ -26,7 +24,7 @@ class Watchdog:
         self._limit = engine.plan.config.stall_timeout_s
         self._interval_s = min(self._limit / 5, 5.0)
         # Within one batch the only sign of life is CPU time, which a spinning engine has too.
-        self._batch_s = _SLOWDOWN * engine.batch_size() / (prompt_rate or _UNKNOWN_RATE)
+        self._batch_s = _SLOWDOWN * engine.batch_size() / (prompt_rate or UNKNOWN_RATE)
         self._served = False
         self._pieces: dict[Exchange, int] = {}
         self._decodes: bytes | None = None
@@ -64,11 +62,11 @@ class Watchdog:
 
     async def _ran_a_batch(self) -> bool:
         """Whether the engine's count of decoded batches has changed since the last check."""
-        with suppress(EngineLost, TimeoutError):
+        with suppress(TimeoutError):
             async with asyncio.timeout(self._interval_s):
-                _, metrics = await self._engine.client.fetch("/metrics")
-            if match := _DECODES.search(metrics):
-                before, self._decodes = self._decodes, match[1]
+                progress = await self._engine.progress()
+            if progress:
+                before, self._decodes = self._decodes, progress.batches
                 return before != self._decodes
         return False
 

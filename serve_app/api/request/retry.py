@@ -10,7 +10,7 @@ from serve_app.api.access.admission import queue_timeout
 from serve_app.api.backend import ModelInfo
 from serve_app.api.error_replies import FAILOVER_EXHAUSTED
 from serve_app.api.request.record import RequestRecord
-from serve_app.errors import DroverError, EngineLost, Paused
+from serve_app.errors import DroverError, EngineLost, Interrupted, Paused, Suspected
 
 T = TypeVar("T")
 Recover = Callable[[DroverError], bool]
@@ -19,6 +19,8 @@ Recover = Callable[[DroverError], bool]
 MAX_LOSSES = 5
 MAX_LOSSES_IN_A_ROW = 3
 """Engines lost under one request with no token gained."""
+MAX_INTERRUPTIONS = 8
+"""Restarts for a stall that a request may go through before they count as its losses."""
 PAUSES_S = (0.01, 0.025, 0.05, 0.1, 0.2)
 DYING_S = 0.1
 """How long a killed engine's socket may still accept connections."""
@@ -34,6 +36,9 @@ class RetryPolicy:
         """The replicas that have failed under this request."""
         self.resuming = False
         """Whether the last call was paused."""
+        self.suspected = 0
+        """The stalls that this request may have caused."""
+        self._interruptions = 0
         self._model = model
         self._record = record
         self._wait_s = wait_s
@@ -67,6 +72,12 @@ class RetryPolicy:
             self.resuming = self._had_slot = False
             now, (last, last_at) = time.monotonic(), self._last_loss
             self.avoid |= {error.replica} - {""}
+            if isinstance(error, Interrupted) and self._interruptions < MAX_INTERRUPTIONS:
+                self._interruptions += 1
+                self._record.failovers += 1
+                self.suspected += isinstance(error, Suspected)
+                self.renew()
+                return 0
             same_death = error.replica and error.replica == last and now - last_at < DYING_S
             if not progressed and (error.code == "engine_restarting" or same_death):
                 # It reached no live engine, so it can't have harmed one.
@@ -86,14 +97,14 @@ class RetryPolicy:
 
     def _count_loss(self, error: EngineLost, progressed: bool) -> None:
         self._losses_in_a_row = 0 if progressed else self._losses_in_a_row + 1
-        losses = self._record.failovers + 1
+        losses = self._record.failovers + 1 - self._interruptions
         if self._losses_in_a_row >= MAX_LOSSES_IN_A_ROW or losses >= MAX_LOSSES:
             raise EngineLost(
                 f"{losses} engines were lost under this request, so it is not tried again: it may "
                 f"be what crashes them. The last cause: {error.message}",
                 code=FAILOVER_EXHAUSTED,
             )
-        self._record.failovers = losses
+        self._record.failovers += 1
 
 
 async def retrying(

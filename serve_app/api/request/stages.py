@@ -153,6 +153,7 @@ class AdmittedRequest(ResolvedRequest):
             restarts=wanted.restarts and background,
             resumed=self.retries.resuming,
             revision=self.pin.revision if self.pin else "",
+            suspected=self.retries.suspected,
         )
         async with self._through_gate(call) as reply:
             self.retries.note_slot()

@@ -80,7 +80,7 @@ def environment(plan: Plan, environ: Mapping[str, str]) -> dict[str, str]:
         **environ,
         **plan.binary.env,
         # Ray sets this from the CPU grant, which may exceed the quota; BLAS libraries follow it.
-        "OMP_NUM_THREADS": _threads(plan),
+        "OMP_NUM_THREADS": str(engine_threads(plan)),
         **({} if plan.config.gpus else _NO_GPU),
         **(_PLAIN_RPC if plan.config.nodes > 1 else {}),
     }
@@ -99,8 +99,8 @@ def value_of(args: Sequence[str], *forms: str) -> str | None:
     return values[-1] if values else None
 
 
-def _threads(plan: Plan) -> str:
-    return str(_asked_threads(plan) or plan.threads)
+def engine_threads(plan: Plan) -> int:
+    return _asked_threads(plan) or plan.threads
 
 
 def _asked_threads(plan: Plan) -> int:

@@ -15,7 +15,7 @@ from typing import Any, Self, cast
 import orjson
 
 from serve_app.engine.process.pacing import pacer
-from serve_app.errors import EngineLost
+from serve_app.errors import DroverError, EngineLost
 
 _HIGH_WATER = 65536
 _EAGER_PIECES = 3
@@ -36,6 +36,8 @@ class Exchange(asyncio.Protocol):
         self.ended = False
         """The engine is done with it: the reply is complete, or the connection is closed."""
         self.abandoned = False
+        self.error: DroverError | None = None
+        """Set it to have this raised if the reply is cut."""
         self.pieces = 0
         """How many times part of the body has arrived."""
         self.tail: bytes | None = None
@@ -196,6 +198,8 @@ class Exchange(asyncio.Protocol):
         return b"".join(parts)
 
     async def _wait_for_data(self) -> None:
+        if self.ended and self.error:
+            raise self.error
         if self._never_read:
             message = "the engine stopped before it took the request"
             raise EngineLost(message, code="engine_restarting", retry_after_s=1)

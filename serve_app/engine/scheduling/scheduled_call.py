@@ -32,7 +32,7 @@ class ScheduledCall:
 
     def __init__(self, call: Call, queue: SlotQueue, unread: int) -> None:
         self._call, self._queue = call, queue
-        self._job = Job(call.flow, call.share, call.slots, call.streamed, call.resumed, unread)
+        self.job = Job(call.flow, call.share, call.slots, call.streamed, call.resumed, unread)
         self._moved = asyncio.Event()
         self._error: DroverError | None = None
         self._exchange: Exchange | None = None
@@ -48,13 +48,13 @@ class ScheduledCall:
         self._lost = 0
         self._first_report = True
         if call.slots:
-            queue.enter(self._job, self)
+            queue.enter(self.job, self)
         else:
-            self._job.stage = Stage.RUNNING
+            self.job.stage = Stage.RUNNING
 
     @property
     def has_slots(self) -> bool:
-        return self._job.stage is not Stage.WAITING
+        return self.job.stage is not Stage.WAITING
 
     async def wait_for_slots(self) -> None:
         await self._wait_while(Stage.WAITING)
@@ -82,11 +82,11 @@ class ScheduledCall:
 
     def close(self) -> None:
         """Hang up. The slots come free when the engine is done with the call."""
-        self._job.pausable_from = math.inf
+        self.job.pausable_from = math.inf
         if self._in_engine and self._exchange:
             self._exchange.abandon()
         else:
-            self._queue.leave(self._job)
+            self._queue.leave(self.job)
 
     def __aiter__(self) -> Self:
         return self
@@ -105,7 +105,7 @@ class ScheduledCall:
 
     def moved(self) -> None:
         self._moved.set()
-        job = self._job
+        job = self.job
         if not (self._in_engine and self._exchange and job.stage in (Stage.WAITING, Stage.HELD)):
             return
         self._in_engine, job.pausable_from = False, math.inf
@@ -122,7 +122,7 @@ class ScheduledCall:
         self._moved.set()
 
     async def _wait_while(self, *stages: Stage) -> None:
-        while self._job.stage in stages:
+        while self.job.stage in stages:
             if self._error:
                 raise self._error
             self._moved.clear()
@@ -139,12 +139,12 @@ class ScheduledCall:
         if self._in_engine:
             self._in_engine = False
             if not self._call.streamed:
-                self._job.served += self._job.unread * _READ_COST
-            self._queue.leave(self._job)
+                self.job.served += self.job.unread * _READ_COST
+            self._queue.leave(self.job)
 
     def _observe(self, data: bytes) -> None:
         """This runs for every token, so it only counts and searches."""
-        job = self._job
+        job = self.job
         if self._partial_event or not data.endswith(b"\n\n"):
             events, end, self._partial_event = (self._partial_event + data).rpartition(b"\n\n")
             data = events + end
@@ -164,7 +164,7 @@ class ScheduledCall:
             job.pausable_from, job.wasteful = self._turn_ends, not self._continues
 
     def _has_read_prompt(self, events: bytes) -> bool:
-        job, now = self._job, time.monotonic()
+        job, now = self.job, time.monotonic()
         job.pausable_from = math.inf
         self._queue.changed()
         last = events.rstrip().rpartition(b"\n\n")[2].removeprefix(b"data: ")
@@ -181,7 +181,7 @@ class ScheduledCall:
         return True
 
     def _note_progress(self, progress: dict[str, int], now: float) -> None:
-        job = self._job
+        job = self.job
         total, cached, processed = (progress.get(n, 0) for n in ("total", "cache", "processed"))
         if self._first_report:
             self._lost += max(0, self._processed - cached)
