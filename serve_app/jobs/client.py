@@ -1,9 +1,14 @@
 """A ready client of the openai SDK for the cluster's endpoint."""
 
+import os
+import ssl
 from typing import Any, Literal, overload
+from urllib.parse import urlsplit
 
 import openai
 
+from serve_app.api.access.keys import is_loopback
+from serve_app.config.variables import variable
 from serve_app.jobs.endpoint import BACKGROUND, find_key, locate
 
 
@@ -39,8 +44,17 @@ def connect(
     if background:
         options["default_headers"] = BACKGROUND | dict(options.get("default_headers") or {})
         options.setdefault("max_retries", 10)
-    if base_url.startswith("http://") and "http_client" not in options:
-        # HTTP_PROXY is for the way out of a cluster, and would be shown the key.
+    named = url or (not address and variable("DROVER_URL"))
+    parts = urlsplit(base_url)
+    outside = named and parts.scheme == "https" and not is_loopback(parts.hostname or "")
+    if not outside and "http_client" not in options:
+        # A proxy is for the way out of a cluster, and over plain HTTP it would be shown the key.
         http = openai.DefaultAsyncHttpxClient if asynchronous else openai.DefaultHttpxClient
-        options["http_client"] = http(trust_env=False)
+        options["http_client"] = http(trust_env=False, verify=_trusted())
     return (openai.AsyncOpenAI if asynchronous else openai.OpenAI)(base_url=base_url, **options)
+
+
+def _trusted() -> ssl.SSLContext | bool:
+    """Without `trust_env`, httpx would also ignore the variables that name certificates."""
+    named = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")
+    return ssl.create_default_context() if named else True

@@ -3,12 +3,15 @@
 import asyncio
 import re
 import time
+import urllib.request
 from dataclasses import dataclass
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 import aiohttp
 import orjson
 
+from serve_app.api.access.keys import is_loopback
 from serve_app.compat.search.rate_limit import LONGEST_WAIT_S, Pace, limited
 from serve_app.config.home import offline
 from serve_app.config.variables import NO, Variables
@@ -88,9 +91,16 @@ class Search:
         try:
             async with (
                 asyncio.timeout(TIMEOUT_S),
-                aiohttp.ClientSession(headers=headers) as session,
+                # A session's own headers would go to the proxy too.
+                aiohttp.ClientSession() as session,
                 # A redirect could send the key and the query anywhere.
-                session.post(self._url, json=body, allow_redirects=False) as response,
+                session.post(
+                    self._url,
+                    json=body,
+                    headers=headers,
+                    allow_redirects=False,
+                    proxy=_proxy(self._url),
+                ) as response,
             ):
                 async for piece in response.content.iter_any():
                     data += piece
@@ -103,7 +113,7 @@ class Search:
         except (aiohttp.ClientError, ValueError) as error:
             raise SearchFailed(
                 f"The search service could not be reached ({type(error).__name__}). "
-                "Check the network, and LANGSEARCH_URL if it is set."
+                "Check the network, any proxy, and LANGSEARCH_URL if it is set."
             ) from None
         try:
             reply = orjson.loads(data.decode("utf-8-sig", errors="replace"))
@@ -114,6 +124,15 @@ class Search:
             status = int(code)
         pause = response.headers.get("retry-after", "")
         return status, min(int(pause), 86400) if re.fullmatch(r"[0-9]{1,9}", pause) else 1, reply
+
+
+def _proxy(url: str) -> str | None:
+    """aiohttp's `trust_env` would also read ~/.netrc, whose passwords clash with the key."""
+    parts = urlsplit(url)
+    if is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    proxy = urllib.request.getproxies().get(parts.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 def _pages(status: int, reply: Any) -> list[Page]:

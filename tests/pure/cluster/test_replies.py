@@ -1,15 +1,10 @@
 import asyncio
-import datetime
-import ipaddress
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -20,6 +15,7 @@ from serve_app.cluster.replies.sender import Sender
 from serve_app.cluster.routing import model_client
 from serve_app.engine.calls import Head
 from serve_app.errors import DroverError, EngineLost, Unavailable
+from tests.support.certificates import write_certificate
 
 
 class Engine:
@@ -221,14 +217,7 @@ def test_frames_are_the_same_wherever_the_bytes_are_cut(frames, steps):
 
 
 def use_certificate(monkeypatch, file):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=ray"), datetime.timedelta(1)
-    host = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    certificate = builder.add_extension(host, critical=False).sign(key, hashes.SHA256())
-    pem = serialization.Encoding.PEM
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    file.write_bytes(certificate.public_bytes(pem) + secret)
+    write_certificate(file)
     monkeypatch.setenv("RAY_USE_TLS", "1")
     for variable in ("RAY_TLS_CA_CERT", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY"):
         monkeypatch.setenv(variable, str(file))
