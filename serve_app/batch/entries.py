@@ -6,13 +6,13 @@ import io
 import json
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import orjson
 
+from serve_app.config.temp_folder import temporary_file, writing_temp
 from serve_app.errors import ConfigError
 
 MAX_ENTRY = 64 * 2**20
@@ -75,8 +75,11 @@ def open_input(path: Path) -> Iterator[InputFile]:
         try:
             file: IO[bytes] = stack.enter_context(path.open("rb"))
             if not file.seekable():
-                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(pipe, file)
+                what = f"a copy of {path}"
+                pipe, file = file, stack.enter_context(temporary_file(what))
+                with writing_temp(what):
+                    shutil.copyfileobj(pipe, file)
+                    file.flush()
             source = InputFile(path, file)
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror}") from None

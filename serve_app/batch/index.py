@@ -4,14 +4,17 @@ Ids and digests go in a temporary database on disk, so memory does not grow with
 """
 
 import contextlib
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from serve_app.batch.entries import InputFile
 from serve_app.batch.items import BatchItem, as_duplicate, digest, parse_item
 from serve_app.batch.journal import Journal
 from serve_app.batch.requests import BatchRequest, Target
-from serve_app.errors import ConfigError, DroverError
+from serve_app.config.temp_folder import no_room
+from serve_app.errors import ConfigError, DroverError, StorageDown
 
 MANY = 100
 """A fault that this many lines share is taken for a mistake in the command, not in the lines."""
@@ -136,7 +139,8 @@ class BatchIndex:
     def is_rare(self, target: Target) -> bool:
         """Whether so few requests use this route and model that it is likely a typo in them."""
         query = "SELECT uses FROM targets WHERE route = ? AND model = ?"
-        (uses,) = self._db.execute(query, target).fetchone()
+        with _database_errors():
+            (uses,) = self._db.execute(query, target).fetchone()
         return bool(uses < min(MANY, self._requests))
 
 
@@ -145,10 +149,14 @@ def _database_errors() -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:
-        raise DroverError(
-            f"cannot keep the input's index in the temporary folder: {error}; "
-            "free some space there, or set TMPDIR"
-        ) from None
+        raise StorageDown(no_room(f"the input's index ({error})", _sqlite_folder())) from None
+
+
+def _sqlite_folder() -> Path:
+    """Where SQLite puts a temporary database. Unlike Python, it prefers /var/tmp to /tmp."""
+    named = filter(None, map(os.environ.get, ("SQLITE_TMPDIR", "TMPDIR")))
+    folders = (*named, "/var/tmp", "/usr/tmp", "/tmp")
+    return Path(next((f for f in folders if os.access(f, os.W_OK | os.X_OK)), ".")).absolute()
 
 
 def _stored(custom_id: str | None) -> bytes | None:

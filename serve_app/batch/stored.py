@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import tempfile
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -23,6 +22,7 @@ from serve_app.batch.pending import pending_items, send_pending
 from serve_app.batch.requests import BatchReply, Outcome
 from serve_app.batch.results import result_line
 from serve_app.batch.sender import Sender, SendLimits
+from serve_app.config.temp_folder import temporary_file, writing_temp
 from serve_app.database.rows import BatchResult, Lease
 from serve_app.errors import ConfigError, DroverError, StorageDown, TooManyRequests, Unauthorized
 
@@ -95,9 +95,12 @@ class _Run:
 
     async def _index(self, cleanup: ExitStack) -> BatchIndex:
         file_id = self._batch["input_file_id"]
-        copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        async for chunk in await self._files.read(file_id):
-            await asyncio.to_thread(copy.write, chunk)
+        what = f"a copy of {file_id}"
+        copy = cleanup.enter_context(temporary_file(what))
+        with writing_temp(what):
+            async for chunk in await self._files.read(file_id):
+                await asyncio.to_thread(copy.write, chunk)
+            copy.flush()
         try:
             index = cleanup.enter_context(closing(BatchIndex(InputFile(Path(file_id), copy), None)))
             for count in index.build():

@@ -30,6 +30,7 @@ from serve_app.cli import (
     usage,
 )
 from serve_app.cli.output import console
+from serve_app.config.temp_folder import is_no_space
 from serve_app.errors import ConfigError, DroverError
 
 app = typer.Typer(
@@ -88,6 +89,12 @@ def main() -> None:
     except DroverError as error:
         console.print(f"error: {error}", style="red")
         sys.exit(2 if isinstance(error, ConfigError) else 1)
+    except OSError as error:
+        if not is_no_space(error):
+            raise
+        disk = f"the disk that holds {error.filename}" if error.filename else "a disk"
+        console.print(f"error: {disk} is full; free some space there", style="red")
+        sys.exit(1)
 
 
 if __name__ == "__main__":

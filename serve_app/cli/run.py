@@ -6,18 +6,21 @@ import stat
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 from filelock import FileLock
 
 from serve_app.cli import endpoint_calls
+from serve_app.cli.log_writer import start_logged
 from serve_app.cli.models import add_source, model_names
 from serve_app.cli.one_model import Gpus, given_gpus
 from serve_app.cli.output import say
 from serve_app.cli.running import Address, NotRunning, find_endpoint, settled
 from serve_app.cli.server_record import records
 from serve_app.config.home import state_home
+from serve_app.config.temp_folder import is_full, usual_temp_folder
 from serve_app.config.variables import variable
 from serve_app.errors import ConfigError, DroverError
 from serve_app.jobs.endpoint import EndpointConfig
@@ -82,27 +85,18 @@ def _start_server(port: int) -> EndpointConfig:
         if record := settled(None):  # Another `drover run` came first.
             return record.endpoint
         say(f"Starting a server, which goes on until `drover stop`. Its output is in {log}")
-        with log.open("wb") as output:
-            process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "serve_app.cli.main",
-                    "serve",
-                    f"--port={port}",
-                    "--added",
-                ],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                cwd=state_home(),
-                start_new_session=True,
-            )
+        for folder in (usual_temp_folder(), state_home()):
+            if is_full(folder):
+                raise DroverError(f"the disk that holds {folder} is full; free some space there")
+        writer, process = start_logged(
+            log, "serve_app.cli.main", "serve", f"--port={port}", "--added"
+        )
         while process.poll() is None:
             for record in records():
                 if record.pid == process.pid and record.state == "running":
                     return record.endpoint
             time.sleep(0.1)
+    with suppress(subprocess.TimeoutExpired):  # One of the server's children may hold the pipe.
+        writer.wait(5)
     said = log.read_text(errors="replace")
     raise DroverError(f"the server did not start: {said.rpartition('error: ')[2].strip()[-2000:]}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from serve_app.cli.output import warn
 from serve_app.config.saving import save
+from serve_app.config.temp_folder import usual_temp_folder
 from serve_app.jobs.endpoint import EndpointConfig
 
 _PREFIX = "drover-server-1-"
@@ -85,7 +85,7 @@ def records() -> list[ServerRecord]:
 
 
 def _folder() -> Path:
-    return Path(tempfile.gettempdir())
+    return usual_temp_folder()
 
 
 def _began(process: psutil.Process) -> float:

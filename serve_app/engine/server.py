@@ -156,7 +156,7 @@ class Engine:
     def _prepare(self) -> None:
         plan = self.plan
         if text := template_source(plan.binary, plan.config.chat_template):
-            (self.folder / TEMPLATE).write_text(text, encoding="utf-8")
+            self._scratch.write(TEMPLATE, text)
 
     async def _wait_until_loaded(self) -> None:
         began = time.monotonic()

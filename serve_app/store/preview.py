@@ -3,12 +3,13 @@
 import re
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from serve_app.config.bundle import active_bundle
 from serve_app.config.model import ModelConfig, Task
-from serve_app.errors import DroverError
+from serve_app.config.temp_folder import temporary_folder
+from serve_app.errors import DroverError, ModelError
 from serve_app.store import choice, disk
 from serve_app.store.conversion import is_convertible, kind_of
 from serve_app.store.convert import preflight
@@ -42,9 +43,13 @@ def preview(
             raise
 
 
+def preview_folder() -> AbstractContextManager[Path]:
+    return temporary_folder("drover-plan-", "a model's header", ModelError)
+
+
 def task_of(config: ModelConfig) -> Task:
-    with tempfile.TemporaryDirectory(prefix="drover-plan-") as folder:
-        model = preview(config, Path(folder))
+    with preview_folder() as folder:
+        model = preview(config, folder)
         model.release()
         return config.task or model.header.task
 
@@ -89,10 +94,10 @@ def _on_hub(source: HubSource) -> dict[str, int]:
     commit, sizes = client.resolve(source.revision or "main", sizes=True)
     if source.path or not is_convertible(list(sizes)):
         return _files(weights_in(source, list(sizes), "model"), sizes)
-    with tempfile.TemporaryDirectory() as folder:
+    with preview_folder() as folder:
         settings = client.read(commit, "config.json", 0, _LONGEST_CONFIG)
-        Path(folder, "config.json").write_bytes(settings)
-        return _conversions(Path(folder), source.tag)
+        (folder / "config.json").write_bytes(settings)
+        return _conversions(folder, source.tag)
 
 
 def _files(weights: str, sizes: dict[str, int]) -> dict[str, int]:

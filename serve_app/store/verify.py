@@ -118,7 +118,8 @@ def _check_split(files: Sequence[GgufFile]) -> None:
     if len(files) > 1 and not len(names) == len(set(names)) == expected:
         raise ModelError(
             f"the shards of {files[0].path} come from different splits: they hold "
-            f"{len(set(names))} different tensors, not {expected!s:.20}; copy or download them all again"
+            f"{len(set(names))} different tensors, not {expected!s:.20}; copy or download them "
+            "all again"
         )
 
 

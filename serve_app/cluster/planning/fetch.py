@@ -1,10 +1,8 @@
 """Gets a model and its engine onto this machine, and sizes them as a replica will."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 from serve_app.cluster.planning.engine_plan import sizer_for, unsized
 from serve_app.config.model import ModelConfig
@@ -16,7 +14,7 @@ from serve_app.engine.sizing.advice import advice
 from serve_app.engine.sizing.sizer import Sizer
 from serve_app.errors import DoesNotFit, EngineError
 from serve_app.store.prepare import PreparedModel, prepare
-from serve_app.store.preview import other_quants, preview
+from serve_app.store.preview import other_quants, preview, preview_folder
 from serve_app.store.request import Progress
 
 
@@ -55,7 +53,7 @@ def runnable(name: str, config: ModelConfig, report: Report, progress: Progress 
 def previewed(name: str, config: ModelConfig, report: Report) -> Iterator[Sizer]:
     """Sizes a model from its headers, whether its weights are here or not."""
     binary = find_engine(gpu=config.gpus > 0, report=report)
-    with tempfile.TemporaryDirectory(prefix="drover-plan-") as folder:
-        model = preview(config, Path(folder), report)
+    with preview_folder() as folder:
+        model = preview(config, folder, report)
         with model.locks:
             yield sizer_for(unsized(name, config, binary, model), report, remember=False)

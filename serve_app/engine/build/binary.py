@@ -1,16 +1,17 @@
 """One llama.cpp build: how to run it, and what it says that it can do."""
 
+import errno
 import hashlib
 import os
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from serve_app.config.temp_folder import is_full, temporary_folder
 from serve_app.engine.build.commands import run
 from serve_app.engine.build.records import cached_probe
 from serve_app.engine.hardware.resources import cpu_flags
@@ -164,7 +165,7 @@ def cpu_features(binary: Binary) -> frozenset[str]:
     question = f"features on {sorted(cpu_flags())}"
     try:
         return parse_features(cached_probe(binary.path, question, lambda: _system_info(binary)))
-    except OSError:
+    except (OSError, EngineError):
         return frozenset()
 
 
@@ -203,12 +204,14 @@ def _system_info(binary: Binary) -> str:
     argv = [str(binary.path), "-m", "absent.gguf", "--host", "./probe.sock"]
     argv += ["--verbose"] if "--verbose" in binary.flags else []
     deadline = time.monotonic() + _FEATURES_TIMEOUT_S
-    with tempfile.TemporaryDirectory(prefix="drover-probe-") as name:
-        log, socket = Path(name, "log"), Path(name, "probe.sock")
+    with temporary_folder("drover-probe-", "a probe of the engine", EngineError) as folder:
+        if is_full(folder):  # The log would be empty, and that answer would be kept.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        log, socket = folder / "log", folder / "probe.sock"
         with log.open("wb") as output:
             process = subprocess.Popen(
                 argv,
-                cwd=name,
+                cwd=folder,
                 env=tool_env(binary.env),
                 stdin=subprocess.DEVNULL,
                 stdout=output,

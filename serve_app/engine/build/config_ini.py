@@ -1,10 +1,10 @@
 """The config.ini files from which newer llama.cpp programs take default flags."""
 
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from serve_app.config.temp_folder import temporary_folder
 from serve_app.engine.build.binary import Binary, tool_env
 from serve_app.engine.build.commands import run
 from serve_app.engine.build.records import cached_probe
@@ -46,11 +46,11 @@ def _shared_settings(text: str) -> Iterator[tuple[str, str]]:
 
 def _reads_files(binary: Binary) -> str:
     """--help does not mention the files, but a build that reads them fails on a damaged one."""
-    with tempfile.TemporaryDirectory(prefix="drover-probe-") as folder:
-        file = Path(folder, _USER_FILE)
+    with temporary_folder("drover-probe-", "a probe of the engine", EngineError) as folder:
+        file = folder / _USER_FILE
         file.parent.mkdir()
         file.write_text("not a setting\n")
-        env = tool_env(binary.env) | {"XDG_CONFIG_HOME": folder}
+        env = tool_env(binary.env) | {"XDG_CONFIG_HOME": str(folder)}
         try:
             output = run([binary.path, "--version"], "llama-server --version", env=env)
         except EngineError as error:

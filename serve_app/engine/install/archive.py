@@ -1,5 +1,6 @@
 """A llama.cpp release archive as an engine, from a file or a URL."""
 
+import errno
 import gzip
 import hashlib
 import http.client
@@ -16,6 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 from urllib.parse import urlsplit
 
+from serve_app.config.temp_folder import is_no_space
 from serve_app.engine.install.folder import Contents, Report
 from serve_app.errors import EngineError
 
@@ -98,6 +100,8 @@ def download(url: str, file: Path, setting: str) -> Path:
             if reply.length:
                 raise http.client.HTTPException("the connection closed early")
     except (OSError, ValueError, http.client.HTTPException) as error:
+        if is_no_space(error):
+            raise
         raise EngineError(
             f"cannot download {redacted(url)}: {error}; check {setting} and the network"
         ) from None
@@ -139,7 +143,7 @@ def _zip_members(archive: zipfile.ZipFile) -> Iterator[_Member]:
 
 def _write(members: list[_Member], root: Path) -> None:
     if sum(member.size for member in members) > shutil.disk_usage(root).free:
-        raise ValueError("it is larger than the free disk space")
+        raise OSError(errno.ENOSPC, "the unpacked archive is larger than the free disk space")
     links = []
     # Links come last, so that no file is written through one.
     for member in sorted(members, key=lambda member: member.link is not None):

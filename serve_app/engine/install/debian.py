@@ -10,11 +10,11 @@ ggml looks for back ends beside the running executable, which here is the loader
 import platform
 import re
 import shutil
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import unquote
 
+from serve_app.config.temp_folder import is_full, no_room, temporary_folder
 from serve_app.engine.build.binary import RPC_NAMES, TOOLS
 from serve_app.engine.build.commands import run
 from serve_app.engine.install.apt import PrivateApt, debian_mirrors, system_sources
@@ -23,6 +23,7 @@ from serve_app.errors import EngineError
 
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _SUITE = "testing"
+_APT_BYTES = 256 * 2**20
 _PACKAGES = (
     "llama.cpp-tools",
     "llama.cpp-tools-extra",
@@ -56,9 +57,16 @@ def install(target: Path, scratch: Path, report: Report) -> Contents:
         raise EngineError("Debian's llama.cpp can be downloaded only on a Debian host")
     report("Downloading Debian's llama.cpp (about 30 MB)")
     # Not under DROVER_HOME: apt's unprivileged user must reach it, by a plain path.
-    with tempfile.TemporaryDirectory(prefix="drover-apt-") as name:
-        Path(name).chmod(0o755)
-        debs = _open_mirror(Path(name)).download(_PACKAGES)
+    what = "Debian's packages and their index"
+    with temporary_folder("drover-apt-", what, EngineError) as work:
+        work.chmod(0o755)
+        try:
+            debs = _open_mirror(work).download(_PACKAGES)
+        except EngineError as error:
+            # apt may blame the mirror or its signature, and it removes what it could not finish.
+            if is_full(work, _APT_BYTES):
+                raise EngineError(f"{no_room(what, work.parent)}. {error}") from None
+            raise
         _unpack(debs, scratch)
     versions = dict(unquote(deb.name).split("_")[:2] for deb in debs)
     return Contents("debian", assemble(scratch, target), versions)

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from serve_app.engine.process.log import EngineLog
+from serve_app.engine.process.log_option import take_log_file
 
 # The guard is a shell that kills the child when a pipe from the parent closes, as it does however
 # the parent dies. Unlike PR_SET_PDEATHSIG, that works on macOS and whichever thread started it.
@@ -37,6 +38,7 @@ class Process:
         self._loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[int] = self._loop.create_future()
         """The exit code, or minus the signal."""
+        command, env, log_file = take_log_file(command, env)
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, "drover-guard", str(folder)],
             stdin=subprocess.PIPE,
@@ -59,7 +61,7 @@ class Process:
         self.pid = self._child.pid
         self._handle = psutil.Process(self.pid)
         self._log_reader = threading.Thread(
-            target=log.drain, args=(self._child.stdout,), daemon=True
+            target=log.drain, args=(self._child.stdout, log_file), daemon=True
         )
         self._log_reader.start()
         threading.Thread(target=self._wait, daemon=True).start()

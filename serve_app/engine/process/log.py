@@ -5,7 +5,11 @@ import os
 import re
 import time
 from collections import deque
+from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import IO
+
+from serve_app.config.log_file import LogFile
 
 logger = logging.getLogger("drover.engine")
 
@@ -17,7 +21,7 @@ _QUOTATION = re.compile(r"""(['"`{]|at pos \d+:|\b(?:old|new|input|output|prompt
 # This warning is dropped: only the replica can reach the socket, and the ingress checks keys.
 _NOT_APPLICABLE = "no API key is set"
 _NOT_KEPT = re.compile(
-    r"prompt state size ([\d.]+) MiB exceeds|failed to allocate memory for prompt cache"
+    r"prompt state size (\d+\.?\d*) MiB exceeds|failed to allocate memory for prompt cache"
 )
 _READ_BYTES = 65536
 _MAX_LINE = 500
@@ -41,11 +45,21 @@ class EngineLog:
     def tail(self) -> str:
         return "\n".join(self._tail.copy())
 
-    def drain(self, pipe: IO[bytes]) -> None:
-        """Read until the pipe closes. Runs on a thread, so the engine never waits for the loop."""
+    def drain(self, pipe: IO[bytes], path: Path | None = None) -> None:
+        """Read until the pipe closes. Runs on a thread, so the engine never waits for the loop.
+
+        The file at `path` gets all of the output, unchanged.
+        """
         unfinished = b""
-        with pipe:
+        with pipe, ExitStack() as stack:
+            file = None
+            try:
+                file = stack.enter_context(closing(LogFile(path))) if path else None
+            except OSError as error:
+                self._emit(logging.WARNING, f"cannot write the log file {path}: {error.strerror}")
             while data := os.read(pipe.fileno(), _READ_BYTES):
+                if file:
+                    file.write(data)
                 *lines, unfinished = (unfinished + data).split(b"\n")
                 unfinished = unfinished[:_MAX_LINE]
                 # Parsing a flood would slow the replica, so only its last lines are kept.

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from serve_app.config.paths import absolute
+from serve_app.config.temp_folder import is_full, no_room
 from serve_app.engine.options.arguments import PROFILE_FLAGS
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.options.user_args import split_options
@@ -75,6 +76,8 @@ class KvStoreClient:
         hit = await self._run_with_timeout(_LOOKUP_S, partial(self._files.find, keys))
         if not hit or hit.tokens - cached < _MIN_TOKENS_GAINED:
             return None
+        if not self.has_room(target, hit.size):
+            return None
         recompute_s = (hit.tokens - cached) / self.prompt_rate
         if hit.size / self._read_rate > recompute_s:
             # The estimate drifts up, so that one slow read does not rule out all later ones.
@@ -106,6 +109,12 @@ class KvStoreClient:
             write.add_done_callback(self._writes.pop)
         else:
             file.close()
+
+    def has_room(self, slot_file: Path, size: int = 0) -> bool:
+        """Whether the temporary folder, which slot files pass through, is not full."""
+        if full := is_full(slot_file.parent, size):
+            self._warn(no_room("a slot file", slot_file.parents[1]))
+        return not full
 
     def record_restore(self, hit: CacheHit, *, useful: bool) -> None:
         """Delete an entry that the engine did not reuse, and suspend after several in a row."""

@@ -176,6 +176,8 @@ class SlotManager:
         file = self._engine.folder / f"{secrets.token_hex(8)}.slot"
         try:
             status, reply = await self._engine.slot_action(slot, "save", file.name)
+            if not self._store.has_room(file):  # The file may be cut off.
+                return
             if status == 501:
                 self._store.suspend("the engine cannot save the slots of this model")
             elif status == 200 and _json_object(reply).get("n_saved", 0) >= self._store.min_tokens:

@@ -86,10 +86,10 @@ async def test_a_slow_log_is_read_to_its_end_before_an_exit_is_explained(
 ):
     drain = EngineLog.drain
 
-    def late(log, pipe):
+    def late(log, pipe, path):
         select.select([pipe], [], [])
         time.sleep(0.5)
-        drain(log, pipe)
+        drain(log, pipe, path)
 
     monkeypatch.setattr(EngineLog, "drain", late)
     plan = make_plan(fake, weights, engine_args="--fake-exit 1 --fake-log bad_alloc")

@@ -12,6 +12,7 @@ from starlette.responses import Response, StreamingResponse
 from serve_app.api.body import Json
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.request.resources import ResourceRequest, as_list
+from serve_app.config.temp_folder import temp_folder
 from serve_app.errors import BadRequest, NotFound, StorageDown, TooLarge
 
 if TYPE_CHECKING:
@@ -108,7 +109,8 @@ async def _form(request: Request, cleanup: ExitStack) -> tuple[dict[str, str], F
         except ValueError as error:
             raise BadRequest(f"The form can't be read: {error}") from None
         except OSError as error:
-            raise StorageDown(f"The server's temporary folder failed: {error.strerror}.") from None
+            where = f"The server's temporary folder {temp_folder()}"
+            raise StorageDown(f"{where} failed: {error.strerror}.", retry_after_s=5) from None
     if not (files and files[0].field_name == b"file"):
         raise BadRequest("Send a multipart form that has a 'file'.", param="file")
     return fields, files[0]
