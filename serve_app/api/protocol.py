@@ -16,6 +16,7 @@ from serve_app.api.body import Json
 from serve_app.api.error_replies import error_body
 from serve_app.api.generation import failover
 from serve_app.api.generation.base import Generation
+from serve_app.api.parsing import threads
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.request.resources import ResourceRequest
 from serve_app.api.request.service import Service
@@ -145,7 +146,8 @@ def generating(parse: Callable[[Fields, IngressConfig], Parsed]) -> Handler:
 
     async def handle(request: ApiRequest, body: Json) -> Json | Stream:
         resolved = request.resolve(body, "generate")
-        parsed = parse(Fields(body, ignored=request.ignored), request.config)
+        fields = Fields(body, ignored=request.ignored)
+        parsed = await threads.parsed(body, lambda: parse(fields, request.config))
         return await respond(await resolved.admit(), parsed)
 
     return handle

@@ -6,17 +6,18 @@ from functools import partial
 from typing import Self
 
 from serve_app.api.body import Json
+from serve_app.api.generation import prompt_size
 from serve_app.api.generation.chat import ChatGeneration
 from serve_app.api.generation.filters import CallReader
 from serve_app.api.generation.strict import StrictSchemas
 from serve_app.api.parsing import chat_options, media, sampling
+from serve_app.api.parsing.constraints import for_schema, read_grammar
 from serve_app.api.parsing.conversation import is_prefilled, read_messages
 from serve_app.api.parsing.fields import Fields
-from serve_app.api.parsing.formats import given_format
+from serve_app.api.parsing.formats import Format, read_format
 from serve_app.api.parsing.tools import Tools, call_or_answer_schema, call_schema, read_tools
 from serve_app.api.request import prefixes
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
-from serve_app.api.schemas.document import Document
 from serve_app.config.ingress import IngressConfig
 from serve_app.errors import BadRequest
 
@@ -36,22 +37,32 @@ class ChatRequest:
     def parse(cls, fields: Fields, config: IngressConfig, stops: Sequence[str] = ()) -> Self:
         """The ingress itself watches for `stops`, for protocols that report which one was hit."""
         chat_options.screen(fields)
-        body = sampling.read_sampling(fields) | chat_options.reasoning(fields)
+        body = sampling.read_unconstrained(fields) | chat_options.reasoning(fields)
+        if form := read_format(fields):
+            body["json_schema"] = form.fitted.schema
+        body |= read_grammar(fields, has_format=bool(form))
         body["messages"] = read_messages(fields, config)
-        tools = read_tools(fields, config.limits.max_inputs)
+        tools = read_tools(fields, config.limits.max_inputs, has_format=bool(form))
         reader = _add_tools(fields, body, tools)
         if (top := chat_options.top_logprobs(fields)) is not None:
             # The engine refuses `logprobs` in a stream with tools, but not its own `n_probs`.
             # For 0 alternatives, some builds give no scores at all.
             body["n_probs"] = max(1, top)
         if "json_schema" in body:
-            schema = {"name": "reply", "schema": body["json_schema"]}
-            body["response_format"] = {"type": "json_schema", "json_schema": schema}
-        return cls(
-            body, top, reader, stops, fields.text("prompt_cache_key"), _strict(fields, tools)
-        )
+            _add_schema(body, form.param if form and not tools.forced else "tools")
+        return cls(body, top, reader, stops, fields.text("prompt_cache_key"), _strict(form, tools))
+
+    async def count_tokens(self, request: AdmittedRequest) -> int:
+        body = self._for_model(request)
+        prompt_size.check_countable(request, prompt_size.chat_texts(body))
+        return await self._generation(request, body).count_prompt_tokens()
 
     async def prepare(self, request: AdmittedRequest) -> ChatGeneration:
+        body = self._for_model(request)
+        body = prompt_size.fitted_chat(request, body, drops_history=self.drops_history)
+        return self._generation(request, body)
+
+    def _for_model(self, request: AdmittedRequest) -> Json:
         body = sampling.fitted(self.body, request)
         if "tools" in body and not request.facts.tools:
             raise BadRequest(
@@ -67,6 +78,9 @@ class ChatRequest:
             else:
                 body["messages"] = media.without_images(messages, request.name)
                 request.ignored.add("images")
+        return body
+
+    def _generation(self, request: AdmittedRequest, body: Json) -> ChatGeneration:
         digests = prefixes.of_chat(body).keyed(self.cache_key)
         call = EngineRequest("/v1/chat/completions", body, body.get("n", 1), digests)
         return ChatGeneration(
@@ -80,9 +94,20 @@ class ChatRequest:
         )
 
 
-def _strict(fields: Fields, tools: Tools) -> StrictSchemas | None:
-    schema, strict = given_format(fields)
-    answer = Document(schema) if schema and strict else None
+def _add_schema(body: Json, param: str) -> None:
+    body |= for_schema(body.pop("json_schema"), param)
+    if "json_schema" in body:
+        schema = {"name": "reply", "schema": body["json_schema"]}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    elif not is_prefilled(body["messages"]):
+        # A grammar leaves no room for reasoning or a template's marks. The engine puts those into
+        # the prompt if it continues an answer, though not an empty one.
+        body["messages"] = [*body["messages"], {"role": "assistant", "content": "\n"}]
+        body |= {"continue_final_message": True, "add_generation_prompt": False, "echo": False}
+
+
+def _strict(form: Format | None, tools: Tools) -> StrictSchemas | None:
+    answer = form.fitted.document if form and form.strict else None
     return StrictSchemas(answer, tools.strict) if answer or tools.strict else None
 
 

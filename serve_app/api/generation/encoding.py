@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from serve_app.api.body import Json
+from serve_app.api.generation import prompt_size
 from serve_app.api.generation.truncation import Cut, Cutter
 from serve_app.api.request.engine_errors import ContextExceeded
 from serve_app.api.request.retry import RetryPolicy
@@ -21,6 +22,10 @@ _PIECES_PER_REPLICA = 2
 _FIELDS = {"/v1/embeddings": ("input", "data"), "/v1/rerank": ("documents", "results")}
 # The engine does not say how many tokens a model's own template adds, so these are tried in turn.
 _MARGINS = (0, 1, 4, 32, 128, 256)
+_ADVICE = (
+    " To have inputs cut to fit, send `truncate: true`, or set `truncate: true` "
+    "in the model's config."
+)
 
 
 async def encode(request: AdmittedRequest, path: str, body: Json, cut: Cut) -> list[Json]:
@@ -30,6 +35,7 @@ async def encode(request: AdmittedRequest, path: str, body: Json, cut: Cut) -> l
 
 async def _encode(request: AdmittedRequest, path: str, body: Json, cut: Cut) -> list[Json]:
     inputs, outputs = _FIELDS[path]
+    body = _within_size(request, body, inputs, cut)
     record, texts = request.record, body[inputs]
     budget = GPU_CHARACTERS if request.model.config.gpus else CPU_CHARACTERS
     spans = pieces(
@@ -90,6 +96,19 @@ def shortened(vector: list[float], dimensions: int) -> list[float]:
     return [value / length for value in vector[:dimensions]]
 
 
+def _within_size(request: AdmittedRequest, body: Json, inputs: str, cut: Cut) -> Json:
+    """Refuses or shortens the texts that are too long to be worth tokenising."""
+
+    def kept(text: str) -> str:
+        if cut.to_fit:
+            return prompt_size.shortened(text, request.facts.context, keep_end=cut.keep_end)
+        prompt_size.check_text(request, text, _ADVICE)
+        return text
+
+    query = {"query": kept(body["query"])} if "query" in body else {}
+    return body | query | {inputs: list(map(kept, body[inputs]))}
+
+
 async def _fetch(request: AdmittedRequest, path: str, cutter: Cutter) -> Json:
     truncate = cutter.cut.to_fit
     # Most texts fit, so nothing is tokenised until the engine has refused one.
@@ -100,9 +119,7 @@ async def _fetch(request: AdmittedRequest, path: str, cutter: Cutter) -> Json:
             return await request.fetch(EngineRequest(path, body, slots))
         except ContextExceeded as error:
             if (margin := next(margins, None)) is None:
-                advice = (
-                    " To have inputs cut to fit, send `truncate: true`, or set `truncate: true` "
-                    "in the model's config."
-                )
-                raise BadRequest(error.message + advice * (not truncate), code=error.code) from None
+                raise BadRequest(
+                    error.message + _ADVICE * (not truncate), code=error.code
+                ) from None
             body = await cutter.within(request.facts.context - margin)

@@ -1,6 +1,9 @@
 """A request's JSON format, and what becomes of a schema's rules that no engine enforces."""
 
+from dataclasses import dataclass
+
 from serve_app.api.body import Json
+from serve_app.api.parsing.constraints import within_limits
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.schemas.fitting import Fitted, Fitter
 from serve_app.api.schemas.keywords import LIMITS
@@ -17,10 +20,18 @@ _CHECKED = {
     "maxItems",
     "format",
     "precision",
+    "complexity",
 }
 
 
-def given_format(fields: Fields) -> tuple[Json | None, bool]:
+@dataclass(frozen=True, slots=True)
+class Format:
+    fitted: Fitted
+    strict: bool
+    param: str
+
+
+def _given_format(fields: Fields) -> tuple[Json | None, bool]:
     """The schema that the reply must follow, if any, and whether it is strict."""
     schema, strict = fields.child("json_schema").values if "json_schema" in fields else None, False
     if "response_format" in fields:
@@ -33,17 +44,17 @@ def given_format(fields: Fields) -> tuple[Json | None, bool]:
     return None if schema is None else schema or {"type": "object"}, strict
 
 
-def read_format(fields: Fields) -> Json | None:
-    """The schema for the engine."""
-    schema, strict = given_format(fields)
+def read_format(fields: Fields) -> Format | None:
+    schema, strict = _given_format(fields)
     if schema is None:
         return None
-    fitted = Fitter().fit(schema)
     param = "response_format" if "response_format" in fields else "json_schema"
+    with within_limits(param):
+        fitted = Fitter().fit(schema)
     if fitted.report.lost:
         raise _refusal(fitted.report.lost[0], "leave it out", param)
     screen_rules(fitted, fields, param, strict=strict)
-    return fitted.schema
+    return Format(fitted, strict, param)
 
 
 def screen_rules(fitted: Fitted, fields: Fields, param: str, *, strict: bool) -> None:

@@ -1,9 +1,9 @@
 """The settings that all generating routes share. Only those listed here reach an engine."""
 
-import re
 from typing import Any
 
 from serve_app.api.body import Json
+from serve_app.api.parsing.constraints import for_schema, read_grammar
 from serve_app.api.parsing.fields import INT_MAX, Fields
 from serve_app.api.parsing.formats import read_format
 from serve_app.api.request.stages import AdmittedRequest
@@ -12,6 +12,8 @@ from serve_app.errors import BadRequest
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 256
+_MOST_BIASED_TEXT = 1_000_000
+"""The engine tokenises it."""
 
 _NUMBERS = {
     "temperature": (0, 100),
@@ -81,6 +83,13 @@ REFUSED = {
 
 def read_sampling(fields: Fields, *, least_tokens: int = 1) -> Json:
     """The engine's form of these settings. `fitted` completes it."""
+    body, form = read_unconstrained(fields, least_tokens=least_tokens), read_format(fields)
+    body |= read_grammar(fields, has_format=bool(form))
+    return body | (for_schema(form.fitted.schema, form.param) if form else {})
+
+
+def read_unconstrained(fields: Fields, *, least_tokens: int = 1) -> Json:
+    """The same without the format or grammar, which a chat has to combine with its tools."""
     if not _SYNONYMS.keys().isdisjoint(fields.values):
         given = {_SYNONYMS[name]: fields.get(name) for name in _SYNONYMS if name in fields}
         fields = fields.derived(fields.values | given)
@@ -108,7 +117,7 @@ def read_sampling(fields: Fields, *, least_tokens: int = 1) -> Json:
         body["stop"] = stop
     if "logit_bias" in fields:
         body["logit_bias"] = _logit_bias(fields)
-    return body | _constraint(fields)
+    return body
 
 
 def fitted(settings: Json, request: AdmittedRequest) -> Json:
@@ -160,6 +169,8 @@ def _logit_bias(fields: Fields) -> list[list[Any]]:
         value = [[_token_or_text(name), bias] for name, bias in value.items()]
     if not isinstance(value, list) or not all(map(_is_bias, value)):
         raise fields.bad("logit_bias", "must map token ids to numbers from -100 to 100")
+    if sum(len(text) for text, _ in value if isinstance(text, str)) > _MOST_BIASED_TEXT:
+        raise fields.bad("logit_bias", f"has over {_MOST_BIASED_TEXT:,} characters; use token ids")
     return value
 
 
@@ -171,23 +182,3 @@ def _is_bias(pair: Any) -> bool:
     if not (isinstance(pair, list) and len(pair) == 2 and type(pair[0]) in (int, str)):
         return False
     return pair[1] is False or (type(pair[1]) in (int, float) and -100 <= pair[1] <= 100)
-
-
-def _constraint(fields: Fields) -> Json:
-    schema = read_format(fields)
-    grammar = fields.text("grammar")
-    if grammar and not re.search(r"\broot\s*::=", grammar):
-        raise fields.bad("grammar", "must be GBNF with a rule named root")
-    if any(float(low or 0) > float(high or 0) for low, high in _repeats(grammar)):
-        raise fields.bad("grammar", "has a repetition {m,n} with m above n")
-    if schema is None:
-        return {"grammar": grammar} if grammar else {}
-    if grammar:
-        raise fields.bad("grammar", "can't be combined with a JSON format")
-    return {"json_schema": schema}
-
-
-def _repeats(grammar: str) -> list[tuple[str, str]]:
-    """The bounds of its repetitions. An engine unrolls reversed ones until memory runs out."""
-    skipped = r'"(?:[^"\\]++|\\.)*+"?|\[(?:[^\]\\]++|\\.)*+\]?|#.*'
-    return re.findall(skipped + r"|\{\s*+([0-9]++)\s*+,\s*+([0-9]++)", grammar)

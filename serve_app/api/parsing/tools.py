@@ -1,14 +1,19 @@
 """A request's tools, and the schemas that hold a reply to calls of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from serve_app.api.body import Json
+from serve_app.api.parsing.constraints import TOO_COMPLEX, within_limits
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.parsing.formats import screen_rules
+from serve_app.api.schemas.affording import Affording
+from serve_app.api.schemas.budget import Budget
 from serve_app.api.schemas.document import Document
 from serve_app.api.schemas.fitting import Fitter
 
+MOST_CHOSEN_FROM = 1000
+"""The engine follows each tool apart until the model has named one."""
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -23,7 +28,8 @@ class Tools:
     """The parameters of the strict ones among those allowed."""
 
 
-def read_tools(fields: Fields, most: int) -> Tools:
+@within_limits("tools")
+def read_tools(fields: Fields, most: int, *, has_format: bool = False) -> Tools:
     tools = [_tool(item) for item in fields.children("tools", most)]
     if isinstance(fields.get("tool_choice"), str | None):
         mode = fields.choice("tool_choice", ("auto", "none", "required"), "auto")
@@ -33,12 +39,21 @@ def read_tools(fields: Fields, most: int) -> Tools:
     if mode == "required" and not chosen:
         raise fields.bad("tool_choice", "requires a call, but 'tools' is empty")
     allowed, fitter = [] if mode == "none" else chosen, Fitter()
+    # Otherwise the calls follow `call_schema`, and the engine makes no grammar of the tools.
+    affording = Affording() if mode == "auto" and not has_format else None
+    if affording and len(allowed) > MOST_CHOSEN_FROM:
+        problem = f"has {len(allowed)} items; unless a call is required, the limit is "
+        raise fields.bad("tools", f"{problem}{MOST_CHOSEN_FROM}", TOO_COMPLEX)
+    shown = tools if mode == "required" else allowed
+    # Refused as a whole, before any work on the first ones.
+    Budget().admit([tool["function"]["parameters"] for tool in shown])
     offered, strict = [], {}
-    for tool in tools if mode == "required" else allowed:
-        # The engine makes its own grammar of these, and the model reads them.
+    for tool in shown:
         function = dict(tool["function"])
         is_strict = function.pop("strict")
         fitted = fitter.fit(function["parameters"], shown=True, patterns=is_strict)
+        if affording:
+            fitted = replace(fitted, schema=affording.tool(fitted.schema, fitted.report))
         offered.append(tool | {"function": function | {"parameters": fitted.schema}})
         if mode != "required":
             screen_rules(fitted, fields, "tools", strict=is_strict)
@@ -47,6 +62,7 @@ def read_tools(fields: Fields, most: int) -> Tools:
     return Tools(offered, allowed, mode == "required", strict)
 
 
+@within_limits("tools")
 def call_schema(fields: Fields, tools: list[Json], *, several: bool) -> Json:
     """The engine's own `required` allows any amount of prose first, so a schema is used."""
     definitions, calls, fitter = {}, [], Fitter()

@@ -35,7 +35,7 @@ _PLACING = ("prefixItems", "items")
 
 
 class TooComplex(Exception):
-    """Cases multiply, and rewriting blocks the event loop, so a request's share is bounded."""
+    """Cases multiply, and rewriting takes the ingress's time, so a request's share is bounded."""
 
 
 class Cases:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from serve_app.api.body import Json
+from serve_app.api.schemas.budget import Budget
 from serve_app.api.schemas.document import Document
 from serve_app.api.schemas.keywords import Schema, rules_in, values_in
 from serve_app.api.schemas.patterns import MOST_REPEATS
@@ -17,6 +18,7 @@ _MOST_TUPLE_LENGTHS = 8
 @dataclass(frozen=True)
 class Containers:
     _document: Document
+    _budget: Budget
     _report: Report
     _rewrite: Callable[[Schema], Schema]
     _shared: Callable[[Schema], Schema]
@@ -90,6 +92,7 @@ class Containers:
             lengths = range(len(first), len(first) + 1)
         elif most > len(first):
             first, rest = list(map(self._shared, first)), self._shared(rest or ANYTHING)
+        self._budget.spend(sum(lengths) / 4)
         bare = {name: value for name, value in schema.items() if name != "items"} | {
             "type": "array"
         }

@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 from serve_app.api.body import Json
+from serve_app.api.schemas.budget import Budget
 from serve_app.api.schemas.keywords import (
     COMBINING,
     HOLD_LIST,
@@ -31,7 +32,9 @@ _OLDER = frozenset(
 class Document:
     """Its schemas have only well-formed rules, and each `$ref` is a key of `definitions`."""
 
-    def __init__(self, schema: Json) -> None:
+    def __init__(self, schema: Json, budget: Budget | None = None) -> None:
+        self._budget = budget or Budget()
+        self._budget.admit(schema)
         self.folder = "definitions" if "definitions" in schema else "$defs"
         self.definitions: dict[str, Schema] = {}
         self.malformed: dict[str, str] = {}
@@ -65,6 +68,7 @@ class Document:
         return self._pointers[id(target)]
 
     def _read(self, schema: Any, scope: Any) -> Schema:
+        self._budget.spend(1)
         if not isinstance(schema, dict):
             if not isinstance(schema, bool):
                 self.malformed.setdefault("type", f"{str(schema)[:200]}, which is not a schema")
@@ -75,6 +79,8 @@ class Document:
         for name, value in (schema if _OLDER.isdisjoint(schema) else _modern(schema)).items():
             if name in _LAYOUT or (value is None and name in RULES and name != "const"):
                 continue
+            if isinstance(value, str | list):
+                self._budget.spend(len(value) / (200 if isinstance(value, str) else 4))
             if name in HOLD_ONE and isinstance(value, dict | bool):
                 read[name] = self._read(value, scope)
             elif name in HOLD_LIST and isinstance(value, list):

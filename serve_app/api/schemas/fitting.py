@@ -8,8 +8,11 @@ from functools import cache, partial
 
 from serve_app.api.body import Json
 from serve_app.api.schemas import numbers
+from serve_app.api.schemas.budget import Budget
 from serve_app.api.schemas.cases import Cases
+from serve_app.api.schemas.choices import gather
 from serve_app.api.schemas.document import Document
+from serve_app.api.schemas.gbnf import FORMATS
 from serve_app.api.schemas.keywords import LIMITS, types_in
 from serve_app.api.schemas.patterns import MOST_REPEATS, is_exact, spelled_out
 from serve_app.api.schemas.report import Report
@@ -19,7 +22,6 @@ from serve_app.api.schemas.validation import Validator
 _COUNTS = {"Length": 1999, "Items": MOST_REPEATS}
 _NUMBER_RULES = (*LIMITS, "multipleOf")
 _LARGEST_INTEGER = 2**63 - 2
-_ENGINE_FORMATS = ("date", "time", "date-time", "uuid")
 _BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _HOST = r"[A-Za-z0-9]+((-+|\.)[A-Za-z0-9]+)*"
 _FORMAT_PATTERNS = {
@@ -39,22 +41,24 @@ class Fitted:
 
 
 class Fitter:
-    """Rewrites one request's schemas. That blocks the event loop, so they share these budgets."""
+    """Rewrites one request's schemas. That takes the ingress's time, so they share budgets."""
 
     def __init__(self) -> None:
+        self._budget = Budget()
         self._pattern_characters = 50_000
         self._listed_numbers = 10_000
         self._cases = 20_000
         self._validator = Validator(seconds=0.25)
 
     def fit(self, schema: Json, *, shown: bool = False, patterns: bool = True) -> Fitted:
-        """If `patterns` is false, they are described but not enforced."""
-        document, report = Document(schema), Report(shown)
+        """If `patterns` is false, they are described but not enforced. Raises TooBig."""
+        document, report = Document(schema, self._budget), Report(shown)
+        gather(document, self._budget, shown=shown)
         report.unenforced |= document.malformed
         report.lost += [document.malformed[n] for n in ("type", "$ref") if n in document.malformed]
         cases = Cases(document, self._validator, self._cases)
         finish = partial(self._finish, report=report, patterns=patterns)
-        fitted = Structure(document, cases, report, finish).rewritten()
+        fitted = Structure(document, cases, self._budget, report, finish).rewritten()
         self._cases = cases.budget
         # A schema that needed no change keeps its text, and so its place in prompt caches.
         fitted |= {name: schema[name] for name in ("$schema", "$id") if name in schema}
@@ -74,7 +78,7 @@ class Fitter:
         lengths = int(schema.get("minLength", 0)), int(schema.get("maxLength", sys.maxsize))
         form, pattern = schema.get("format"), schema.get("pattern")
         if pattern is None:
-            if form in _ENGINE_FORMATS:
+            if form in FORMATS:
                 for name in schema.keys() & {"minLength", "maxLength"}:
                     report.note(name, schema[name])
             elif form in _FORMAT_PATTERNS and not report.shown and lengths == (0, sys.maxsize):

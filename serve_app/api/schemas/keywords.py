@@ -63,6 +63,13 @@ def remarks_in(schema: Json) -> Json:
     return {name: value for name, value in schema.items() if name not in RULES}
 
 
+def parts_of(schema: Json) -> list[Schema]:
+    """The schemas that its rules hold."""
+    found = [schema[name] for name in HOLD_ONE.intersection(schema)]
+    found += [each for name in HOLD_LIST.intersection(schema) for each in schema[name]]
+    return found + [e for name in HOLD_NAMED.intersection(schema) for e in schema[name].values()]
+
+
 def add_remark(schema: Json, text: str) -> None:
     schema["description"] = f"{schema.get('description') or ''} ({text})".strip()
 

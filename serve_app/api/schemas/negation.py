@@ -13,6 +13,7 @@ from serve_app.api.schemas.keywords import (
     type_of,
     types_in,
 )
+from serve_app.api.schemas.nodes import UNBOUNDED
 
 _OPPOSITE_LIMITS = {
     "minimum": "exclusiveMaximum",
@@ -71,9 +72,9 @@ def _breaking(name: str, schema: Json, document: Document) -> Iterator[Schema]:
             yield {"type": kind, _OPPOSITE_LIMITS[name]: rule}
         case _ if name[3:] in _COUNTS:
             if name.startswith("max"):
-                yield {"type": kind, f"min{name[3:]}": rule + 1}
+                yield {"type": kind, f"min{name[3:]}": min(rule + 1, UNBOUNDED)}
             elif rule:
-                yield {"type": kind, f"max{name[3:]}": rule - 1}
+                yield {"type": kind, f"max{name[3:]}": max(rule - 1, -1)}
         case _ if rule is not True or name in ("uniqueItems", "contains"):
             yield {"type": kind or list(TYPES), UNSOLVED: True}
 

@@ -25,11 +25,11 @@ class References:
         steps = unquote(fragment).split("/")[1:]
         steps = [step.replace("~1", "/").replace("~0", "~") for step in steps]
         for start in (scope, self._root):
-            if (target := _follow(start, steps)) is not None:
+            if (target := follow(start, steps)) is not None:
                 return target, start
         # A schema that was pasted into another still looks for its definitions at the root.
         if len(steps) > 1 and steps[0] in _DEFINITIONS:
-            return _follow(self._index.get(f"/{steps[1]}"), steps[2:]), scope
+            return follow(self._index.get(f"/{steps[1]}"), steps[2:]), scope
         return None, None
 
     @cached_property
@@ -67,7 +67,7 @@ def _names(schema: Json) -> list[tuple[str, Any]]:
     return names
 
 
-def _follow(value: Any, steps: list[str]) -> Any:
+def follow(value: Any, steps: list[str]) -> Any:
     for step in steps:
         if isinstance(value, list) and step.isdecimal() and len(step) < 10:
             value = value[int(step)] if int(step) < len(value) else None

@@ -9,7 +9,9 @@ from collections.abc import Callable
 import orjson
 
 from serve_app.api.body import Json
+from serve_app.api.schemas.budget import Budget
 from serve_app.api.schemas.cases import Cases, TooComplex
+from serve_app.api.schemas.choices import with_shared_prefixes
 from serve_app.api.schemas.containers import ANYTHING, Containers
 from serve_app.api.schemas.document import Document
 from serve_app.api.schemas.keywords import (
@@ -36,11 +38,16 @@ _POINTER = re.compile(rb'"\$ref":"(#/[^"]+)"')
 
 class Structure:
     def __init__(
-        self, document: Document, cases: Cases, report: Report, finish: Callable[[Json], None]
+        self,
+        document: Document,
+        cases: Cases,
+        budget: Budget,
+        report: Report,
+        finish: Callable[[Json], None],
     ) -> None:
         """`finish` changes each part in place, for the rules of its strings, numbers and counts."""
         self._document, self._cases, self._report, self._finish = document, cases, report, finish
-        self._containers = Containers(document, report, self._rewrite, self._shared)
+        self._containers = Containers(document, budget, report, self._rewrite, self._shared)
         self._parts: list[Json] = []
         self._added: dict[str, Schema] = {}
         self._tags: list[tuple[str, str]] = []
@@ -214,7 +221,8 @@ class Structure:
         if valid is None:
             self._report.note("enum", values_in(schema))
         held = ("properties", "additionalProperties", "items", "prefixItems", "pattern")
-        return {name: value for name, value in (valid or schema).items() if name not in held}
+        kept = {name: value for name, value in (valid or schema).items() if name not in held}
+        return with_shared_prefixes(kept, self._report)
 
 
 def _require(schema: Schema, name: str) -> None:

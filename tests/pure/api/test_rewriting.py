@@ -30,7 +30,7 @@ FLAG = {"type": "boolean"}
 def formatted(schema, strict=False):
     form = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
     fields = Fields({"response_format": form})
-    return read_format(fields), fields.ignored
+    return read_format(fields).fitted.schema, fields.ignored
 
 
 def test_a_rewritten_schema_accepts_nothing_new_and_is_refused_only_if_nothing_meets_it():

@@ -7,6 +7,7 @@ import pytest
 from jsonschema.validators import validator_for
 
 from tests.support.api_clients import CHAT, error_of, user
+from tests.support.grammars import words
 from tests.support.schemas import PYDANTIC, ZOD, random_schema
 
 FLAG = {"type": "boolean"}
@@ -92,3 +93,32 @@ def test_a_reply_that_breaks_a_strict_schema_is_an_error(api, write):
     assert error_of(write(schema, strict=True, **ask), 400)["code"] == "schema_violation"
     streamed = write(schema, strict=True, stream=True, **ask).text
     assert ("schema_violation" in streamed, "[DONE]" in streamed) == (True, False)
+
+
+WORDS = [f'"é.{word}' for word in words(10_000)]
+
+
+@pytest.mark.parametrize("values", [WORDS, list(range(3, 70_000, 7))], ids=["strings", "numbers"])
+def test_one_of_ten_thousand_choices_is_written(write, values):
+    assert written(write({"enum": values}, strict=True, seed=1)) in values
+
+
+def test_a_grammar_of_ten_thousand_choices_is_followed(api):
+    grammar = "root ::= " + " | ".join(json.dumps(word) for word in WORDS)
+    reply = api.whole(CHAT, messages=user("Pick:"), grammar=grammar, max_tokens=20)
+    assert reply.choices[0].message.content in WORDS
+
+
+def test_a_call_under_drovers_own_grammar_is_not_taken_for_reasoning(api):
+    # The tool's schema is in the prompt too, so it is short, and costly by its recursion.
+    node = {"$ref": "#/$defs/N"}
+    forks = [{"properties": {"x": node, name: FLAG}, "required": ["x", name]} for name in "ab"]
+    parameters = ITEM | {"properties": {"ok": node}, "$defs": {"N": {"anyOf": [FLAG, *forks]}}}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    ask = {"model": "tools", "messages": user("Hi"), "max_tokens": 60, "temperature": 0}
+    ask |= {"chat_template_kwargs": {"think": True}, "logit_bias": {" true": 100}}
+    (call,) = (
+        api.whole(CHAT, **ask, tools=tools, tool_choice="required").choices[0].message.tool_calls
+    )
+    assert "grammar" in json.loads(api.backend.calls[-1].body)
+    assert (call.function.name, json.loads(call.function.arguments)) == ("f", {"ok": True})

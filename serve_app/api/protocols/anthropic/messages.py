@@ -9,6 +9,7 @@ from serve_app.api.generation.base import Generation
 from serve_app.api.generation.chat import merge_chat
 from serve_app.api.generation.chat_request import ChatRequest
 from serve_app.api.generation.prewarm import Prewarm
+from serve_app.api.parsing import threads
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.parsing.sampling import MAX_STOPS
 from serve_app.api.protocol import Parsed, Renderer
@@ -53,9 +54,10 @@ async def count_tokens(request: ApiRequest, body: Json) -> Json:
     resolved, config = request.resolve(body, "generate"), request.config
     # Anthropic counts a request to compact like any other.
     fields = Fields(body | {"compaction": None}, ignored=request.ignored)
-    chat = ChatRequest.parse(as_chat(fields, config.limits.max_inputs), config)
-    generation = await chat.prepare(await resolved.admit())
-    return {"input_tokens": await generation.count_prompt_tokens()}
+    chat = await threads.parsed(
+        body, lambda: ChatRequest.parse(as_chat(fields, config.limits.max_inputs), config)
+    )
+    return {"input_tokens": await chat.count_tokens(await resolved.admit())}
 
 
 def render_error(error: DroverError) -> Json:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from serve_app.api.body import Json
+from serve_app.api.generation import prompt_size
 from serve_app.api.generation.text import NativeGeneration, check_infill
 from serve_app.api.parsing import sampling
 from serve_app.api.parsing.fields import Fields
@@ -59,11 +60,13 @@ def _parse(fields: Fields, path: str, given: Json, opening: Prompt) -> Parsed:
     wanted, cache_key = fields.texts("response_fields", 64), fields.text("prompt_cache_key")
 
     async def prepare(request: AdmittedRequest) -> NativeGeneration:
+        body = sampling.fitted(settings, request)
         if path == "/infill":
             check_infill(request, None)
+        body |= prompt_size.fitted_text(request, given)
         sampling.check_tokens(opening, request.facts, "prompt")
         digests = prefixes.of_text(opening).keyed(cache_key)
-        call = EngineRequest(path, sampling.fitted(settings, request), 1, digests)
+        call = EngineRequest(path, body, 1, digests)
         return NativeGeneration(request, call, timings)
 
     renderer = NativeRenderer(wanted, fields.flag("return_tokens"), settings.get("n_indent", 0))

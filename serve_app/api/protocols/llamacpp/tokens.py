@@ -1,6 +1,7 @@
 """/tokenize and /detokenize, which take no slot."""
 
 from serve_app.api.body import Json
+from serve_app.api.generation import prompt_size
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.parsing.prompts import is_prompt
 from serve_app.api.parsing.sampling import check_tokens
@@ -15,6 +16,7 @@ async def tokenize(request: ApiRequest, body: Json) -> Json:
     flags = {name: fields.flag(name) for name in names if name in fields}
     admitted = await resolved.admit()
     check_tokens(content, admitted.facts, "content")
+    prompt_size.check_countable(admitted, content)
     return await admitted.fetch(EngineRequest("/tokenize", {"content": content} | flags, 0))
 
 

@@ -3,9 +3,11 @@
 from functools import partial
 
 from serve_app.api.body import Json
+from serve_app.api.generation import prompt_size
 from serve_app.api.generation.base import Generation
 from serve_app.api.generation.text import TextGeneration, text_route
 from serve_app.api.parsing import chat_options, sampling
+from serve_app.api.parsing.conversation import is_prefilled
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.protocol import Parsed
 from serve_app.api.protocols.ollama import context
@@ -56,7 +58,7 @@ def _completion(fields: Fields) -> Parsed:
     async def prepare(request: AdmittedRequest) -> Generation:
         note_context(fields, request)
         path, body = text_route(request, prompt, suffix)
-        fitted = sampling.fitted(settings, request) | body
+        fitted = sampling.fitted(settings, request) | prompt_size.fitted_text(request, body)
         call = EngineRequest(path, fitted, 1, prefixes.of_text(prompt))
         return TextGeneration(request, call, [""], top, echo=False, chat_scores=True)
 
@@ -84,8 +86,8 @@ class _TurnLines(_TextLines):
 
     def last(self) -> Json:
         # What no longer fitted was dropped from these, and images are not kept.
-        earlier = [
-            m for m in self.generation.call.body["messages"][:-1] if isinstance(m["content"], str)
-        ]
+        messages = self.generation.call.body["messages"]
+        before = messages[: -2 if is_prefilled(messages) else -1]
+        earlier = [message for message in before if isinstance(message["content"], str)]
         turn = [("user", self._prompt), ("assistant", "".join(self._answer))]
         return {"context": context.packed(earlier + [{"role": r, "content": c} for r, c in turn])}

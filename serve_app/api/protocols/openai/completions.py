@@ -3,6 +3,7 @@
 from functools import partial
 
 from serve_app.api.body import Json
+from serve_app.api.generation import prompt_size
 from serve_app.api.generation.text import TextGeneration, merge_text, text_route
 from serve_app.api.parsing import sampling
 from serve_app.api.parsing.fields import Fields
@@ -45,6 +46,7 @@ def parse(fields: Fields, config: IngressConfig) -> Parsed:
         for prompt in prompts:
             sampling.check_tokens(prompt, request.facts, "prompt")
         path, given = text_route(request, prompts if len(prompts) > 1 else prompts[0], suffix)
+        given = prompt_size.fitted_text(request, given)
         slots = min(request.facts.slots, len(prompts) * choices)
         call = EngineRequest(
             path, body | given, slots, prefixes.of_text(prompts[0]).keyed(cache_key)

@@ -132,7 +132,8 @@ async def _generate(
     same = {name: queued[name] for name in ("id", "created_at", "model", "store", "background")}
     admitted, running = await resolved.admit(), queued | {"status": "in_progress"}
     await store.advance(lease, running, [])
-    result = await turn.parse(**same).answer(admitted, unchanged, stream=bool(body.get("stream")))
+    asked = await turn.parse(**same)
+    result = await asked.answer(admitted, unchanged, stream=bool(body.get("stream")))
     if isinstance(result, Stream):
         await _save_stream(store, lease, result)
     else:

@@ -12,7 +12,7 @@ from serve_app.api.request.stages import ApiRequest
 async def create(request: ApiRequest, body: Json) -> Json | Stream:
     resolved, fields = request.resolve(body, "generate"), Fields(body, ignored=request.ignored)
     turn = await Turn.read(request, fields)
-    asked, stream = turn.parse(), fields.flag("stream")
+    asked, stream = await turn.parse(), fields.flag("stream")
     if turn.background:
         return await background.enqueue(resolved, turn, asked, stream=stream)
     return await asked.answer(await resolved.admit(), turn.keep, stream=stream)
@@ -33,6 +33,6 @@ async def compact(request: ApiRequest, body: Json) -> Json:
 async def count_tokens(request: ApiRequest, body: Json) -> Json:
     resolved = request.resolve(body, "generate")
     turn = await Turn.read(request, Fields(body, ignored=request.ignored))
-    generation = await turn.parse().chat.prepare(await resolved.admit())
-    tokens = await generation.count_prompt_tokens()
+    asked = await turn.parse()
+    tokens = await asked.chat.count_tokens(await resolved.admit())
     return {"object": "response.input_tokens", "input_tokens": tokens}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 import orjson
 
 from serve_app.api.body import Json, too_large
+from serve_app.api.parsing import threads
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.protocols.openai.responses.items import given_items, kind_of
 from serve_app.api.protocols.openai.responses.request import ResponseRequest
@@ -59,8 +60,9 @@ class Turn:
             request, fields.derived(values), items, previous_id, kept, must_store, background
         )
 
-    def parse(self, **repeated: object) -> ResponseRequest:
-        asked = ResponseRequest.parse(self.fields, self.request.config)
+    async def parse(self, **repeated: object) -> ResponseRequest:
+        parse = partial(ResponseRequest.parse, self.fields, self.request.config)
+        asked = await threads.parsed(self.fields.values, parse)
         own = {"store": bool(self.store), "previous_response_id": self.previous_id}
         return replace(asked, repeated=asked.repeated | own | repeated)
 

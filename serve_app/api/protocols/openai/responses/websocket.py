@@ -55,7 +55,7 @@ class ResponseSession(Session):
             self._remember(stream_id, items, response)
             return response
 
-        asked = turn.parse(previous_response_id=previous or None)
+        asked = await turn.parse(previous_response_id=previous or None)
         return await asked.answer(await resolved.admit(), keep, stream=True, lane=_lane(body))
 
     def render_error(self, body: Json, error: DroverError) -> Json:

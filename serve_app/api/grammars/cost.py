@@ -1,0 +1,199 @@
+"""Finds how many ways an engine has to follow at once to match a grammar.
+
+An engine keeps a stack for each way in which the reply so far could go on, and tries every token
+of the vocabulary against each. All of its slots wait meanwhile.
+"""
+
+import heapq
+from collections import Counter, deque
+from collections.abc import Iterable
+
+from serve_app.api.grammars.lookahead import Lookahead
+from serve_app.api.grammars.rules import Grammar, Symbol, TooCostly, split_sets
+
+MOST_WAYS = 1200
+"""Above the 1,001 values that a range of numbers is listed as."""
+_MOST_PATHS = 10_000
+"""Within one token, an engine does not notice that two ways have met again."""
+_LONG_TOKEN = 32
+_MOST_HEIGHT = 500
+_MOST_SCANNED = 100_000_000
+_RANGES_PER_WAY = 8
+_BROAD_SET, _BROAD_WEIGHT = 10, 4
+_DEEPEST_SEARCH = 100
+_SEARCH_STEPS = 300_000
+
+_Stack = int
+"""Its place in `_Search._stacks`. The empty one is 0."""
+
+
+def ways(grammar: Grammar, lookahead: Lookahead) -> int:
+    """The most ways that are open at once. Raises TooCostly above the limits.
+
+    A search that ends unfinished, with nothing found above them, gives the limit itself.
+    """
+    weights = {each: _weight(grammar, each) for each in grammar.listed}
+    widest = _at_starts(lookahead, weights)
+    starts = lookahead.undecided()
+    # Where the next character settles everything, no two ways have the same set.
+    if sum(weights.values()) > MOST_WAYS:
+        starts |= {~0}
+    return max(widest, _Search(lookahead, weights).widest(starts)) if starts else widest
+
+
+def _weight(grammar: Grammar, characters: Symbol) -> int:
+    """Many tokens get past a broad set, and have their other characters tried too."""
+    size, rest = 0, characters
+    while rest and size <= _BROAD_SET:
+        span = rest.bit_length() - 1
+        size, rest = size + grammar.spans[span + 1] - grammar.spans[span], rest ^ (1 << span)
+    plain = _BROAD_WEIGHT if size > _BROAD_SET else 1
+    return plain + grammar.listed[characters] // _RANGES_PER_WAY
+
+
+def _checked(count: int) -> int:
+    if count > MOST_WAYS:
+        raise TooCostly(f"leaves over {MOST_WAYS:,} ways open at once")
+    return count
+
+
+def _at_starts(lookahead: Lookahead, weights: dict[Symbol, int]) -> int:
+    """An engine walks every path into every rule, even an unused one, when it loads a grammar."""
+    if max(lookahead.height.values()) > _MOST_HEIGHT:
+        raise TooCostly(f"begins over {_MOST_HEIGHT} rules within one another at once")
+    paths, scanned = dict(weights), dict.fromkeys(weights, 0)
+    for name in lookahead.order:
+        rule, leading = lookahead.rules[name], lookahead.leading[name]
+        paths[name] = _checked(sum(map(paths.__getitem__, leading)) or 1)
+        scanned[name] = len(rule) + sum(map(len, rule)) + sum(map(scanned.__getitem__, leading))
+    if sum(scanned.values()) > _MOST_SCANNED:
+        raise TooCostly("begins too many rules with the same large one")
+    widest = max(paths.values())
+    for rule in lookahead.rules.values():
+        for option in rule:
+            run = 0
+            for symbol in option:
+                if symbol in lookahead.empty:
+                    run += paths[symbol]
+                    widest = max(widest, run)
+                else:
+                    run = 0
+    return _checked(widest)
+
+
+class _Search:
+    """Feeds an engine's matcher the texts that keep most ways open, for a bounded time.
+
+    Ambiguity can't be decided in general, so this starts from every rule that may have some.
+    """
+
+    def __init__(self, lookahead: Lookahead, weights: dict[Symbol, int]) -> None:
+        self._weights, self._steps = weights, 0
+        self._code: list[Symbol | None] = [None]
+        """All alternatives in a row, with None after each."""
+        self._recursive = [False]
+        self._entries: dict[Symbol, list[int]] = {}
+        for name, rule in lookahead.rules.items():
+            self._entries[name] = []
+            for option in rule:
+                self._entries[name].append(len(self._code))
+                self._code += (*option, None)
+                self._recursive += [name in lookahead.recursive] * (len(option) + 1)
+        self._stacks = [(0, 0, 0, 0)]
+        """The top's place in the code, the stack below it, the depth, and its likeness."""
+        self._numbers: dict[tuple[int, _Stack], _Stack] = {}
+        self._opened: dict[_Stack, list[tuple[Symbol, _Stack]]] = {}
+        self._seen: set[int] = set()
+
+    def widest(self, starts: Iterable[Symbol]) -> int:
+        nearest = deque(
+            frozenset(self._push(place, 0) for place in self._entries[name])
+            for name in sorted(starts, reverse=True)
+        )
+        crowded: list[tuple[int, int, frozenset[_Stack]]] = []
+        widest = turn = 0
+        while (nearest or crowded) and self._steps < _SEARCH_STEPS:
+            # Turns alternate, so that neither many dull texts nor one endless one take them all.
+            turn += 1
+            use_crowded = crowded and (turn % 2 or not nearest)
+            stacks = heapq.heappop(crowded)[2] if use_crowded else nearest.popleft()
+            self._steps += 1 + len(stacks)
+            likeness = hash(tuple(sorted(self._stacks[each][3] for each in stacks)))
+            if likeness in self._seen:
+                continue
+            self._seen.add(likeness)
+            count, following = self._following(stacks)
+            widest = max(widest, count)
+            for each in following:
+                nearest.append(each)
+                if len(each) > 1:
+                    heapq.heappush(crowded, (-len(each), turn, each))
+        return MOST_WAYS if nearest else widest
+
+    def _following(self, stacks: frozenset[_Stack]) -> tuple[int, list[frozenset[_Stack]]]:
+        """How many ways are open, and the stacks after each character that could come."""
+        paths = [way for stack in stacks for way in self._open(stack)]
+        if len(paths) > _MOST_PATHS:
+            raise TooCostly("can match the same text in too many ways")
+        distinct = set(paths)
+        count = _checked(sum(self._weights[characters] for characters, _ in distinct))
+        by_set: dict[Symbol, list[_Stack]] = {}
+        for characters, after in paths:
+            by_set.setdefault(characters, []).append(after)
+        following = []
+        for characters, found in split_sets(by_set):
+            self._steps += len(found) + len(by_set) // 16
+            if len(after_it := frozenset(found)) < len(found):
+                self._try_run(found, characters & -characters)
+            if max(self._stacks[each][2] for each in after_it) <= _DEEPEST_SEARCH:
+                following.append(after_it)
+        return count, following
+
+    def _try_run(self, stacks: list[_Stack], character: Symbol) -> None:
+        """Long tokens are mostly runs of one character, along which paths can multiply."""
+        counts = Counter(stacks)
+        for _ in range(_LONG_TOKEN):
+            before, counts, paths = counts, Counter(), 0
+            for stack, count in before.items():
+                opened = self._open(stack)
+                paths += count * len(opened)
+                self._steps += 1 + len(opened) // 4
+                for characters, after in opened:
+                    if characters & character:
+                        counts[after] += count
+            if paths > _MOST_PATHS * _LONG_TOKEN // 4:
+                raise TooCostly("can match the same text in too many ways")
+            if not counts:
+                return
+
+    def _open(self, start: _Stack) -> list[tuple[Symbol, _Stack]]:
+        """The sets of characters that may come next, each with the stack that it leaves."""
+        if start not in self._opened:
+            found, seen, waiting = [], {0}, [start]
+            while waiting:
+                if (stack := waiting.pop()) in seen:
+                    continue
+                seen.add(stack)
+                if len(seen) > _MOST_PATHS:
+                    raise TooCostly(f"leaves over {MOST_WAYS:,} ways open at once")
+                place, below, _, _ = self._stacks[stack]
+                symbol, after = self._code[place], self._push(place + 1, below)
+                assert symbol is not None
+                if symbol < 0:
+                    waiting += [self._push(entry, after) for entry in self._entries[symbol]]
+                else:
+                    found.append((symbol, after))
+            self._steps += len(seen)
+            self._opened[start] = found
+        return self._opened[start]
+
+    def _push(self, place: int, below: _Stack) -> _Stack:
+        if self._code[place] is None:
+            return below
+        if (key := (place, below)) not in self._numbers:
+            self._numbers[key] = len(self._stacks)
+            under, _, depth, likeness = self._stacks[below]
+            # Stacks that differ only deep within a recursion count as alike, so the search ends.
+            likeness = hash((place, under if self._recursive[place] else likeness))
+            self._stacks.append((place, below, depth + 1, likeness))
+        return self._numbers[key]
