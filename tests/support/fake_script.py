@@ -37,7 +37,7 @@ class Script:
         self.hold, self.released, self._calls, self._prompts = False, [], 0, set()
 
     def answers(self, path):
-        planned = self.plan and not path.startswith(("/fake", "/slots"))
+        planned = self.plan and not path.startswith(("/fake", "/slots", "/tokenize", "/apply-"))
         return planned or (self.tokens and path.endswith(("completions", "completion", "infill")))
 
     def answer(self, connection, path, request):
@@ -60,7 +60,9 @@ class Script:
         ended = "tool_calls" if "tool_calls" in dict(rest) else "stop"
         end = "length" if len(rest) == limit else ended, timings(*counts, len(rest))
         sent = [(n, token) for n, token in enumerate(rest, 1) if token[1] or not wire.chat]
-        events = [wire.token(*token, timings(*counts, n)) for n, token in sent]
+        echo = _texts(tokens[:said]).items() if wire.chat and request.get("echo") else ()
+        events = [wire.token(field, text) for field, text in sorted(echo, reverse=True) if text]
+        events += [wire.token(*token, timings(*counts, n)) for n, token in sent]
         # Some builds begin a stream with `null`.
         return [event(None), *wire.opening(), *events, *wire.ending(*end)]
 

@@ -74,7 +74,9 @@ class Routes:
                 prompt = chat_prompt(request["messages"])[0]
                 return {"prompt": prompt.strip() if "fake-trim" in self.options else prompt}
             case "/tokenize":
-                return {"tokens": [token_id(word) for word in request["content"].split()]}
+                text = request["content"]
+                text = text.replace("</s>", " </s> ") if request.get("parse_special") else text
+                return {"tokens": [token_id(word) for word in text.split()]}
             case "/v1/embeddings" if "embeddings" in self.options:
                 given = request["input"]
                 texts = [text_of(t) for t in (given if isinstance(given, list) else [given])]

@@ -9,6 +9,7 @@ from operator import itemgetter
 import orjson
 
 from serve_app.api.body import Json
+from serve_app.api.generation.sent import Sent
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
 from serve_app.errors import DroverError
 
@@ -70,12 +71,16 @@ class Generation(ABC):
     def continued(self) -> Json:
         """The fields that make the engine start after the text already sent."""
 
+    def said(self) -> Sent:
+        """The reply so far, as the engine gave it."""
+        return Sent(self.text())
+
     def repair(self, error: DroverError) -> None:
         """Change the call so that the engine may take it, or else raise the engine's refusal."""
         raise error
 
     def obstacle(self) -> str:
-        """Why the text already sent can't be continued safely, if so."""
+        """Why the text already sent can't be continued as plain text, if so."""
         if self.choices > 1:
             return "it has several choices"
         constrained = "grammar" in self.call.body or "json_schema" in self.call.body
@@ -101,10 +106,7 @@ class Generation(ABC):
             self._prompts.setdefault(0, self._prompt_in_timings())
         self._earlier += self.sent
         self.sent, self.timings, self._reported = 0, None, None
-        body: Json = self.call.body | _STREAMED
-        # The scheduler follows these, and a busy engine notices a hang-up only when it writes.
-        if len(orjson.dumps(body)) > _LONG_PROMPT_BYTES:
-            body["return_progress"] = True
+        body = self.first_body()
         if self._earlier:
             body |= self.continued()
             if "max_tokens" in body:
@@ -113,6 +115,18 @@ class Generation(ABC):
                     return None
         rereads = self.choices == 1 and body.get("cache_prompt", True)
         return replace(self.call, body=body, rereads=rereads, continues=self.pausable())
+
+    def first_body(self) -> Json:
+        """The engine's request for the reply from its start."""
+        body: Json = self.call.body | _STREAMED
+        # The scheduler follows these, and a busy engine notices a hang-up only when it writes.
+        if len(orjson.dumps(body)) > _LONG_PROMPT_BYTES:
+            body["return_progress"] = True
+        return body
+
+    def note_replayed(self) -> None:
+        """This attempt has written again all that was sent, so its counts are the reply's."""
+        self.sent, self._earlier = self._earlier, 0
 
     def withheld_call(self, event: Json) -> EngineRequest | None:
         """If this event ends the reply at its token limit, the call for any text that is missing.

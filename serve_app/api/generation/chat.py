@@ -10,6 +10,7 @@ from serve_app.api.body import Json
 from serve_app.api.generation import logprobs
 from serve_app.api.generation.base import Generation, by_index
 from serve_app.api.generation.filters import CallReader, StopReader
+from serve_app.api.generation.sent import Sent, SentCall
 from serve_app.api.generation.strict import StrictSchemas
 from serve_app.api.parsing.conversation import (
     is_prefilled,
@@ -50,6 +51,8 @@ class ChatGeneration(Generation):
         self._reasoning: list[str] = []
         self._calling = False
         self._arguments: dict[tuple[int, int], list[str]] = {}
+        self._openings: dict[int, tuple[str, str]] = {}
+        """The id and the name of each call that the engine parsed."""
 
     def feed(self, event: Json, out: list[Json]) -> None:
         for choice in event.get("choices") or ():
@@ -81,6 +84,13 @@ class ChatGeneration(Generation):
 
     def text(self) -> str:
         return "".join(self._reasoning + self._content)
+
+    def said(self) -> Sent:
+        calls = [
+            SentCall(*opening, "".join(self._arguments[0, index]))
+            for index, opening in self._openings.items()
+        ]
+        return Sent("".join(self._content), "".join(self._reasoning), calls)
 
     def continued(self) -> Json:
         messages = list(self.call.body["messages"])
@@ -194,6 +204,9 @@ class ChatGeneration(Generation):
         if "tool_calls" in delta:
             self._calling = True
             delta["tool_calls"] = [{"index": n} | c for n, c in enumerate(delta["tool_calls"])]
+            for call in delta["tool_calls"]:
+                opening = call.get("id", ""), call.get("function", {}).get("name", "")
+                self._openings.setdefault(call["index"], opening)
 
     def _cut_short(self, choice: int) -> bool:
         """Whether a stop string fell inside a call, which the client must then not run."""

@@ -5,9 +5,12 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from serve_app.api.body import Json
+from serve_app.api.generation import resume
 from serve_app.api.generation.base import Generation
+from serve_app.api.generation.sent import Overlap
 from serve_app.api.request.engine_errors import (
     REPLACEMENT,
+    ContextExceeded,
     StrayByte,
     UnparsedOutput,
     from_engine,
@@ -17,13 +20,23 @@ from serve_app.api.request.retry import RetryPolicy, retrying
 from serve_app.api.request.revision import RevisionPin
 from serve_app.api.request.stages import EngineRequest
 from serve_app.api.sse import EventParser
-from serve_app.errors import BadRequest, Discarded, DroverError, EngineLost, ModelChanged, Paused
+from serve_app.errors import (
+    BadRequest,
+    Discarded,
+    DroverError,
+    EngineLost,
+    ModelChanged,
+    Paused,
+    Unavailable,
+)
 
 MAX_STRAY_BYTES = 16
 MAX_DISCARDS = 3
 """How often a whole reply that can't be continued may be started again for another's sake."""
 WITHHELD_WAIT_S = 1.0
 """How long a finished reply may wait for a slot in which to write its last characters again."""
+_NOT_THE_WAY = (ModelChanged, Unavailable, ContextExceeded)
+"""Errors that would meet any other way of going on too."""
 
 
 async def stream(
@@ -67,6 +80,11 @@ class _Attempts:
         """Set while the reply is being continued after a stray byte."""
         self._inserted: list[Json] = []
         self._discards = 0
+        self._seed: Json = {}
+        self._ways: list[resume.Way] = []
+        """Those not yet tried, for a stream that can't be continued as plain text."""
+        self._overlap: Overlap | None = None
+        """Set until this attempt has passed what was already sent."""
         self._first_token_s: float | None = None
 
     def first_token_s(self) -> float:
@@ -85,12 +103,8 @@ class _Attempts:
         if events:
             yield events
         if not (self._context_full or generation.stop_found) and (call := generation.next_call()):
-            if not (generation.resumed or self._request.nested):
-                # With no text to go on from, any revision will do.
-                self._request = replace(self._request, pin=RevisionPin())
+            call = await self._prepared(call)
             buffered = self._whole and not generation.watches_stops
-            if self._whole and self._discards < MAX_DISCARDS:
-                call = replace(call, restarts=True)
             try:
                 async with self._request.send(call, buffered=buffered) as body:
                     async for chunk in body:
@@ -110,6 +124,32 @@ class _Attempts:
             generation.finish(events := [])
             yield events
 
+    async def _prepared(self, call: EngineRequest) -> EngineRequest:
+        generation, self._overlap = self.generation, None
+        if not (generation.resumed or self._request.nested):
+            # With no text to go on from, any revision will do.
+            self._request = replace(self._request, pin=RevisionPin())
+        if self._whole:
+            return replace(call, restarts=self._discards < MAX_DISCARDS)
+        if not generation.resumed:
+            self._seed = resume.replay_seed(generation)
+        elif not self._ways:
+            return call
+        else:
+            call, self._overlap = await self._ways[0](self._request, generation, call)
+            if self._ways[0] is not resume.replay:
+                return call
+        return replace(call, body=call.body | self._seed)
+
+    def _is_new(self, overlap: Overlap, event: Json) -> bool:
+        """Takes what was already sent out of the event."""
+        new = overlap.skip(event)
+        if overlap.passed:
+            self._overlap = None
+            if self._ways[0] is resume.replay:
+                self.generation.note_replayed()
+        return new
+
     async def _feed(self, items: list[bytes], out: list[Json]) -> DroverError | None:
         """Returns the engine's error, so that the events before it can be sent first."""
         generation = self.generation
@@ -124,8 +164,13 @@ class _Attempts:
                 return from_engine(500, event, request.facts.context, request.model.config)
             if "prompt_progress" in event:
                 generation.note_progress(event["prompt_progress"])
-                if not generation.call.body.get("return_progress"):
+                if self._ways and "choices" in event:
+                    # It may hold the echo of a prefill. Its count may be the slot's last reply's.
+                    event.pop("timings", None)
+                elif not generation.call.body.get("return_progress"):
                     continue
+            if self._overlap and not self._is_new(self._overlap, event):
+                continue
             if has_stops and (call := generation.withheld_call(event)):
                 await self._insert_withheld(call, out)
             generation.feed(event, out)
@@ -151,7 +196,9 @@ class _Attempts:
         generation = self.generation
         if isinstance(error, EngineLost):
             return self._recover_loss(error)
-        if isinstance(error, Discarded):
+        if self._ways and not generation.sent and not isinstance(error, _NOT_THE_WAY):
+            self._next_way(error)
+        elif isinstance(error, Discarded):
             self._discards += 1
             self._start_again()
         elif isinstance(error, ModelChanged) and self._whole and not self._request.nested:
@@ -188,9 +235,19 @@ class _Attempts:
             self._start_again()
             return False
         # One of several choices may have ended with no text at all.
-        if (generation.sent or generation.finished) and (obstacle := generation.obstacle()):
-            raise EngineLost(
-                f"The engine was lost, and the reply can't be continued because {obstacle}. "
-                f"Send the request again. The cause: {error.message}",
-            )
+        if (generation.sent or generation.finished) and generation.obstacle():
+            if generation.choices > 1:
+                raise self._given_up(error)
+            self._ways = [resume.go_on, resume.replay]
         return generation.sent > 0
+
+    def _next_way(self, error: DroverError) -> None:
+        del self._ways[0]
+        if not self._ways:
+            raise self._given_up(error)
+
+    def _given_up(self, cause: DroverError) -> EngineLost:
+        return EngineLost(
+            "The engine was lost, and the reply can't be continued because "
+            f"{self.generation.obstacle()}. Send the request again. The cause: {cause.message}",
+        )

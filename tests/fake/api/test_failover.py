@@ -122,21 +122,12 @@ def test_translated_and_native_streams_are_continued(api):
         assert events[-1]["tokens_evaluated"] == PROMPT_TOKENS
 
 
-@pytest.mark.parametrize(
-    ("settings", "why"),
-    [
-        ({"n": 2}, "several choices"),
-        ({"grammar": 'root ::= "a"'}, "grammar"),
-        ({"response_format": {"type": "json_object"}}, "JSON format"),
-        ({"tools": WEATHER, "tool_choice": "required"}, "JSON format"),
-    ],
-)
-def test_what_cannot_be_continued_ends_with_one_error(api, settings, why):
+def test_several_choices_end_with_one_error(api):
     arm(api, Cut(4, events=True))
-    *chunks, last = api.events(CHAT, **ASK[CHAT], **settings)
+    *chunks, last = api.events(CHAT, **ASK[CHAT], n=2)
     assert all("choices" in chunk for chunk in chunks)
     assert last["error"]["code"] == "engine_lost"
-    assert why in last["error"]["message"]
+    assert "several choices" in last["error"]["message"]
     assert len(api.backend.calls) == 1
 
 
@@ -148,13 +139,11 @@ def test_a_choice_that_ended_empty_is_not_sent_again(api):
     assert len(api.backend.calls) == 1
 
 
-def test_with_tools_text_is_continued_and_a_call_is_not(api):
+def test_with_tools_text_is_continued(api):
     call = [{"index": 0, "id": "c", "type": "function", "function": {"name": "weather"}}]
     api.backend.script.tokens = [("content", "Sure"), ("tool_calls", call)]
     arm(api, Cut(3, events=True))
     assert api.stream(CHAT, tools=WEATHER, **ASK[CHAT]).choices()[2]["delta"]["tool_calls"] == call
-    arm(api, Cut(4, events=True))
-    assert "tool call" in api.events(CHAT, tools=WEATHER, **ASK[CHAT])[-1]["error"]["message"]
 
 
 def test_a_constrained_stream_with_no_text_yet_starts_again(api):
