@@ -13,6 +13,7 @@ LENGTHS = (3, 3, 3, 10, 10, 25, 100)
 """Numbers in a reply, of which each takes two to four tokens."""
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("seed", range(4))
 def test_streams_that_are_cut_at_random_end_whole(each_engine, chat_gguf, seed):
     chance, cut, broken = random.Random(f"{each_engine.origin} {seed}"), 0, []
@@ -33,6 +34,9 @@ def test_streams_that_are_cut_at_random_end_whole(each_engine, chat_gguf, seed):
                 if not record.failovers:
                     continue
                 cut += 1
+                if record.generated_tokens == kind.limit and len(heard.calls) > 1:
+                    # The model made call after call, and the token limit cut the last one.
+                    del heard.calls[max(heard.calls)], heard.ids[-1]
                 problem = kind.problem(heard)
                 broken += [problem] if problem else []
                 role = "beside" if place else "aimed at"

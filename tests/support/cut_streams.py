@@ -85,6 +85,10 @@ class Kind:
     calls: bool = False
     model: str = "tools"
 
+    @property
+    def limit(self):
+        return 2 * self.tokens + 60
+
     def problem(self, heard):
         """What is wrong with the reply, if anything."""
         if heard.error:
@@ -192,7 +196,7 @@ def _for_ollama(body):
 
 def listen(api, kind, temperature, request_id):
     """The stream as its client heard it, and its record."""
-    settings = {"temperature": temperature, "max_tokens": 2 * kind.tokens + 60}
+    settings = {"temperature": temperature, "max_tokens": kind.limit}
     if kind.path == OLLAMA:
         settings = {"options": {"temperature": temperature, "num_predict": settings["max_tokens"]}}
     elif kind.path == RESPONSES:

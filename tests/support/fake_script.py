@@ -33,11 +33,13 @@ class Script:
         self.tokens = []
         # For each next call: a Cut, a Raw, or other tokens. After that, calls get `tokens`.
         self.plan = []
+        # Paths that get the fake's own answer, whatever the plan.
+        self.unplanned = ()
         # While `hold` is set, a call waits until its number is in `released`.
         self.hold, self.released, self._calls, self._prompts = False, [], 0, set()
 
     def answers(self, path):
-        planned = self.plan and not path.startswith(("/fake", "/slots", "/tokenize", "/apply-"))
+        planned = self.plan and not path.startswith(("/fake", "/slots", *self.unplanned))
         return planned or (self.tokens and path.endswith(("completions", "completion", "infill")))
 
     def answer(self, connection, path, request):

@@ -25,7 +25,8 @@ def test_a_cut_stream_is_continued(api):
 
 
 def test_a_stream_that_cannot_be_continued_ends_with_an_error_line(api):
-    api.backend.script.plan = [Cut(5, events=True)]
+    api.backend.script.unplanned = ("/tokenize",)
+    api.backend.script.plan = [Cut(5, events=True), *[[("content", "other")]] * 2]
     response = api.post("/api/chat", **HI, format="json")
     *lines, last = map(json.loads, response.iter_lines())
     assert response.headers["content-type"] == "application/x-ndjson"

@@ -29,6 +29,7 @@ def call(pieces, given="first", index=0, name="weather"):
 
 def arm(api, tokens, *steps):
     api.backend.calls.clear()
+    api.backend.script.unplanned = "/tokenize", "/apply-template"
     api.backend.script.tokens, api.backend.script.plan = tokens, list(steps)
 
 
