@@ -1,6 +1,7 @@
 """Gives an engine only grammars that it can match without holding up its other slots."""
 
 import math
+import time
 from contextlib import suppress
 from functools import lru_cache
 
@@ -13,6 +14,7 @@ from serve_app.api.grammars.writer import write
 
 FEW_WAYS = 128
 """These cost an engine less than a token of a small model does."""
+_RETRY_SECONDS = 2.0
 
 
 def ways_in(text: str) -> float:
@@ -42,11 +44,14 @@ def bounded(text: str) -> str:
 def _cheaper(grammar: Grammar, lookahead: Lookahead, most: int) -> str | None:
     if grammar.has_tokens:
         return None  # A token may stand for the same text as some characters.
+    deadline = time.thread_time() + _RETRY_SECONDS
     for through_recursion in (True, False) if lookahead.recursive else (True,):
         current, ahead = grammar, lookahead
         with suppress(TooCostly):
             # Only the first round shows that one word of a list begins another.
-            for _ in range(2):
+            for again in (False, True):
+                if again and time.thread_time() > deadline:
+                    break
                 text = write(shared(current, ahead, through_recursion=through_recursion))
                 ahead = Lookahead(current := read(text))
                 with suppress(TooCostly):

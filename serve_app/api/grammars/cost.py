@@ -20,8 +20,11 @@ _MOST_HEIGHT = 500
 _MOST_SCANNED = 100_000_000
 _RANGES_PER_WAY = 8
 _BROAD_SET, _BROAD_WEIGHT = 10, 4
-_DEEPEST_SEARCH = 100
+_DEEPEST_SEARCH = 24
+"""The times that a rule is followed into itself."""
 _SEARCH_STEPS = 300_000
+_MOST_UNEXPLAINED = 64
+"""More matches of one text than this, in a search that did not end, may be growing still."""
 
 _Stack = int
 """Its place in `_Search._stacks`. The empty one is 0."""
@@ -100,7 +103,7 @@ class _Search:
                 self._code += (*option, None)
                 self._recursive += [name in lookahead.recursive] * (len(option) + 1)
         self._stacks = [(0, 0, 0, 0)]
-        """The top's place in the code, the stack below it, the depth, and its likeness."""
+        """The top's place in the code, the stack below, its deepest nesting, and its likeness."""
         self._numbers: dict[tuple[int, _Stack], _Stack] = {}
         self._opened: dict[_Stack, list[tuple[Symbol, _Stack]]] = {}
         self._seen: set[int] = set()
@@ -111,7 +114,7 @@ class _Search:
             for name in sorted(starts, reverse=True)
         )
         crowded: list[tuple[int, int, frozenset[_Stack]]] = []
-        widest = turn = 0
+        widest = most_stacks = turn = 0
         while (nearest or crowded) and self._steps < _SEARCH_STEPS:
             # Turns alternate, so that neither many dull texts nor one endless one take them all.
             turn += 1
@@ -123,11 +126,13 @@ class _Search:
                 continue
             self._seen.add(likeness)
             count, following = self._following(stacks)
-            widest = max(widest, count)
+            widest, most_stacks = max(widest, count), max(most_stacks, len(stacks))
             for each in following:
                 nearest.append(each)
                 if len(each) > 1:
                     heapq.heappush(crowded, (-len(each), turn, each))
+        if nearest and most_stacks > _MOST_UNEXPLAINED:
+            raise TooCostly("can match the same text in too many ways")
         return MOST_WAYS if nearest else widest
 
     def _following(self, stacks: frozenset[_Stack]) -> tuple[int, list[frozenset[_Stack]]]:
@@ -143,6 +148,8 @@ class _Search:
         following = []
         for characters, found in split_sets(by_set):
             self._steps += len(found) + len(by_set) // 16
+            if self._steps > 2 * _SEARCH_STEPS:
+                raise TooCostly("takes too long to check")
             if len(after_it := frozenset(found)) < len(found):
                 self._try_run(found, characters & -characters)
             if max(self._stacks[each][2] for each in after_it) <= _DEEPEST_SEARCH:
@@ -195,5 +202,15 @@ class _Search:
             under, _, depth, likeness = self._stacks[below]
             # Stacks that differ only deep within a recursion count as alike, so the search ends.
             likeness = hash((place, under if self._recursive[place] else likeness))
-            self._stacks.append((place, below, depth + 1, likeness))
+            if self._recursive[place]:
+                depth = max(depth, self._times(place, below))
+            self._stacks.append((place, below, depth, likeness))
         return self._numbers[key]
+
+    def _times(self, place: int, stack: _Stack) -> int:
+        times = frames = 0
+        while stack:
+            top, stack, _, _ = self._stacks[stack]
+            times, frames = times + (top == place), frames + 1
+        self._steps += frames // 16
+        return times

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 
-from serve_app.api.grammars.rules import Alternative, Grammar, Malformed, Symbol, overlap
+from serve_app.api.grammars.rules import Alternative, Grammar, Malformed, Symbol, TooCostly, overlap
+
+_MOST_VISITS = 2_000_000
 
 
 class Lookahead:
-    """Raises Malformed for left recursion. Its sets and mappings hold the symbols of rules."""
+    """Raises Malformed for left recursion, or TooCostly. Rules are named by their symbols."""
 
     def __init__(self, grammar: Grammar) -> None:
         self.rules = {~number: rule for number, rule in enumerate(grammar.rules)}
@@ -106,13 +108,17 @@ class Lookahead:
             }
         )
         more = dict.fromkeys(self.rules, 0)
-        # One walk for each different set visits a rule only when that adds to it.
-        for source in self.empty:
+        visits = 0
+        # A rule has all the characters of its leading ones, whose walks then end at once.
+        for source in filter(self.empty.__contains__, reversed(self.order)):
             characters, waiting = self._first[source], [source]
             while waiting:
                 if characters & ~more[name := waiting.pop()]:
                     more[name] |= characters
                     waiting += ending[name]
+                    visits += len(ending[name])
+            if visits > _MOST_VISITS:
+                raise TooCostly("ends too many rules with optional parts")
         return more
 
     def _reaching_recursion(self) -> set[Symbol]:

@@ -38,8 +38,12 @@ def split_sets(items: Mapping[Symbol, list[Item]]) -> list[tuple[Symbol, list[It
     parts: list[tuple[Symbol, list[Item]]] = [(shared, [])] if shared else []
     for each, found in items.items():
         if each & shared:
-            inside = [(part & each, known + found) for part, known in parts if part & each]
-            parts = inside + [(part & ~each, known) for part, known in parts if part & ~each]
+            for place, (part, known) in enumerate(parts[:]):
+                if part & each:
+                    if part & ~each:
+                        parts.append((part & ~each, known[:]))
+                        parts[place] = part & each, known
+                    known += found
     return alone + parts
 
 

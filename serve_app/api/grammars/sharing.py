@@ -1,5 +1,7 @@
 """Rewrites a grammar so that alternatives share their prefixes. It matches the same texts."""
 
+from collections.abc import Iterable
+
 from serve_app.api.grammars.lookahead import Lookahead
 from serve_app.api.grammars.rules import (
     Alternative,
@@ -38,7 +40,10 @@ class _Sharing:
     def _rule(self, options: frozenset[Alternative]) -> list[Alternative]:
         tails, ends = self._by_head(options)
         by_tails: dict[frozenset[Alternative], Symbol] = {}
-        for characters, found in split_sets({s: found for s, found in tails.items() if s >= 0}):
+        sets = {head: found for head, found in tails.items() if head >= 0}
+        if clash := overlap(sets):
+            self._step(sum(bool(each & clash) for each in sets) * clash.bit_count() // 4)
+        for characters, found in split_sets(sets):
             self._spend(found)
             key = frozenset(found)
             by_tails[key] = by_tails.get(key, 0) | characters
@@ -55,7 +60,7 @@ class _Sharing:
         while True:
             for option in filter(None, fresh):
                 tails.setdefault(option[0], []).append(option[1:])
-            self._steps += len(tails)
+            self._step(len(tails))
             if not (rules := [head for head in tails if head < 0 and head not in self._closed]):
                 return tails, () in seen
             clash = overlap(lookahead.first((head,)) for head in tails)
@@ -79,24 +84,26 @@ class _Sharing:
                         fresh += set(opened) - seen
                         seen.update(opened)
 
-    def _runs_on(self, rule: Symbol, tails: list[Alternative]) -> bool:
-        """Whether a character could belong both to the rule and to what follows it."""
-        if not (more := self._lookahead.more[rule]) or rule in self._closed:
+    def _runs_on(self, rule: Symbol, tails: Iterable[Alternative], start: int = 0) -> bool:
+        """Whether a character could belong both to the rule and to what follows it at `start`."""
+        lookahead = self._lookahead
+        if not (more := lookahead.more[rule]) or rule in self._closed:
             return False
-        self._steps += len(tails) // 4
-        return any(more & self._lookahead.first(tail) for tail in tails)
+        for tail in tails:
+            for place in range(start, len(tail)):
+                self._step(1)
+                if more & lookahead.first(tail[place : place + 1]):
+                    return True
+                if tail[place] not in lookahead.empty:
+                    break
+        return False
 
     def _rest(self, tails: frozenset[Alternative]) -> Alternative:
         """What they all begin with, and then a rule for the remainder."""
         prefix: list[Symbol] = []
         for place, (symbol, other) in enumerate(zip(min(tails), max(tails), strict=False)):
-            if symbol != other:
+            if symbol != other or (symbol < 0 and self._runs_on(symbol, tails, place + 1)):
                 break
-            if symbol < 0 and self._lookahead.more[symbol]:
-                after = [tail[place + 1 :] for tail in tails]
-                self._steps += sum(map(len, after)) // _SYMBOLS_PER_STEP**2
-                if self._runs_on(symbol, after):
-                    break
             prefix.append(self._keep(symbol) if symbol < 0 else symbol)
         rest = frozenset(tail[len(prefix) :] for tail in tails)
         return tuple(prefix) if rest == {()} else (*prefix, self._symbol(rest))
@@ -110,10 +117,13 @@ class _Sharing:
         if options not in self._symbols:
             self._symbols[options] = ~len(self._sets)
             self._sets.append(options)
-            self._steps += 8
+            self._step(8)
         return self._symbols[options]
 
     def _spend(self, options: list[Alternative]) -> None:
-        self._steps += len(options) + sum(map(len, options)) // _SYMBOLS_PER_STEP
+        self._step(len(options) + sum(map(len, options)) // _SYMBOLS_PER_STEP)
+
+    def _step(self, count: int) -> None:
+        self._steps += count
         if self._steps > _STEPS:
             raise TooCostly("takes too long to simplify")

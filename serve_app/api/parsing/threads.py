@@ -13,8 +13,8 @@ _HOLD_SCHEMAS = (
     *("tools", "functions", "response_format", "json_schema", "grammar", "format", "text"),
     *("output_config", "output_format", "parameters", "options"),
 )
-# With two, one slow request delays no other. With more, the event loop would seldom get to run.
-_THREADS = ThreadPoolExecutor(2, "parse")
+# A slow request then delays no other. With many more threads, the event loop would seldom run.
+_THREADS = ThreadPoolExecutor(4, "parse")
 
 
 async def parsed(body: Json, parse: Callable[[], Result]) -> Result:

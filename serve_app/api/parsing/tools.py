@@ -51,7 +51,9 @@ def read_tools(fields: Fields, most: int, *, has_format: bool = False) -> Tools:
     for tool in shown:
         function = dict(tool["function"])
         is_strict = function.pop("strict")
-        fitted = fitter.fit(function["parameters"], shown=True, patterns=is_strict)
+        fitted = fitter.fit(
+            function["parameters"], shown=True, enforced=bool(affording), patterns=is_strict
+        )
         if affording:
             fitted = replace(fitted, schema=affording.tool(fitted.schema, fitted.report))
         offered.append(tool | {"function": function | {"parameters": fitted.schema}})

@@ -58,7 +58,7 @@ def with_shared_prefixes(schema: Json, report: Report) -> Json:
     """A schema with an `enum`, whose strings become a pattern if they are many."""
     values = values_in(schema) or []
     words = {value for value in values if isinstance(value, str)}
-    if len(words) <= _most_apart(report.shown):
+    if not report.enforced or len(words) <= _most_apart(report.shown):
         return schema
     written = sorted(orjson.dumps(word).decode()[1:-1] for word in words)
     strings = {"type": "string", "pattern": f"^{_tree(written, _DEEPEST_BRANCH)}$"}

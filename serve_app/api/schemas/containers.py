@@ -50,6 +50,7 @@ class Containers:
         # An engine writes only the properties that are listed.
         rewritten = {name: self._rewrite(inner) for name, inner in properties.items()}
         if unlisted:
+            self._budget.spend(len(unlisted) / 4)
             rewritten |= dict.fromkeys(unlisted, copied := self._shared(value))
             rest = False if closed else copied if isinstance(rest, dict) else rest
         if any(rewritten[name] is False for name in required):

@@ -56,6 +56,7 @@ class _Walk:
         self.reached: dict[bytes, float | None] = {}
         """Each reference's ways, or None while it is being followed."""
         self.recurs = self.forks = False
+        self._tags: dict[int, tuple[str, bytes] | None] = {}
 
     def ways(self, schema: Any, path: int) -> float:
         """An engine names each rule after the properties on its `path`, which has this length."""
@@ -80,7 +81,10 @@ class _Walk:
     def _union(self, branches: list[Json], path: int) -> float:
         each = [self.ways(branch, path + 2) for branch in branches]
         meant = [self._meant(branch) for branch in branches]
-        tags = {_tag(branch) for branch in meant}
+        for branch in meant:
+            if id(branch) not in self._tags:
+                self._tags[id(branch)] = _tag(branch)
+        tags = {self._tags[id(branch)] for branch in meant}
         if None not in tags and len(tags) == len(branches):
             return max(_BLANKS * len(branches), *each)
         nested = [kind for branch in meant for kind in _containers(branch)]

@@ -50,9 +50,11 @@ class Fitter:
         self._cases = 20_000
         self._validator = Validator(seconds=0.25)
 
-    def fit(self, schema: Json, *, shown: bool = False, patterns: bool = True) -> Fitted:
+    def fit(
+        self, schema: Json, *, shown: bool = False, enforced: bool = True, patterns: bool = True
+    ) -> Fitted:
         """If `patterns` is false, they are described but not enforced. Raises TooBig."""
-        document, report = Document(schema, self._budget), Report(shown)
+        document, report = Document(schema, self._budget), Report(shown, enforced)
         gather(document, self._budget, shown=shown)
         report.unenforced |= document.malformed
         report.lost += [document.malformed[n] for n in ("type", "$ref") if n in document.malformed]

@@ -15,6 +15,8 @@ _LONGEST_NOTE = 1000
 class Report:
     shown: bool
     """Whether the model reads the schema, as it does a tool's."""
+    enforced: bool = True
+    """Whether an engine makes a grammar of it. With a required call, a tool's is only shown."""
     unenforced: dict[str, str] = field(default_factory=dict)
     """Keywords that a reply may break, each with an example."""
     lost: list[str] = field(default_factory=list)

@@ -27,7 +27,7 @@ from serve_app.api.schemas.keywords import (
 )
 from serve_app.api.schemas.negation import UNSOLVED
 from serve_app.api.schemas.report import Report
-from serve_app.api.schemas.unions import differ_in_value, tag_of
+from serve_app.api.schemas.unions import differ_in_value, size_of, tag_of
 from serve_app.api.schemas.validation import Undecided
 
 _IMPLY_A_TYPE = ("type", "properties", "items", "prefixItems", "pattern")
@@ -47,6 +47,7 @@ class Structure:
     ) -> None:
         """`finish` changes each part in place, for the rules of its strings, numbers and counts."""
         self._document, self._cases, self._report, self._finish = document, cases, report, finish
+        self._budget = budget
         self._containers = Containers(document, budget, report, self._rewrite, self._shared)
         self._parts: list[Json] = []
         self._added: dict[str, Schema] = {}
@@ -128,6 +129,8 @@ class Structure:
         plain = [each for each in meant if isinstance(each, dict) and COMBINING.isdisjoint(each)]
         if len(plain) < len(given) or any(types_in(each) - types_in(schema) for each in plain):
             return False
+        if name == "oneOf":
+            self._budget.spend(sum(map(size_of, plain)) / 64)
         tag = None
         if name == "oneOf" and not differ_in_value(plain) and not (tag := tag_of(plain)):
             return False

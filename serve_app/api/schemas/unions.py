@@ -18,6 +18,12 @@ def tag_of(branches: list[Json]) -> str | None:
     return next((n for n in listed[0] if _apart(_values(each.get(n)) for each in listed)), None)
 
 
+def size_of(branch: Json) -> int:
+    """The properties and values that comparing it with others may go through."""
+    parts = [branch, *branch.get("properties", {}).values()]
+    return sum(1 + len(each.get("enum", ())) if isinstance(each, dict) else 1 for each in parts)
+
+
 def _values(schema: object) -> set[Hashable] | None:
     values = values_in(schema) if isinstance(schema, dict) else None
     return None if values is None else set(map(identity, values))

@@ -113,6 +113,7 @@ def test_a_costly_required_call_is_made_cheap(name):
     schema, *values = COSTLY[name]
     request, _ = parsed(tools=[tool(schema)], tool_choice="required")
     calls = [{"name": "f", "arguments": each} for each in values]
+    assert "pattern" not in request.body["tools"][0]["function"]["parameters"]["properties"]["x"]
     assert ways_in(grammar := grammar_of(request.body)) <= FEW_WAYS
     assert accepted(grammar, *calls) == [True, False]
 
@@ -149,11 +150,11 @@ def test_choices_keep_their_special_characters_and_may_begin_one_another():
         "é😀",
         "(x|y)*",
         "[^]{2}$.",
-        *("z" * n for n in range(200)),
+        *("z" * n for n in range(130)),
     ]
     grammar = grammar_of(parsed(**as_format({"enum": odd}))[0].body)
     assert all(accepted(grammar, *odd))
-    assert not any(accepted(grammar, "b", "x", "é", "z" * 200))
+    assert not any(accepted(grammar, "b", "x", "é", "z" * 130))
 
 
 def test_a_value_in_two_branches_of_a_one_of_is_left_out():

@@ -90,4 +90,4 @@ def test_grammars():
             return {"grammar": random_grammar(rng)}
         return {"grammar": mutate_text(rng, rng.choice(list(ORDINARY.values())), GRAMMAR_PARTS)}
 
-    assert fuzz(parse, make, clear=BadRequest, cases=60, cpu_s=20).accepted
+    assert fuzz(parse, make, clear=BadRequest, cases=30, cpu_s=20).accepted

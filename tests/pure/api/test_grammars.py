@@ -61,6 +61,11 @@ COSTLY = {
         "((1+2))+3",
         "((1)",
     ),
+    "recursion that doubles far down": (
+        chain('N "."', 40, '"(" r0 ")" | "(" r0 "]" | "1"'),
+        f"(1{'.' * 40}]{'.' * 40}",
+        "(1]",
+    ),
     "a set that repeats itself": (f"root ::= [{'ab' * 9000}]", "b", "c"),
 }
 
