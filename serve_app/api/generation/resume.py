@@ -6,9 +6,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from serve_app.api.body import Json
-from serve_app.api.generation import call_text, grammar
+from serve_app.api.generation import call_text
 from serve_app.api.generation.base import Generation
 from serve_app.api.generation.sent import Overlap, Sent
+from serve_app.api.grammars.remainder import remainder
+from serve_app.api.grammars.rules import Malformed, TooCostly
 from serve_app.api.parsing.conversation import is_prefilled
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
 from serve_app.engine.options.user_args import split_options
@@ -43,6 +45,8 @@ async def go_on(request: AdmittedRequest, generation: Generation, call: EngineRe
         if "messages" in call.body and "grammar" not in call.body:
             return await _under_chat_grammar(request, generation, call)
         return await _under_remaining_grammar(request, generation.said(), call), None
+    except (Malformed, TooCostly) as error:
+        raise DroverError(f"The reply's grammar {error}.") from None
     except (ValueError, RecursionError) as error:
         raise DroverError(f"The reply could not be taken up again: {error}.") from None
 
@@ -59,7 +63,7 @@ async def _under_remaining_grammar(
         reply = await request.fetch_once(EngineRequest("/completion", asked))
         body["grammar"] = reply.get("generation_settings", {}).get("grammar", "")
     text = sent.reasoning + sent.content
-    body["grammar"] = await asyncio.to_thread(grammar.remainder, body["grammar"], text)
+    body["grammar"] = await asyncio.to_thread(remainder, body["grammar"], text)
     return replace(call, body=body)
 
 

@@ -4,22 +4,22 @@ import re
 
 import pytest
 
-from serve_app.api.generation import grammar
-from serve_app.api.generation.grammar import remainder
+from serve_app.api.grammars.remainder import remainder
+from serve_app.api.grammars.rules import Malformed, TooCostly
 
 
 def accepts(rules, text):
     """Whether the text is a whole sentence, for a grammar that ends with a character."""
     try:
         return '""' in remainder(rules, text).partition("\n")[0][9:].split(" | ")
-    except ValueError:
+    except Malformed:
         return False
 
 
 def expression(chance, depth=3):
     """The same language as GBNF and as a regular expression."""
     if not depth:
-        atoms = [('"a"', "a"), ('"ab"', "(?:ab)"), ('""', "(?:)"), ("[^a]", "[^a]"), (".", ".")]
+        atoms = [('"a"', "a"), ('"ab"', "(?:ab)"), ('("")', "(?:)"), ("[^a]", "[^a]"), (".", ".")]
         return chance.choice([*atoms, (r"[\x62-c]", "[b-c]")])
     (one, first), (other, second) = (expression(chance, chance.randrange(depth)) for _ in "12")
     repeat = chance.choice(["", "", "?", "*", "+", "{2}", "{1,2}", "{2,}", "{0}"])
@@ -36,7 +36,7 @@ def test_what_remains_completes_exactly_the_sentences_of_the_grammar():
             cut = chance.randint(0, len(text))
             try:
                 whole = accepts(remainder(f'root ::= {rule} "$"', text[:cut]), text[cut:] + "$")
-            except ValueError:
+            except Malformed:
                 whole = False
             assert whole == bool(re.fullmatch(pattern, text)), (rule, text, cut)
 
@@ -55,10 +55,11 @@ def test_escapes_and_classes():
     assert not accepts(rules, text[:-1] + "\t")
 
 
-def test_a_long_text_leaves_a_short_grammar():
+def test_repeats_are_counted_through_a_long_text():
     rules = 'root ::= "[" ([a-z]{1,9} ","){0,1500} "]"'
-    assert "{0,499}" in (left := remainder(rules, "[" + "abcdefg," * 1000 + "a"))
-    assert len(left) < 200
+    left = remainder(rules, "[" + "abcdefg," * 1000 + "a")
+    assert accepts(left, "," + "a," * 499 + "]")
+    assert not accepts(left, "," + "a," * 500 + "]")
 
 
 @pytest.mark.parametrize(
@@ -66,6 +67,6 @@ def test_a_long_text_leaves_a_short_grammar():
     ['root ::= "b"', "root ::= <think> .*", "root ::= missing", "", 'root ::= root "a" | "a"'],
 )
 def test_what_cannot_be_worked_out_is_refused(monkeypatch, rules):
-    monkeypatch.setattr(grammar, "_MOST_STEPS", 1000)
-    with pytest.raises(ValueError, match="grammar"):
+    monkeypatch.setattr("serve_app.api.grammars.remainder._MOST_STEPS", 1000)
+    with pytest.raises((Malformed, TooCostly)):
         remainder(rules, "a")
