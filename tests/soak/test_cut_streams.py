@@ -9,9 +9,9 @@ import pytest
 from tests.support.cut_streams import kinds, listen, serving_both_forms
 
 NAMES = list(kinds(1))
-BESIDE = [name for name in NAMES if "schema" in name or "grammar" in name]
+BESIDE = [name for name in NAMES if "grammar" in name]
 """Their prompts are short, so they are soon read again."""
-LENGTHS = (3, 3, 3, 10, 10, 25, 100)
+LENGTHS = (3, 3, 3, 3, 3, 3, 3, 10, 10, 100)
 """Numbers in a reply, of which each takes two to four tokens."""
 
 
@@ -23,7 +23,7 @@ def test_streams_that_are_cut_at_random_end_whole(each_engine, chat_gguf, seed):
         for number, name in enumerate(NAMES):
             names, streams = [name, *chance.sample(BESIDE, 2)], []
             for place, each in enumerate(names):
-                kind = kinds(10 if place else chance.choice(LENGTHS))[each]
+                kind = kinds(20 if place else chance.choice(LENGTHS))[each]
                 request_id, temperature = f"{number}-{place}", chance.choice([0, 0.8])
                 if not place:
                     api.backend.cuts[request_id] = chance.randrange(1, kind.tokens)

@@ -83,6 +83,8 @@ class _Attempts:
         self._seed: Json = {}
         self._ways: list[resume.Way] = []
         """Those not yet tried, for a stream that can't be continued as plain text."""
+        self._planned: resume.Attempt | None = None
+        """By the first of those. It is kept while an engine is waited for."""
         self._overlap: Overlap | None = None
         """Set until this attempt has passed what was already sent."""
         self._first_token_s: float | None = None
@@ -136,7 +138,9 @@ class _Attempts:
         elif not self._ways:
             return call
         else:
-            call, self._overlap = await self._ways[0](self._request, generation, call)
+            self._planned = self._planned or await self._ways[0](self._request, generation, call)
+            call, repeated = self._planned
+            self._overlap = repeated and Overlap(repeated)
             if self._ways[0] is not resume.replay:
                 return call
         return replace(call, body=call.body | self._seed)
@@ -238,11 +242,11 @@ class _Attempts:
         if (generation.sent or generation.finished) and generation.obstacle():
             if generation.choices > 1:
                 raise self._given_up(error)
-            self._ways = [resume.go_on, resume.replay]
+            self._ways, self._planned = [resume.go_on, resume.replay], None
         return generation.sent > 0
 
     def _next_way(self, error: DroverError) -> None:
-        del self._ways[0]
+        self._ways, self._planned = self._ways[1:], None
         if not self._ways:
             raise self._given_up(error)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from serve_app.api.body import Json
 from serve_app.api.generation import call_text
 from serve_app.api.generation.base import Generation
-from serve_app.api.generation.sent import Overlap, Sent
+from serve_app.api.generation.sent import Sent
 from serve_app.api.grammars.remainder import remainder
 from serve_app.api.grammars.rules import Malformed, TooCostly
 from serve_app.api.parsing.conversation import is_prefilled
@@ -18,7 +18,7 @@ from serve_app.errors import DroverError
 
 _STRUCTURE = frozenset({"tools", "grammar", "json_schema"})
 
-Attempt = tuple[EngineRequest, Overlap | None]
+Attempt = tuple[EngineRequest, Sent | None]
 """A call, and what its reply will say again."""
 Way = Callable[[AdmittedRequest, Generation, EngineRequest], Awaitable[Attempt]]
 """Makes an attempt of the call that would continue plain text."""
@@ -36,7 +36,7 @@ def replay_seed(generation: Generation) -> Json:
 
 async def replay(request: AdmittedRequest, generation: Generation, call: EngineRequest) -> Attempt:
     """Starts again with the same seed. Another batch can change a score, and so the reply."""
-    return replace(call, body=generation.first_body()), Overlap(generation.said())
+    return replace(call, body=generation.first_body()), generation.said()
 
 
 async def go_on(request: AdmittedRequest, generation: Generation, call: EngineRequest) -> Attempt:
@@ -88,7 +88,7 @@ async def _under_chat_grammar(
         # The grammar of an optional call waits for the call to begin, which it would never see.
         body["tool_choice"] = "required"
         body["messages"] = [*asked, await call_text.prefill(sent, render)]
-    return replace(call, body=body), Overlap(sent)
+    return replace(call, body=body), sent
 
 
 async def _check_no_control_tokens(request: AdmittedRequest, sent: Sent) -> None:
