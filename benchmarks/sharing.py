@@ -24,12 +24,7 @@ OTHER = {"authorization": "Bearer other"}
 BATCH = {"x-drover-priority": "batch"}
 SERVER = "Drover"
 PROBES = 3
-FULL_BATCH = "batch 512"
-BATCHES = {
-    FULL_BATCH: {"engine_args": "--batch-size 512"},
-    SERVER: {},
-    "Drover, low_latency": {"profile": "low_latency"},
-}
+PROFILES = {SERVER: {}, "Drover, low_latency": {"profile": "low_latency"}}
 
 
 @contextlib.contextmanager
@@ -110,7 +105,7 @@ async def longest_short_request_s(target, heavy, short, heavy_s):
 
 
 async def longest_gap_s(target, tokens):
-    """Of a stream, while a long prompt is read."""
+    """Of a stream, while a long prompt is read. Also the time which that takes."""
     async with load.session() as http:
         async with load.post(http, target, load.story(0), 4000, ignore_eos=True) as response:
             arrivals, reading = [], None
@@ -120,7 +115,7 @@ async def longest_gap_s(target, tokens):
                 if reading.done():
                     break
         await reading
-    return max(b - a for a, b in pairwise(arrivals))
+    return max(b - a for a, b in pairwise(arrivals)), arrivals[-1] - arrivals[0]
 
 
 def measure(results, cases=(*CASES, "gaps")):
@@ -139,17 +134,17 @@ def measure(results, cases=(*CASES, "gaps")):
 
 
 def _gaps(results):
-    """Short gaps come from small batches, so this also measures what those cost."""
-    times = {}
-    for server, settings in BATCHES.items():
+    """Short gaps come from reading in pieces, so this also measures what that costs."""
+    for server, settings in PROFILES.items():
         with served(**CHAT_MODEL, **settings) as target:
-            gap_s = asyncio.run(longest_gap_s(target, 2500))
+            gap_s, beside_s = asyncio.run(longest_gap_s(target, 2500))
         with served(**CHAT_MODEL, **settings) as target:
-            times[server] = asyncio.run(seconds(partial(long_prompt, tokens=2500), target))
+            alone_s = asyncio.run(seconds(partial(long_prompt, tokens=2500), target))
         results.add("a stream's longest gap beside a 2,500-token prompt, s", server, gap_s)
-        if server != FULL_BATCH:
-            ratio, most = times[server] / times[FULL_BATCH], 1.05 if server == SERVER else None
-            results.add("that prompt alone, over batch 512's", server, ratio, most=most)
+        results.add("that prompt alone, s", server, alone_s)
+        results.add(
+            "that prompt beside the stream, over its time alone", server, beside_s / alone_s
+        )
 
 
 def main():

@@ -1,7 +1,10 @@
 """What passes between the API and an engine, wherever that engine runs."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import orjson
 
 from serve_app.config.model import Task
 
@@ -41,6 +44,14 @@ class Facts:
 def accepted_calls(slots: int) -> int:
     """How many calls a replica takes at once. A short queue refills a slot without delay."""
     return 2 * slots + SPARE_CALLS
+
+
+def json_object(body: bytes) -> dict[str, Any]:
+    """It is empty if the body is anything else."""
+    with suppress(ValueError):
+        if isinstance(value := orjson.loads(body), dict):
+            return value
+    return {}
 
 
 class Flow(NamedTuple):

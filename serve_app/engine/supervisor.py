@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
-from serve_app.engine.calls import Call, Facts, Head
+from serve_app.engine.calls import Call, Facts, Head, json_object
 from serve_app.engine.multinode.group import Peer
 from serve_app.engine.options import wordpiece
 from serve_app.engine.options.plan import Plan
@@ -18,8 +18,10 @@ from serve_app.engine.process.diagnosis import with_log
 from serve_app.engine.prompt_cache.kv_store import KvStoreClient, fingerprint
 from serve_app.engine.prompt_cache.slot_manager import SlotManager
 from serve_app.engine.scheduling.continuation import chat_obstacles
+from serve_app.engine.scheduling.pieces import Pieces, can_cut
 from serve_app.engine.scheduling.prompt_sizes import PromptSizes
 from serve_app.engine.scheduling.scheduled_call import ScheduledCall
+from serve_app.engine.scheduling.seen_text import SeenText
 from serve_app.engine.scheduling.slot_queue import SlotQueue
 from serve_app.engine.server import Engine
 from serve_app.engine.serving import Serving
@@ -83,6 +85,8 @@ class Supervisor:
         self._on_change, self._before_wake = on_change, before_wake
         self._queue = SlotQueue(plan.config.slots)
         self._sizes = PromptSizes(plan.config.slots, plan.context)
+        self._seen = SeenText(plan.config.slots * plan.context)
+        self._seen.remember([prompt.strip() for prompt in plan.config.warmup])
         self._isolation = Isolation()
         self._chat_obstacles: tuple[bytes, ...] | Literal["unknown"] | None = "unknown"
         self._store: KvStoreClient | None = None
@@ -167,11 +171,15 @@ class Supervisor:
             )
             async with AsyncExitStack() as stack:
                 timeout_s -= await stack.enter_async_context(self._isolation.admit(call, timeout_s))
-                scheduled = stack.enter_context(closing(self._enqueue(call)))
+                generates = call.slots and self._plan.task == "generate"
+                request = json_object(call.body) if generates else {}
+                scheduled = stack.enter_context(closing(self._enqueue(call, request)))
+                scheduled.cuttable = can_cut(self._plan, call, request)
+                pieces = Pieces(request, scheduled, self._seen, self._plan.context)
                 serving = await self._admit(scheduled, timeout_s)
                 queued_s = time.monotonic() - began
                 obstacles = await self._obstacles_to(call, serving) if call.continues else None
-                send = partial(self._send, serving, call, scheduled)
+                send = partial(self._send, serving, call, scheduled, pieces)
                 status = await scheduled.start(send, obstacles)
                 self._sizes.remember(call)
                 yield Head(status, queued_s, self.facts.revision), scheduled
@@ -180,7 +188,7 @@ class Supervisor:
             self._last_used = time.time()
             self._idle_since = time.monotonic()
 
-    def _enqueue(self, call: Call) -> ScheduledCall:
+    def _enqueue(self, call: Call, request: Mapping[str, Any]) -> ScheduledCall:
         name, slots = self._plan.name, self._plan.config.slots
         if call.slots > slots:
             raise BadRequest(f"this needs {call.slots} slots, and {name} has {slots}")
@@ -191,7 +199,7 @@ class Supervisor:
             )
         if not self._serving and self._awake.is_set():
             raise self._not_ready_error()
-        return ScheduledCall(call, self._queue, self._sizes.unread(call))
+        return ScheduledCall(call, self._queue, self._sizes.unread(call, request))
 
     async def _admit(self, scheduled: ScheduledCall, timeout: float) -> Serving:
         """Wait until the call has its slots, its turn and an engine."""
@@ -218,9 +226,11 @@ class Supervisor:
             self._chat_obstacles = await chat_obstacles(serving.engine.client)
         return self._chat_obstacles
 
-    async def _send(self, serving: Serving, call: Call, scheduled: ScheduledCall) -> Exchange:
+    async def _send(
+        self, serving: Serving, call: Call, scheduled: ScheduledCall, pieces: Pieces
+    ) -> Exchange:
         try:
-            return await serving.send(call, scheduled)
+            return await serving.send(call, scheduled, pieces)
         except OSError:
             raise self._not_ready_error() from None
 
@@ -261,7 +271,12 @@ class Supervisor:
         self._facts = facts
         self._queue.set_pace(engine.batch_size(), self._measured.prompt_rate)
         return Serving(
-            engine, slot_manager, self._measured, warm=warm, open_calls=lambda: self._open_calls
+            engine,
+            slot_manager,
+            self._measured,
+            warm=warm,
+            open_calls=lambda: self._open_calls,
+            recent_token_s=lambda: self._queue.token_s,
         )
 
     async def _open_store(self) -> None:

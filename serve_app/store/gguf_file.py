@@ -6,7 +6,6 @@ long arrays. It reads rather than maps: a page fault on a stalled mount would ho
 
 import math
 import os
-import re
 import struct
 from collections.abc import Sized
 from dataclasses import dataclass
@@ -31,9 +30,7 @@ _LONGEST_KEPT = 1024  # enough for a value per layer
 _LONGEST_STRING = 64 * 2**20
 _LARGEST_FILE = 2**43  # 8 TiB; a sparse copy of the header must fit a file system
 _MOST_LAYERS = 2**16
-# llama.cpp also knows the token that opens a fill-in-the-middle prompt by these spellings.
-_INFILL_TOKEN = re.compile(rb"<(?:\|?fim[-_]prefix|...fim...begin|PRE>|\|(?:code_)?prefix\|)")
-_CHUNK, _OVERLAP = 2**16, 64
+_CHUNK = 2**16
 
 
 class Malformed(Exception):
@@ -59,8 +56,6 @@ class GgufFile:
     """Long arrays and arrays of strings keep only their length."""
     tensors: tuple[TensorInfo, ...]
     data_start: int
-    has_infill_token: bool = False
-    """Judged by the text of its vocabulary alone."""
 
     @property
     def needed_size(self) -> int:
@@ -88,7 +83,7 @@ def read_gguf(path: Path, file: BinaryIO, size: int) -> GgufFile:
     if isinstance(layers, int) and layers > _MOST_LAYERS:
         raise Malformed("it claims an impossible number of layers")
     data_start = -(-file.tell() // alignment) * alignment
-    found = GgufFile(path, size, metadata, tensors, data_start, cursor.saw_infill_token)
+    found = GgufFile(path, size, metadata, tensors, data_start)
     if found.needed_size > _LARGEST_FILE:
         raise Malformed("its tensors are impossibly large")
     return found
@@ -97,7 +92,6 @@ def read_gguf(path: Path, file: BinaryIO, size: int) -> GgufFile:
 class _Cursor:
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file, self._size = file, size
-        self.saw_infill_token = False
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack(f"<{layout}", self._take(struct.calcsize(f"<{layout}")))
@@ -138,12 +132,11 @@ class _Cursor:
         length_at = struct.Struct("<Q").unpack_from
         while count:
             wanted = min(_CHUNK, 32 * count)  # A short array must not cost a whole chunk.
-            chunk = self._take(8) + self._file.read(wanted + _OVERLAP)
-            at, last = 0, min(wanted, len(chunk) - 8)
+            chunk = self._take(8) + self._file.read(wanted)
+            at, last = 0, len(chunk) - 8
             while count and at <= last:
                 at += length_at(chunk, at)[0] + 8
                 count -= 1
-            self.saw_infill_token |= bool(_INFILL_TOKEN.search(chunk[:at]))
             self._skip(at - len(chunk))
 
     def _skip(self, count: int) -> None:

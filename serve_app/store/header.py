@@ -8,7 +8,6 @@ from serve_app.config.model import Task
 from serve_app.store.gguf_file import GgufFile
 
 _RANK_POOLING = 4
-_INFILL_KEYS = ("tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id")
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,6 @@ class Header:
     uncased_wordpiece: bool
     """True only for BERT files that Drover converted, whose tokenizers are always uncased."""
     file_type: object = None
-    experts: int = 0
-    heads: int = 0
-    infill: bool = False
 
     @property
     def quantisation(self) -> str:
@@ -50,9 +46,6 @@ def header_of(shards: Sequence[GgufFile]) -> Header:
         uncased_wordpiece=metadata.get("tokenizer.ggml.model") == "bert"
         and "drover.converter_version" in metadata,
         file_type=metadata.get("general.file_type"),
-        experts=_number(own, "expert_count"),
-        heads=_number(own, "attention.head_count"),
-        infill=shards[0].has_infill_token or any(key in metadata for key in _INFILL_KEYS),
     )
 
 

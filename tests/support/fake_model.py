@@ -18,10 +18,19 @@ from tests.support.fake_wire import Wire, event, timings
 NATURAL_END = 16
 VOCAB = 32000
 BATCH = 512
+WORDS = {}
+"""Those that have been tokenized, so that a prompt of their tokens shares a cache with its text."""
 
 
 def token_id(word):
     return zlib.crc32(word.encode()) % VOCAB
+
+
+def tokenize(word):
+    number = token_id(word)
+    while WORDS.setdefault(number, word) != word:
+        number = (number + 1) % VOCAB
+    return number
 
 
 def embedding(text):
@@ -34,9 +43,13 @@ def shared_start(one, other):
     return next(differences, min(len(one), len(other)))
 
 
+def _word(token):
+    return WORDS.get(token, str(token)) if isinstance(token, int) else str(token)
+
+
 def text_of(content):
     if isinstance(content, list):
-        return " ".join(p.get("text", "") if isinstance(p, dict) else str(p) for p in content)
+        return " ".join(p.get("text", "") if isinstance(p, dict) else _word(p) for p in content)
     return content or ""
 
 

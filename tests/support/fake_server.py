@@ -14,7 +14,7 @@ from tests.support.fake_model import (
     chat_prompt,
     embedding,
     text_of,
-    token_id,
+    tokenize,
 )
 from tests.support.fake_script import Script
 
@@ -66,7 +66,7 @@ class Routes:
         match path:
             case "/fake":
                 return vars(self.script).update(request)
-            case "/v1/chat/completions" | "/v1/completions":
+            case "/v1/chat/completions" | "/v1/completions" | "/completion":
                 reply = CountingReply(self.model, connection, path, request)
                 self.check_length(len(reply.words))
                 return reply
@@ -76,7 +76,7 @@ class Routes:
             case "/tokenize":
                 text = request["content"]
                 text = text.replace("</s>", " </s> ") if request.get("parse_special") else text
-                return {"tokens": [token_id(word) for word in text.split()]}
+                return {"tokens": [tokenize(word) for word in text.split()]}
             case "/v1/embeddings" if "embeddings" in self.options:
                 given = request["input"]
                 texts = [text_of(t) for t in (given if isinstance(given, list) else [given])]

@@ -55,6 +55,7 @@ class Wire:
 
     def _body(self, choice, times=None, timed=True, usage=False):
         more = {"timings": times} if times and timed else {}
+        prompt = count = 0
         if times:
             prompt, count = times["cache_n"] + times["prompt_n"], times["predicted_n"]
         if self.native:

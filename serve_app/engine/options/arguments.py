@@ -8,7 +8,6 @@ from serve_app.config.home import drover_home
 from serve_app.config.model import Profile
 from serve_app.engine.build.binary import Device, devices
 from serve_app.engine.options import gpu, wordpiece
-from serve_app.engine.options.batch_size import cpu_batch_size
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.options.template import built_in_templates
 from serve_app.engine.options.user_args import refused_variable, split_options, user_options
@@ -27,7 +26,6 @@ PROFILE_FLAGS: Mapping[Profile, Flags] = {
     "throughput": {"--batch-size": "2048", "--ubatch-size": "512"},
 }
 
-_BATCH_FLAGS = ("-b", "--batch-size", "-ub", "--ubatch-size")
 _SECRETS = {"DROVER_API_KEYS", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}
 _SECRETS |= {"API_PASSWORD", "LANGSEARCH_API_KEY", "LLAMA_SERVER_CMD_ARGS"}
 _NO_GPU = {
@@ -100,12 +98,8 @@ def value_of(args: Sequence[str], *forms: str) -> str | None:
 
 
 def engine_threads(plan: Plan) -> int:
-    return _asked_threads(plan) or plan.threads
-
-
-def _asked_threads(plan: Plan) -> int:
     asked = value_of(plan.config.engine_args, "-t", "--threads") or ""
-    return int(asked) if asked.isdigit() else 0
+    return int(asked) if asked.isdigit() and int(asked) else plan.threads
 
 
 def _slot_context(plan: Plan) -> int:
@@ -174,11 +168,6 @@ def _defaults(plan: Plan, folder: Path) -> Flags:
         # Some models need all the tokens of an image in one batch.
         flags.pop("--batch-size", None)
         flags.pop("--ubatch-size", None)
-    elif config.profile != "throughput" and not value_of(config.engine_args, *_BATCH_FLAGS):
-        # The granted threads are not yet known when the plan's memory is sized, but `cpus` is.
-        threads = _asked_threads(plan) or max(1, config.cpus)
-        size = str(cpu_batch_size(plan, threads, int(flags["--batch-size"] or 0)))
-        flags |= {"--batch-size": size, "--ubatch-size": size}
     if plan.draft and plan.draft_type and plan.draft_type in plan.binary.help:
         flags["--spec-type"] = plan.draft_type
     return flags

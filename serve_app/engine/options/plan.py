@@ -70,9 +70,6 @@ class Plan:
     quantisation: str = ""
     trained_context: int | None = None
     layers: int = 0
-    experts: int = 0
-    heads: int = 0
-    infill: bool = False
     tensors: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
     """Each tensor's bytes by its name, for dividing the model between nodes."""
     uncased_wordpiece: bool = False

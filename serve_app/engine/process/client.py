@@ -103,6 +103,12 @@ class Exchange(asyncio.Protocol):
         # Once a reply is under way, the engine's next write fails and it stops there.
         self.close()
 
+    def half_close(self) -> None:
+        """Have the engine stop, and go on reading. The exchange ends once it has noticed."""
+        if self._transport and not self.ended:
+            with suppress(OSError):
+                self._transport.write_eof()
+
     def close(self) -> None:
         if self.ended:
             return

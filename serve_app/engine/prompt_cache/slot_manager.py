@@ -12,11 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
-import orjson
-
-from serve_app.engine.calls import Call
+from serve_app.engine.calls import Call, json_object
 from serve_app.engine.process.client import Exchange
 from serve_app.engine.prompt_cache.cached_prompt import CachedPrompt, Prefixes, best_slot, fractions
 from serve_app.engine.prompt_cache.kv_files import CacheHit
@@ -40,6 +38,17 @@ class _Slot:
     """The latest save or restore, which runs to its end even if its call is cancelled."""
 
 
+class Assignment(NamedTuple):
+    slot: int | None = None
+    """None leaves the choice to the engine."""
+    restored: bool = False
+
+    def body(self, call: Call) -> bytes:
+        if self.slot is None:
+            return call.body
+        return b'{"id_slot":%d,%s' % (self.slot, call.body.lstrip()[1:])
+
+
 class SlotManager:
     def __init__(self, engine: Engine, store: KvStoreClient) -> None:
         self._engine = engine
@@ -52,18 +61,19 @@ class SlotManager:
         self._unassigned_running = 0
         self._unassigned_ended = 0
 
-    async def assign(self, call: Call, exchange: Exchange) -> bytes:
-        """Make a slot ready for the call, and return the body that sends it there."""
-        request = _json_object(call.body)
+    async def assign(
+        self, call: Call, request: Mapping[str, Any], exchange: Exchange
+    ) -> Assignment:
+        """Make a slot ready for the call."""
         if not _can_assign(call, request):
             self._unassigned_running += 1
             exchange.on_end(self._finish_unassigned)
             await self._save_idle()
-            return call.body
+            return Assignment()
 
         processing = await self._processing_slots() if self._unassigned_running else set()
         if exchange.ended:
-            return call.body
+            return Assignment()
         prefixes = self._prefixes(call, request)
         free = {slot.id: slot.cached for slot in self._slots if not slot.busy}
         idle = {n: cached for n, cached in free.items() if n not in processing}
@@ -73,7 +83,7 @@ class SlotManager:
         size = len(call.body)
         exchange.on_end(partial(self._finish, slot, prefixes, size, self._unassigned_ended))
         await asyncio.shield(self._schedule(slot, partial(self._swap, slot, old, prefixes, size)))
-        return b'{"id_slot":%d,%s' % (slot.id, call.body.lstrip()[1:])
+        return Assignment(slot.id, bool(slot.restored))
 
     async def save_all(self) -> None:
         with suppress(TimeoutError):
@@ -180,7 +190,7 @@ class SlotManager:
                 return
             if status == 501:
                 self._store.suspend("the engine cannot save the slots of this model")
-            elif status == 200 and _json_object(reply).get("n_saved", 0) >= self._store.min_tokens:
+            elif status == 200 and json_object(reply).get("n_saved", 0) >= self._store.min_tokens:
                 # All tenants look up the warm-up keys, so no conversation is stored under one.
                 shared = self._warmup_keys.values()
                 own = {key: n for key, n in cached.prefix_tokens.items() if key not in shared}
@@ -212,10 +222,3 @@ def _can_assign(call: Call, request: Mapping[str, Any]) -> bool:
     prompt = request.get("prompt")
     several = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
     return bool(request) and call.slots == 1 and not several
-
-
-def _json_object(body: bytes) -> dict[str, Any]:
-    with suppress(ValueError):
-        if isinstance(value := orjson.loads(body), dict):
-            return value
-    return {}

@@ -17,6 +17,11 @@ PATIENCE_S = 4.0
 """How long others may keep the oldest prompt from being read."""
 OPENING_TOKENS = 32
 """What a call may write at full speed before the long prompt that it passed is resumed."""
+GAP_S = 1.0
+"""A prompt is read in pieces if a batch would keep streams waiting for longer."""
+SMALLEST_PIECE = 72
+"""A CPU's attention is several times slower below 64 tokens, and the engine splits a few off."""
+_PIECE_S = 0.65
 
 
 class Stage(Enum):
@@ -38,6 +43,8 @@ class Job:
     slots: int
     streamed: bool = True
     resumed: bool = False
+    live: bool = False
+    """Whether someone waits for each of its tokens."""
     unread: int = 0
     """Tokens of its prompt. An estimate, until the engine reports them."""
     stage: Stage = Stage.WAITING
@@ -170,3 +177,14 @@ def _passed_by_an_opening(reader: Job, jobs: Collection[Job]) -> bool:
             return True
         later = later or job is reader
     return False
+
+
+def piece_size(token_s: float, last: int) -> int:
+    """It starts small and at most doubles, since `token_s` may be from a shallower prompt."""
+    return max(SMALLEST_PIECE, min(2 * last, int(_PIECE_S / token_s)))
+
+
+def piece_end(start: int, size: int, total: int) -> int | None:
+    """Where the next piece ends, or None if the call itself should read the rest."""
+    end = min(start + size, total - SMALLEST_PIECE)
+    return end if total - start > size and end - start >= SMALLEST_PIECE else None

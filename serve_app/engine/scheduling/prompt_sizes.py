@@ -1,6 +1,7 @@
 """Guesses how much of a prompt the engine must read, before the engine has seen it."""
 
-import orjson
+from collections.abc import Mapping
+from typing import Any
 
 from serve_app.engine.calls import Call
 from serve_app.engine.prompt_cache.cached_prompt import fractions
@@ -20,12 +21,12 @@ class PromptSizes:
         self._recent: set[str] = set()
         self._older: set[str] = set()
 
-    def unread(self, call: Call) -> int:
+    def unread(self, call: Call, request: Mapping[str, Any]) -> int:
         size = float(len(call.body))
         if not call.streamed:
             return round(size / _BYTES_PER_TOKEN)
         if size > _SMALL_BYTES and (known := self._known_prefixes(call.prefixes)):
-            size *= 1 - fractions(orjson.loads(call.body), len(call.prefixes))[known - 1]
+            size *= 1 - fractions(request, len(call.prefixes))[known - 1]
         return min(round(size / _BYTES_PER_TOKEN), self._context * call.slots)
 
     def remember(self, call: Call) -> None:

@@ -8,7 +8,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 from serve_app.engine.calls import Flow
-from serve_app.engine.scheduling.policy import Job, Stage, order_prompts, share_slots, updated_leads
+from serve_app.engine.scheduling.policy import (
+    GAP_S,
+    Job,
+    Stage,
+    order_prompts,
+    share_slots,
+    updated_leads,
+)
 from serve_app.errors import DroverError
 
 _TICK_S = 0.1
@@ -41,9 +48,17 @@ class SlotQueue:
         self.set_pace(512, None)
 
     def set_pace(self, batch: int, prompt_rate: float | None) -> None:
+        self.batch = batch
+        self.token_s = 1 / prompt_rate if prompt_rate else 0.0
+        """How long a prompt's token has lately taken."""
         # The engine reads up to two more batches before it acts on a hang-up.
         self.short_tokens = max(2 * batch, round(_TURN_S * (prompt_rate or 0)))
         self.turn_tokens = max(1, self.short_tokens - 2 * batch)
+
+    def batches_hold_up_streams(self) -> bool:
+        return self.batch * self.token_s > GAP_S and any(
+            job.live and job.stage is Stage.RUNNING for job in self._members
+        )
 
     def unread_tokens(self) -> int:
         return sum(job.unread for job in self._members)
@@ -53,7 +68,7 @@ class SlotQueue:
         self._update_leads(time.monotonic())
         self._members[job] = member
         self.queued += 1
-        self._schedule()
+        self.schedule()
 
     def leave(self, job: Job) -> None:
         if self._members.pop(job, None) is None:
@@ -64,13 +79,13 @@ class SlotQueue:
             self.queued -= 1
         else:
             self.busy -= job.slots
-        self._schedule()
+        self.schedule()
 
     def changed(self) -> None:
         """Have the policy look again, once the caller has returned to the event loop."""
         if self._timer:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_soon(self._schedule)
+        self._timer = asyncio.get_running_loop().call_soon(self.schedule)
 
     def refuse_all(self, error: Callable[[], DroverError]) -> None:
         """Refuse the calls that are not in the engine."""
@@ -81,7 +96,8 @@ class SlotQueue:
                 member.refuse(error())
         self.queued = 0
 
-    def _schedule(self) -> None:
+    def schedule(self) -> None:
+        """Have the policy look again now."""
         if self._timer:
             self._timer.cancel()
         now, jobs, moved = time.monotonic(), self._members, []
@@ -103,7 +119,7 @@ class SlotQueue:
             job.stage = Stage.READING
         self._timer = None
         if self.queued or any(job.stage is Stage.HELD for job in jobs):
-            self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._schedule)
+            self._timer = asyncio.get_running_loop().call_later(_TICK_S, self.schedule)
         if self.queued:
             self._last_wait = math.inf
         # These come last, since a member that leaves has this method run again.

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
 
-import orjson
+from serve_app.engine.calls import json_object
 
 SHARED_S = 3.0
 """CPU time for which one step may hold up other calls, beyond what the model's work explains."""
@@ -81,11 +81,8 @@ class Speed:
 
 def costly_fields(body: bytes) -> tuple[str, ...]:
     """The fields of a request whose cost in the engine's loop has no bound."""
-    try:
-        request = orjson.loads(body)
-        return tuple(name for name in _COSTLY if request.get(name) not in _harmless(name))
-    except (ValueError, AttributeError):
-        return ()
+    request = json_object(body)
+    return tuple(name for name in _COSTLY if request.get(name) not in _harmless(name))
 
 
 def _harmless(name: str) -> tuple[object, ...]:

@@ -219,18 +219,3 @@ def test_a_processors_own_graphics_give_way_to_cards(name):
     assert (cards := without_integrated(listed)) == listed[1:]
     assert gpu.granted(make_plan(NEW, gpus=1), cards, {"CUDA_VISIBLE_DEVICES": "0"}) == cards[:1]
     assert without_integrated(listed[:1]) == listed[:1]
-
-
-def test_a_cpu_gets_a_batch_that_it_reads_in_about_a_second():
-    def batch(experts=0, heads=32, infill=False, **config):
-        plan = {"weights_bytes": GIB, "quantisation": "Q4_K_M", "layers": 32}
-        args = argv(plan=plan | {"experts": experts, "heads": heads, "infill": infill}, **config)
-        return int(value_of(args, "-b", "--batch-size"))
-
-    assert [batch(cpus=cpus) for cpus in (1, 4, 8, 64)] == [64, 128, 256, 512]
-    assert [batch(cpus=cpus, profile="low_latency") for cpus in (4, 64)] == [64, 128]
-    assert batch(engine_args="-t 8") == 256
-    assert batch(slots=32) == batch(heads=9) == 128
-    assert batch(experts=8) == batch(heads=0) == batch(engine_args="-ub 256") == 512
-    assert batch(infill=True) == batch(kv_store="/caches") == 512
-    assert batch(profile="throughput") == 2048

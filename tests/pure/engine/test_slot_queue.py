@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from serve_app.engine.calls import Call
+from serve_app.engine.calls import Call, json_object
 from serve_app.engine.scheduling.prompt_sizes import PromptSizes
 from serve_app.engine.scheduling.scheduled_call import ScheduledCall
 from serve_app.engine.scheduling.slot_queue import SlotQueue
@@ -69,10 +69,16 @@ async def test_a_refusal_reaches_all_that_are_not_in_the_engine():
     assert (queue.busy, queue.queued) == (1, 0)
 
 
+def unread(sizes, call):
+    return sizes.unread(call, json_object(call.body))
+
+
 def test_a_follow_up_is_taken_to_be_cached():
     sizes, streamed = PromptSizes(1, 100_000), {"call": {"streamed": True}}
     first = chat("word " * 50_000, system="Be brief.", **streamed)
-    assert sizes.unread(first) > 50_000
+    assert unread(sizes, first) > 50_000
     sizes.remember(first)
-    assert sizes.unread(chat("word " * 50_000, "Yes.", "Why?", system="Be brief.", **streamed)) < 50
-    assert sizes.unread(chat("else " * 50_000, system="Be brief.", **streamed)) > 50_000
+    assert (
+        unread(sizes, chat("word " * 50_000, "Yes.", "Why?", system="Be brief.", **streamed)) < 50
+    )
+    assert unread(sizes, chat("else " * 50_000, system="Be brief.", **streamed)) > 50_000

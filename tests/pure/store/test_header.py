@@ -24,16 +24,11 @@ def test_plain_facts(tmp_path):
     assert (header.architecture, header.trained_context, header.layers) == ("llama", 8192, 6)
 
 
-@pytest.mark.parametrize("before", [0, *range(5457, 5464)])
-@pytest.mark.parametrize(
-    "token",
-    ["<|fim_prefix|>", "<fim-prefix>", "<\uff5cfim\u2581begin\uff5c>", "\u2581<PRE>", "<pre>"],
-)
-def test_an_infill_token_is_found_wherever_a_long_vocabulary_has_it(tmp_path, token, before):
-    keys = {"tokenizer.ggml.tokens": ["word"] * before + [token] + ["word"] * 20}
+@pytest.mark.parametrize("words", range(5457, 5464))
+def test_what_follows_a_long_vocabulary_is_read(tmp_path, words):
+    keys = {"tokenizer.ggml.tokens": ["word"] * words, "llama.block_count": 7}
     path = write_gguf(tmp_path / "m.gguf", keys=keys)
-    header = prepare(ModelConfig(source=str(path)), quantize=None).header
-    assert header.infill == (token != "<pre>")
+    assert prepare(ModelConfig(source=str(path)), quantize=None).header.layers == 7
 
 
 @pytest.mark.parametrize(
