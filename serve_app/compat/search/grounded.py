@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import orjson
 
 from serve_app.api.body import Json
+from serve_app.api.parsing import threads
 from serve_app.api.parsing.fields import Fields
-from serve_app.api.protocol import Stream, generating, respond
+from serve_app.api.protocol import Parsed, Stream, generating, respond
 from serve_app.api.protocols.openai import chat
 from serve_app.api.request.stages import ApiRequest
 from serve_app.api.sse import DONE, EventParser, data_events
@@ -37,11 +38,14 @@ class GroundedChat:
         if "user_location" in options:
             options.ignore("user_location")
         body = {key: value for key, value in body.items() if key != OPTIONS}
+
+        async def parse(given: Json) -> Parsed:
+            return await threads.parsed(
+                given, lambda: chat.parse(fields.derived(given), request.config)
+            )
+
         # A request that would be refused spends no search.
-        resolved, parsed = (
-            request.resolve(body, "generate"),
-            chat.parse(fields.derived(body), request.config),
-        )
+        resolved, parsed = request.resolve(body, "generate"), await parse(body)
         await parsed.prepare(admitted := await resolved.admit())
         messages = list(body["messages"])
         position, query = _question(messages)
@@ -54,9 +58,7 @@ class GroundedChat:
         content = text + asked if isinstance(asked, str) else [_part(text), *asked]
         messages[position] = messages[position] | {"content": content}
 
-        reply = await respond(
-            admitted, chat.parse(fields.derived(body | {"messages": messages}), request.config)
-        )
+        reply = await respond(admitted, await parse(body | {"messages": messages}))
         if isinstance(reply, Stream):
             return replace(reply, chunks=_cited(reply.chunks, pages))
         for choice in reply["choices"]:

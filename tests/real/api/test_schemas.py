@@ -6,7 +6,7 @@ import random
 import pytest
 from jsonschema.validators import validator_for
 
-from tests.support.api_clients import CHAT, error_of, user
+from tests.support.api_clients import CHAT, error_of, events_in, user
 from tests.support.grammars import words
 from tests.support.schemas import PYDANTIC, ZOD, random_schema
 
@@ -101,6 +101,25 @@ WORDS = [f'"é.{word}' for word in words(10_000)]
 @pytest.mark.parametrize("values", [WORDS, list(range(3, 70_000, 7))], ids=["strings", "numbers"])
 def test_one_of_ten_thousand_choices_is_written(write, values):
     assert written(write({"enum": values}, strict=True, seed=1)) in values
+
+
+def test_a_stream_under_drovers_own_grammar_outlives_its_engine(api):
+    schema = {
+        "type": "array",
+        "items": {"enum": list(range(3, 9000, 7))},
+        "minItems": 12,
+        "maxItems": 12,
+    }
+    ask = {"model": "tools", "messages": user("JSON:"), "max_tokens": 400, "json_schema": schema}
+    text = ""
+    with api.open(CHAT, **ask) as response:
+        for event in events_in(response.iter_lines()):
+            before = text
+            text += "" if event == "[DONE]" else event["choices"][0]["delta"].get("content", "")
+            if text and not before:
+                api.backend.kill("tools")
+    assert (text[0], api.record(response).failovers) == ("[", 1)
+    validator_for(schema)(schema).validate(json.loads(text))
 
 
 def test_a_grammar_of_ten_thousand_choices_is_followed(api):
