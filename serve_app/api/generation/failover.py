@@ -140,7 +140,7 @@ class _Attempts:
         else:
             self._planned = self._planned or await self._ways[0](self._request, generation, call)
             call, repeated = self._planned
-            self._overlap = repeated and Overlap(repeated)
+            self._overlap = Overlap(repeated) if repeated else None
             if self._ways[0] is not resume.replay:
                 return call
         return replace(call, body=call.body | self._seed)
