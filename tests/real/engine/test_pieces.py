@@ -86,11 +86,15 @@ async def test_pieces_are_read_once_and_a_follow_up_stays_cached(build, name, re
         assert total(first) - 8 <= cached(second)[0] < cached(second)[1]
 
 
-async def test_a_prompt_that_was_hung_up_on_goes_on_in_its_slot(each_engine, chat_gguf, reports):
-    plan = make_plan(each_engine, chat_gguf, slots=3, engine_args="-b 128")
+@pytest.mark.parametrize("stored", [False, True])
+async def test_a_prompt_that_was_hung_up_on_goes_on_in_its_slot(
+    each_engine, chat_gguf, reports, stored, tmp_path
+):
+    store = str(tmp_path) if stored else None
+    plan = make_plan(each_engine, chat_gguf, slots=3, engine_args="-b 128", kv_store=store)
     async with running(plan) as supervisor, streaming(supervisor):
         body = {"prompt": STORY * 70, "max_tokens": 2} | FIELDS
-        events = await ask(supervisor, post("/v1/completions", body, **CALL))
+        events = await ask(supervisor, post("/v1/completions", body, prefixes=("story",), **CALL))
         assert min(report["cache"] for report in reports) > 100
         assert cached(events) == (0, reports[-1]["total"])
         assert events[-1]["usage"]["completion_tokens"] == 2
