@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shlex
+import urllib.request
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -123,5 +124,7 @@ def _announce(file: ServeFile, url: str) -> None:
         key = ' -H "Authorization: Bearer ${DROVER_API_KEYS%%,*}"'
     elif any(ingress.api_keys_file for ingress in file.ingresses.values()):
         key = ' -H "Authorization: Bearer $DROVER_API_KEY"'
+    if urllib.request.getproxies_environment().keys() - {"no"}:
+        key += " --noproxy '*'"
     data = shlex.quote(json.dumps({"model": name} | body))
     results.print(f"  curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d {data}\n")

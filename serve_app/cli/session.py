@@ -5,19 +5,23 @@ import os
 import signal
 import socket
 from collections.abc import Collection, Iterator
+from functools import partial
+from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from serve_app.api.access.keys import check_access
 from serve_app.cli.bundle import require_bundled
-from serve_app.cli.output import say, warn
+from serve_app.cli.output import console, say, warn
 from serve_app.cli.server_record import Announcement, announced
 from serve_app.cli.sizing import crowded, summary
 from serve_app.cluster.launcher.local_node import QUIET, LocalNode
 from serve_app.cluster.planning.fetch import runnable
 from serve_app.cluster.planning.new_model import cpus_with_room
 from serve_app.cluster.ray_compat import imports
+from serve_app.cluster.ray_compat.disk import why_full
 from serve_app.cluster.scaling import memory
+from serve_app.cluster.state.listening import suits_haproxy
 from serve_app.config.file import ServeFile
 from serve_app.config.remembered import remembered_path
 from serve_app.database.location import locate_state
@@ -100,8 +104,9 @@ def serving(
                 "num_cpus": cpus_with_room() if remembered else None,
                 "num_gpus": gpus or None,
             }
-            # Serve's HAProxy would ignore the certificate and speak plain HTTP.
-            proxy = {"RAY_SERVE_ENABLE_HA_PROXY": "0"} if file.tls else {}
+            # Serve's HAProxy would ignore a certificate and speak plain HTTP.
+            fast = suits_haproxy(file.host) and not file.tls
+            proxy = {} if fast else {"RAY_SERVE_ENABLE_HA_PROXY": "0"}
             return stack.enter_context(LocalNode(proxy, include_log_monitor=logs, **counts))
 
         # Ray starts while this process imports Serve and sizes the models. But it does not find
@@ -125,7 +130,7 @@ def serving(
             fetch_all(file, warm if remembered else file.models, report)
             node = node or start_ray(len(usable_gpus(report=report, warn=warn)))
             note.update(doing="starting Ray")
-            node.wait()
+            node.wait().when_lost(partial(_exit_after_loss, node.logs))
             say(f"Ray is running at {node.address}, with logs in {node.logs}")
             note.update(logs=node.logs)
             address = node.address
@@ -144,6 +149,16 @@ def serving(
             with contextlib.suppress(OSError):  # The terminal may be gone.
                 note.update(state="stopping", doing="running requests are finishing")
                 say("Stopping once running requests have finished. Press Ctrl-C to stop now.")
+
+
+def _exit_after_loss(logs: str, cause: str) -> None:
+    """The main thread may be in a call to Ray that now never returns, so this does not unwind."""
+    try:
+        full = why_full(Path(logs))
+        text = f"error: the cluster has ended: {cause}{full and f', and {full}'}. Its logs: {logs}"
+        console.print(text, style="red")
+    finally:
+        os._exit(1)
 
 
 def check_ingresses(file: ServeFile, host: str) -> None:

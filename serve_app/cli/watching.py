@@ -82,6 +82,7 @@ class _States:
         self._launch, self._private = launch, private
         self._poller = discovery.Poller()
         self._printed: dict[str, str] = {}
+        self._answered = True
         self._seen_at, self._had_ingress = time.monotonic(), True
 
     def tell(self) -> None:
@@ -90,7 +91,11 @@ class _States:
         except Exception as error:
             if time.monotonic() - self._seen_at > _GONE_S:
                 raise DroverError(f"the Ray cluster no longer answers: {error}") from None
+            if self._answered:
+                warn(f"the Ray cluster does not answer: {error}")
+            self._answered = False
             return
+        self._answered = True
         if self._had_ingress and not cluster.ingresses:
             warn("the cluster's ingress has been removed; nothing can reach these models now")
         self._seen_at, self._had_ingress = time.monotonic(), bool(cluster.ingresses)

@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -62,6 +64,8 @@ class Cluster:
         if not haproxy:
             self.node_env["RAY_SERVE_ENABLE_HA_PROXY"] = "0"
         self.apps = {}
+        # The nodes share one address, so only one of them can have the port.
+        self.host, self.proxy_location = "127.0.0.1", "HeadOnly"
         self._watcher = self.clients()
         self._stack = contextlib.ExitStack()
         self.head = self._stack.enter_context(
@@ -101,9 +105,8 @@ class Cluster:
 
     def config(self, apps=None):
         return {
-            # The nodes share one address, so only one of them can have the port.
-            "proxy_location": "HeadOnly",
-            "http_options": {"host": "127.0.0.1", "port": self.port},
+            "proxy_location": self.proxy_location,
+            "http_options": {"host": self.host, "port": self.port},
             "applications": list(self.apps.values() if apps is None else apps),
         }
 
@@ -131,12 +134,12 @@ class Cluster:
     def put(self, *apps):
         """Adds or changes these applications, as `serve deploy` of the whole config would."""
         self.apps |= {app["name"]: app for app in apps}
-        deploy.apply(self.config())
+        deploy.edit(lambda *_: self.config())
 
     def drop(self, *names):
         for name in names:
             self.apps.pop(name, None)
-        deploy.apply(self.config())
+        deploy.edit(lambda *_: self.config())
 
     def clients(self, model=None):
         return Clients(self.url, self.key, model)
@@ -177,6 +180,11 @@ class Cluster:
         except httpx.TransportError:
             return {}
         return {m["id"]: m for m in reply.json()["data"]} if reply.status_code == 200 else {}
+
+    def problems(self):
+        """What /status shows an operator."""
+        operator = self._watcher.as_key(gcs_store.local_secret())
+        return " ".join(operator.http.get("/status").json()["problems"])
 
     def in_flight(self, name):
         """Calls that the ingress has open to the model."""
@@ -248,7 +256,12 @@ def midstream(cluster, model, tokens, path=CHAT, word="", **body):
         begun = [next(events) for _ in range(4)]
         seen = SimpleNamespace(replica=response.headers["x-drover-replica"])
         yield seen
-        seen.stream = Streamed.of([*begun, *events])
+        times = [time.monotonic()]
+        for event in events:
+            begun.append(event)
+            times.append(time.monotonic())
+        seen.stream = Streamed.of(begun)
+        seen.longest_gap_s = max(after - before for before, after in pairwise(times))
     assert seen.stream.usage["completion_tokens"] == tokens
     assert seen.stream.finish() == "length"
 

@@ -20,7 +20,7 @@ from urllib.parse import unquote, urlsplit
 class LoopbackServer:
     """Calls `answer(request)` for each request. It returns status, headers and body."""
 
-    def __init__(self):
+    def __init__(self, host="127.0.0.1"):
         self.requests = []
         """The method and path of every request."""
         self.ranges = True
@@ -35,9 +35,9 @@ class LoopbackServer:
         """How many large bodies are still to be broken off halfway."""
         self.failures = []
         """The status and headers of the next answers, whatever is asked."""
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server = ThreadingHTTPServer((host, 0), _Handler)
         self._server.owner = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self.url = f"http://{host}:{self._server.server_port}"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
@@ -76,7 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
             with suppress(ConnectionError):
                 self._send(owner, memoryview(body))
 
-    do_HEAD = do_GET
+    do_HEAD = do_CONNECT = do_GET
 
     def _send(self, owner, body):
         self._write(owner, body[: len(body) // 2])

@@ -95,7 +95,7 @@ class Status(_Part):
     age_s: float = 0
     """How long ago Serve's controller gave this."""
     problems: tuple[str, ...] = ()
-    """Of the key file and the database."""
+    """Lasting faults that the service carries on past."""
     models: tuple[ModelStatus, ...]
     ingresses: tuple[IngressStatus, ...] = ()
     nodes: tuple[NodeStatus, ...] = ()

@@ -12,20 +12,20 @@ from serve_app.cluster.routing.backend import ServeBackend
 from serve_app.cluster.scaling import spare_worker
 from serve_app.cluster.scaling.eviction import Demand
 from serve_app.cluster.scaling.evictor import Evictor
-from serve_app.cluster.state import discovery, gcs_store, records, worker
+from serve_app.cluster.state import discovery, gcs_store, problems, records, releases, worker
 from serve_app.cluster.state.records import ModelTraffic, Traffic
 from serve_app.cluster.state.views import ClusterState
+from serve_app.errors import DroverError
 
-logger = logging.getLogger("drover.ingress")
-scaling_logger = logging.getLogger("drover.scaling")
+logger = logging.getLogger("drover.scaling")
 _CALM_S, _CHANGING_S, _URGENT_S = 2.0, 0.5, 0.1
 
 
 class ControlLoop:
     def __init__(
-        self, backend: ServeBackend, replica: str, problems: Callable[[], tuple[str, ...]]
+        self, backend: ServeBackend, replica: str, faults: Callable[[], tuple[str, ...]]
     ) -> None:
-        self._backend, self._problems = backend, problems
+        self._backend, self._faults = backend, faults
         self._replica, self._actor = replica, worker.actor_id()
         self._requests: Counter[str] = Counter()
         self._tokens: Counter[str] = Counter()
@@ -39,16 +39,10 @@ class ControlLoop:
 
     async def run(self) -> None:
         """When a poll fails, the last known models go on serving."""
-        complaint = ""
         while True:
             hurry = await self._pause()
-            try:
+            with problems.tolerated("Serving the last known models"):
                 await self._poll(hurry)
-                complaint = ""
-            except Exception as error:
-                if repr(error) != complaint:
-                    complaint = repr(error)
-                    logger.warning("Serving the last known models: %s", complaint)
 
     async def _pause(self) -> bool:
         """Returns whether Serve's controller may have something to do."""
@@ -75,7 +69,7 @@ class ControlLoop:
     async def _poll(self, hurry: bool) -> None:
         cluster = await asyncio.to_thread(self._poller.read, hurry=hurry)
         if not cluster.port:
-            raise LookupError("the Serve controller is not running")
+            raise DroverError("the Serve controller is not running")
         self._backend.update(cluster)
         demands = {n: Demand(c.in_flight, c.last_used) for n, c in self._backend.clients.items()}
         models = {
@@ -86,7 +80,9 @@ class ControlLoop:
             )
             for name, demand in demands.items()
         }
-        traffic = Traffic(models=models, actor=self._actor, problems=self._problems())
+        traffic = Traffic(
+            models=models, actor=self._actor, protocol=releases.PROTOCOL, problems=self._faults()
+        )
         if await asyncio.to_thread(self._act, cluster, demands, traffic):
             self._backend.outdated.set()
 
@@ -95,6 +91,7 @@ class ControlLoop:
         if traffic != self._published:
             gcs_store.put(records.TRAFFIC + self._replica, traffic)
             self._published = traffic
+        worker.check_disk()
         discovery.clean_up(cluster)
         # A model at zero has no process that could ask for a spare worker itself.
         quiet = not any(demand.in_flight for demand in demands.values())
@@ -108,9 +105,7 @@ class ControlLoop:
             # Where there was no cap, the first of the ingress replicas to write one prevails.
             lowered = cluster.models[name].cap is not None
             if gcs_store.put(records.CAP + name, cap, overwrite=lowered) or lowered:
-                scaling_logger.info(
-                    "%s keeps %d replicas, for %s", name, cap.replicas, cap.claimant
-                )
+                logger.info("%s keeps %d replicas, for %s", name, cap.replicas, cap.claimant)
         for replica in decided.retired:
             kv.put(records.RETIRE + replica, "its replacement has no room to start beside it")
         return bool(decided.lifted or decided.caps)

@@ -1,7 +1,6 @@
 """The ingress's `ModelEditor`. It makes the same edits as `drover add` and `drover rm`."""
 
 import asyncio
-import contextlib
 import logging
 import queue
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -82,11 +81,13 @@ class ClusterEditor:
         await self._until(lambda listed: name not in listed)
 
     async def _until(self, shows: Callable[[list[str]], bool]) -> None:
-        with contextlib.suppress(TimeoutError):  # The config has changed all the same.
+        try:
             async with asyncio.timeout(_LISTED_S):
                 while not shows([model.name for model in self._backend.models()]):
                     self._backend.outdated.set()
                     await asyncio.sleep(0.05)
+        except TimeoutError:
+            logger.warning("The config has changed, but the list of models has not yet followed")
 
 
 def _edits() -> Any:

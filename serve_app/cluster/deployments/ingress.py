@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import logging
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 import orjson
@@ -19,11 +20,14 @@ from serve_app.cluster.deployments.control_loop import ControlLoop
 from serve_app.cluster.deployments.editor import ClusterEditor
 from serve_app.cluster.deployments.metrics import RequestMetrics
 from serve_app.cluster.deployments.reporting import StatusReader, scrape
+from serve_app.cluster.ray_compat import proxy
 from serve_app.cluster.replies.receiver import Receiver
 from serve_app.cluster.routing.backend import ServeBackend
-from serve_app.cluster.state import discovery, gcs_store, worker
+from serve_app.cluster.state import discovery, gcs_store, problems, releases, worker
+from serve_app.cluster.state.listening import why_unreachable
 from serve_app.compat.routes import with_compat
 from serve_app.config.ingress import IngressConfig
+from serve_app.errors import ConfigError
 
 logger = logging.getLogger("drover.requests")
 _TRIM_EVERY_S = 15
@@ -33,13 +37,18 @@ class Ingress:
     async def __init__(self, args: dict[str, Any]) -> None:  # type: ignore[misc]
         context = serve.get_replica_context()
         worker.attach_logging(context.replica_tag)
+        await asyncio.to_thread(releases.check_replicas)
         cluster = await asyncio.to_thread(discovery.read_state, 30)
+        config = IngressConfig.parse(args)
+        unreachable = partial(why_unreachable, on_any_node=bool(config.autoscaling))
+        if reason := proxy.is_haproxy() and unreachable(cluster):
+            raise ConfigError(reason)
         receiver = Receiver(worker.node_address())
         self._replies = await receiver.serve()
         self._backend = ServeBackend(context.app_name, context.replica_tag, cluster, receiver)
         self._metrics = RequestMetrics()
         self._app = create_app(
-            IngressConfig.parse(args),
+            config,
             self._backend,
             host=cluster.host,
             observe=self._observe,
@@ -48,11 +57,21 @@ class Ingress:
             local_secret=await asyncio.to_thread(gcs_store.local_secret),
         )
         service: Service = self._app.state.service
-        self._control = ControlLoop(self._backend, context.replica_tag, service.problems)
+
+        def faults() -> tuple[str, ...]:
+            # A node that joins later can have the effect too.
+            reason = unreachable(self._backend.cluster) if proxy.is_haproxy() else ""
+            problems.note("Some requests can't reach the ingress", reason)
+            return (*service.problems(), *problems.lasting())
+
+        self._control = ControlLoop(self._backend, context.replica_tag, faults)
         for model in cluster.models:
             self._metrics.announce(model)
         self._app.router.routes += status_routes(service, StatusReader(self._backend).read, scrape)
-        self._tasks = [asyncio.create_task(each) for each in (self._control.run(), _trim_heap())]
+        self._tasks = [
+            problems.background(self._control.run(), "The ingress no longer follows the cluster"),
+            problems.background(_trim_heap(), "The ingress no longer hands back memory"),
+        ]
         self._working = AsyncExitStack()
         await self._working.enter_async_context(working(self._app))
 

@@ -1,14 +1,13 @@
 """A replica's claim on its node's memory, which it makes before each start and each wake."""
 
 import asyncio
-import contextlib
 import logging
 import random
 from collections.abc import Awaitable, Callable
 
 from serve_app.cluster.ray_compat import gcs, kv
 from serve_app.cluster.scaling import memory
-from serve_app.cluster.state import discovery, gcs_store, records, worker
+from serve_app.cluster.state import discovery, gcs_store, problems, records, worker
 from serve_app.cluster.state.records import MemoryClaim
 from serve_app.config.units import human
 from serve_app.engine.options.plan import Plan
@@ -43,7 +42,9 @@ class NodeMemory:
         loop = asyncio.get_running_loop()
 
         def if_another_serves(_: int) -> None:
-            with contextlib.suppress(Exception):  # Without Ray's store, the calls go on waiting.
+            with problems.tolerated(
+                f"Calls to {self._model} wait, though another replica may serve"
+            ):
                 reports = gcs_store.read().reports.values()
                 if any(r.model == self._model and r.state == "ready" for r in reports):
                     loop.call_soon_threadsafe(turn_away)

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,10 +16,11 @@ from serve_app.cluster.deployments.metrics import EngineMetrics
 from serve_app.cluster.deployments.rpc_actors import RemotePeer, start_rpc_actors
 from serve_app.cluster.planning.engine_plan import plan_engine
 from serve_app.cluster.ray_compat import controller, kv
+from serve_app.cluster.replies.plain import Plain
 from serve_app.cluster.replies.sender import Sender
-from serve_app.cluster.routing.messages import ReplicaRequest
+from serve_app.cluster.routing import messages
 from serve_app.cluster.scaling import spare_worker
-from serve_app.cluster.state import gcs_store, records, worker
+from serve_app.cluster.state import gcs_store, problems, records, releases, worker
 from serve_app.cluster.state.records import (
     EngineProcess,
     MemoryClaim,
@@ -29,9 +29,8 @@ from serve_app.cluster.state.records import (
     digest,
 )
 from serve_app.config.model import ModelConfig
-from serve_app.engine.calls import Facts
 from serve_app.engine.supervisor import Supervisor
-from serve_app.errors import ConfigError, DoesNotFit, DroverError, EngineLost
+from serve_app.errors import ConfigError, DoesNotFit, DroverError
 
 logger = logging.getLogger("drover.replica")
 _MAX_BACKOFF_S = 30
@@ -57,6 +56,7 @@ class Replica:
             model=self._name,
             actor=worker.actor_id(),
             node=worker.node_id(),
+            protocol=releases.PROTOCOL,
         )
         self._engine: Supervisor | None = None
         self._cleanup = contextlib.ExitStack()
@@ -69,15 +69,15 @@ class Replica:
         self._publishing = asyncio.Lock()
         self._changed = asyncio.Event()
         self._idle = False
-        self._tasks = [asyncio.create_task(self._publish())]
+        self._tasks = [problems.background(self._publish(), f"{self._name} no longer reports")]
 
         self._engine = await self._start_until_it_works(args)
-        self._update_report(reason="", ready_at=time.time())
+        self._update_report(reason="", ready_at=time.time(), revision=self._engine.facts.revision)
         # Requests wait only for a model's first replica, and a large cluster's rounds are long.
         if context.rank and context.rank.rank == 0:
             self._tasks.append(asyncio.create_task(controller.run_rounds(_UNTIL_ROUTED_S)))
         if self._config.elastic:
-            self._tasks.append(asyncio.create_task(self._keep_spare()))
+            self._tasks.append(problems.background(self._keep_spare(), spare_worker.NONE_KEPT))
 
     async def _start_until_it_works(self, args: dict[str, Any]) -> Supervisor:
         # After three failed constructors Serve would give up for good, so this one tries again.
@@ -110,6 +110,7 @@ class Replica:
             if self._report.state != "failed":
                 loop.call_soon_threadsafe(lambda: self._update_report(reason=text))
 
+        await asyncio.to_thread(releases.check_ingresses)
         self._peers = start_rpc_actors(self._config, self._cleanup)
         planning = partial(
             plan_engine,
@@ -156,22 +157,22 @@ class Replica:
             raise
         return engine
 
-    async def call(self, request: ReplicaRequest) -> AsyncIterator[EngineLost]:
+    async def call(self, request: Plain) -> AsyncIterator[Plain]:
         """Lasts as long as the reply does, and yields only why that could not be sent."""
         assert self._engine is not None
         if self._idle:
             self._idle = False
             # Not at once, since the report would then delay this call.
             asyncio.get_running_loop().call_later(0.5, self._changed.set)
-        call = replace(request.call, timeout_s=max(0.1, request.deadline.left_s()))
         try:
-            await self._sender.send(request.reply_to, request.number, self._engine.call(call))
-        except EngineLost as lost:
-            yield lost
+            call, reply_to, number = messages.read_request(request)
+            await self._sender.send(reply_to, number, self._engine.call(call))
+        except DroverError as error:
+            yield messages.of_error(error)
 
-    async def facts(self, _: None) -> AsyncIterator[Facts]:
+    async def facts(self, _: None) -> AsyncIterator[Plain]:
         assert self._engine is not None
-        yield self._engine.facts
+        yield messages.of_facts(self._engine.facts)
 
     async def check_health(self) -> None:
         """Reads only memory, so that a stalled mount can't fail it."""
@@ -218,6 +219,7 @@ class Replica:
         live = {
             "state": "failed" if failing else now.state,
             "reason": now.reason or self._report.reason or self._notes,
+            "problems": problems.lasting(),
             "members": tuple(member.model_copy(update={"pid": pid}) for member, pid in pids),
         }
         counts = ("busy", "queued", "last_used", "starts", "wakes", "restarts", "prompts_not_kept")
@@ -238,13 +240,12 @@ class Replica:
     async def _publish_now(self) -> None:
         async with self._publishing:
             report = self._current_report()
-            try:
+            with problems.tolerated(f"A replica of {self._name} can't report to Ray's store"):
                 await asyncio.to_thread(self._sync, report if report != self._published else None)
                 self._published = report
-            except Exception as error:
-                logger.debug("Ray's store did not answer: %r", error)
 
     def _sync(self, report: ReplicaReport | None) -> None:
+        worker.check_disk()
         if report:
             gcs_store.put(records.REPORT + self._id, report)
         self._retired = self._retired or kv.get(records.RETIRE + self._id) or ""

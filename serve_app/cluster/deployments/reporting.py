@@ -11,6 +11,7 @@ from yarl import URL
 from serve_app.api.status.document import Status
 from serve_app.cluster.ray_compat.metrics import exporter_headers
 from serve_app.cluster.routing.backend import ServeBackend
+from serve_app.cluster.state import problems
 from serve_app.cluster.state.status import status_of
 from serve_app.cluster.state.views import ModelView
 from serve_app.config.model import ModelConfig, Task
@@ -49,7 +50,11 @@ class StatusReader:
         status = status_of(cluster)
         models = [m.model_copy(update={"task": m.task or found.get(m.name)}) for m in status.models]
         age_s = round(time.monotonic() - self._backend.updated_at, 1)
-        return status.model_copy(update={"models": tuple(models), "age_s": age_s})
+        # This ingress's own may be what keeps it from publishing them.
+        faults = tuple(sorted({*status.problems, *problems.lasting()}))
+        return status.model_copy(
+            update={"models": tuple(models), "age_s": age_s, "problems": faults}
+        )
 
     async def _look(self, view: ModelView) -> Task | None:
         async with self._one_at_a_time:

@@ -1,7 +1,7 @@
 """A replica's further nodes: one Ray actor in each further bundle of its placement group."""
 
 import asyncio
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import ray
@@ -17,6 +17,8 @@ from serve_app.engine.multinode.layer_split import DeviceMemory
 from serve_app.engine.multinode.rpc_server import RpcServer
 from serve_app.engine.options.plan import Plan
 from serve_app.errors import DroverError, EngineError
+
+_ASK_S, _SILENCE_S = 2, 6
 
 
 class RpcActor:
@@ -87,7 +89,16 @@ class RemotePeer:
         await self._call("loaded")
 
     async def ended(self) -> str:
-        return str(await self._call("ended"))
+        ending = asyncio.create_task(self._call("ended"))
+        try:
+            # Ray takes a minute to give up on a silent node, and the engine would hang till then.
+            while not (await asyncio.wait([ending], timeout=_ASK_S))[0]:
+                await asyncio.wait_for(self.cpu_seconds(), _SILENCE_S)
+            return str(ending.result())
+        except TimeoutError:
+            return f"it has been silent for {_SILENCE_S} s"
+        finally:
+            ending.cancel()
 
     async def cpu_seconds(self) -> float:
         return float(await self._call("cpu_seconds"))
@@ -99,7 +110,8 @@ class RemotePeer:
         return await _result(self._actor.call.remote(method, *args))
 
     async def _wait_for_death(self) -> None:
-        await asyncio.gather(_result(self._actor.live.remote()), return_exceptions=True)
+        with suppress(DroverError):  # It never returns, and `check_health` reports its end.
+            await _result(self._actor.live.remote())
 
 
 def start_rpc_actors(config: ModelConfig, cleanup: ExitStack) -> list[RemotePeer]:

@@ -1,12 +1,12 @@
 """Adds a config's applications to a cluster, and takes only those away again."""
 
-import contextlib
 import logging
 import socket
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import ray
@@ -14,12 +14,13 @@ from ray.serve.schema import ServeDeploySchema
 
 from serve_app.cluster.ray_compat import controller, gcs, kv
 from serve_app.cluster.state import discovery
-from serve_app.cluster.state.serve_details import Details
+from serve_app.cluster.state.serve_details import Details, cause
 from serve_app.cluster.state.views import ClusterState
 from serve_app.config.file import ServeFile
 from serve_app.errors import ConfigError, DroverError
 
-_LOCK_S = 15
+logger = logging.getLogger("drover.launcher")
+Config = Mapping[str, Any]
 CLUSTER_GONE = (ray.exceptions.RayError, ConnectionError)
 
 
@@ -57,23 +58,24 @@ def add(file: ServeFile) -> list[str]:
     """Returns the applications added. An ingress that the cluster already has is used instead."""
     schema = ServeDeploySchema.model_validate(file.data)
     proxies = _start_serve(schema)
-    with one_at_a_time():
-        details, cluster = discovery.read_details_and_state(30)
+    names: list[str] = []
+
+    def merged(details: Details, cluster: ClusterState) -> Config:
         live = declared(details)
         adopted = [app["name"] for app in file.apps if _left_behind(app, live)]
         skipped = {*adopted, *(file.ingresses if cluster.ingresses else ())}
         ours = [app for app in file.apps if app["name"] not in skipped]
         refuse_clashes(file, ours, details["applications"], cluster)
-        settings = lasting_settings(details) if live else file.data
-        apply(settings | {"applications": live + ours})
-        names = adopted + [app["name"] for app in ours]
-        for name in names:
-            kv.put(f"launcher/{name}", ray.get_runtime_context().get_job_id())
+        names[:] = adopted + [app["name"] for app in ours]
+        return ({} if live else file.data) | {"applications": live + ours}
+
+    edit(merged)
+    for name in names:
+        kv.put(f"launcher/{name}", ray.get_runtime_context().get_job_id())
     try:
         proxies.result()
     except BaseException:
-        with contextlib.suppress(*CLUSTER_GONE):
-            remove(names, lambda: True)
+        remove_if_possible(names, lambda: True)
         raise
     return names
 
@@ -139,19 +141,28 @@ def remove(names: Collection[str], stop_waiting: Callable[[], bool]) -> None:
     # The ingress goes first: requests that it has accepted still need the models.
     first = set(names) & discovery.read_state(30).ingresses.keys()
     for group in (first, set(names) - first):
-        with one_at_a_time():
-            if not (details := discovery.serve_details(30)):
-                return  # Serve has been shut down.
-            kept = [app for app in declared(details) if app["name"] not in group]
-            apply(lasting_settings(details) | {"applications": kept})
-            for name in group:
-                kv.remove(f"launcher/{name}")
+        if not discovery.serve_details(30):
+            return  # Serve has been shut down.
+        edit(partial(_without, group))
+        for name in group:
+            kv.remove(f"launcher/{name}")
         while not stop_waiting():
             details, cluster = discovery.read_details_and_state(30)
             discovery.clean_up(cluster)
             if group.isdisjoint(details.get("applications", ())):
                 break
             time.sleep(0.1)
+
+
+def remove_if_possible(names: Collection[str], stop_waiting: Callable[[], bool]) -> None:
+    try:
+        remove(names, stop_waiting)
+    except CLUSTER_GONE as error:
+        logger.warning("%s may still be deployed: %s", ", ".join(names), cause(str(error)))
+
+
+def _without(names: Collection[str], details: Details, cluster: ClusterState) -> Config:
+    return {"applications": [app for app in declared(details) if app["name"] not in names]}
 
 
 def declared(details: Details) -> list[dict[str, Any]]:
@@ -163,22 +174,16 @@ def declared(details: Details) -> list[dict[str, Any]]:
     ]
 
 
-def lasting_settings(details: Details) -> dict[str, Any]:
-    """The settings to repeat in a deploy, since it resets those that it leaves out."""
-    return {"target_capacity": details.get("target_capacity")}
+def edit(change: Callable[[Details, ClusterState], Config]) -> None:
+    """Deploys what `change` makes of the live config.
 
-
-def apply(config: Mapping[str, Any]) -> None:
-    controller.deploy(ServeDeploySchema.model_validate(config))
-
-
-@contextlib.contextmanager
-def one_at_a_time() -> Iterator[None]:
-    """Two launchers that both read the live config would each delete the other's additions."""
-    deadline = time.monotonic() + _LOCK_S  # After that, its holder must have died.
-    while not kv.put("lock/deploy", "held", overwrite=False) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    try:
-        yield
-    finally:
-        kv.remove("lock/deploy")
+    If anyone else deploys meanwhile, nothing happens and `change` is called again. So no edit
+    undoes another, and one that is killed or stalls holds up no one.
+    """
+    while True:
+        seen = controller.config_time()
+        details, cluster = discovery.read_details_and_state(30)
+        # A deploy resets the settings that it leaves out.
+        config = {"target_capacity": details.get("target_capacity"), **change(details, cluster)}
+        if controller.deploy(ServeDeploySchema.model_validate(config), seen):
+            return

@@ -4,6 +4,7 @@ Serve leaves alone each application whose entry is the same.
 """
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema
 from serve_app.cluster.launcher import deploy
 from serve_app.cluster.launcher.launch import wait_for_ingresses, wait_until_serving
 from serve_app.cluster.planning.new_model import Server
-from serve_app.cluster.ray_compat import kv
+from serve_app.cluster.ray_compat import controller, kv
 from serve_app.cluster.state import discovery, records
+from serve_app.cluster.state.serve_details import Details
+from serve_app.cluster.state.views import ClusterState
 from serve_app.config.file import (
     App,
     ServeFile,
@@ -83,14 +86,16 @@ def add_model(name: str, args: dict[str, Any], report: Report) -> None:
 
 def remove_model(name: str) -> None:
     """Its running requests go on to their end."""
-    with deploy.one_at_a_time():
-        details = discovery.serve_details(30)
+
+    def without(details: Details, cluster: ClusterState) -> deploy.Config:
         live = deploy.declared(details)
         if name not in [app["name"] for app in of_kind("model", live)]:
             raise ConfigError(f"{name} is in no config; `serve.run` started it, or it has gone")
-        kept = [app for app in live if app["name"] != name]
-        _remember(kept)
-        deploy.apply(deploy.lasting_settings(details) | {"applications": kept})
+        return {"applications": [app for app in live if app["name"] != name]}
+
+    _remember()  # If it can't be saved, nothing changes.
+    deploy.edit(without)
+    _remember()
     wait_for_ingresses(lambda known: name not in known)
 
 
@@ -105,46 +110,75 @@ def apply_file(file: ServeFile, replaces: Collection[str], report: Report) -> Ch
 
     It takes the place of the applications in `replaces`, but never leaves no ingress.
     """
-    with deploy.one_at_a_time():
-        details, cluster = discovery.read_details_and_state(30)
-        before = deploy.declared(details)
-        file = _with_ingress_names(file, before)
-        ingresses = {app["name"] for app in of_kind("ingress", before)}
-        old = set(replaces) if file.ingresses else set(replaces) - ingresses
-        ours = [a for a in file.apps if not (a["name"] in file.ingresses and ingresses - old)]
-        staying = {
-            name: app
-            for name, app in details["applications"].items()
-            if name not in old and app["status"] != "DELETING"
-        }
-        deploy.refuse_clashes(file, ours, staying, cluster)
-        capacity = deploy.lasting_settings(details)
-        kept = [app for app in before if app["name"] not in old]
-        deploy.apply(capacity | file.data | {"applications": kept + ours})
+    merges: list[_Merge] = []
 
+    def merged(details: Details, cluster: ClusterState) -> deploy.Config:
+        merges.append(merge := _merge(file, replaces, details, cluster))
+        return merge.file.data | {"applications": merge.after}
+
+    deploy.edit(merged)
+    merge = merges[-1]
+    changes = merge.changes
+    try:
+        wait_until_serving(merge.file, changes.changed, report)
+        wait_for_ingresses(lambda known: known.isdisjoint(changes.removed))
+        _remember()
+    except DroverError as error:
+        deploy.edit(merge.undone)
+        # Another edit may have saved this one's applications with its own.
+        with suppress(DroverError):  # If saving is what failed, `error` says so.
+            _remember()
+        raise type(error)(f"{error}\nThe server keeps the config that it had.") from None
+    return changes
+
+
+@dataclass(frozen=True)
+class _Merge:
+    file: ServeFile
+    before: list[App]
+    after: list[App]
+    changes: Changes
+    capacity: float | None
+    """The `target_capacity` before it."""
+
+    def undone(self, details: Details, cluster: ClusterState) -> deploy.Config:
+        """The live config with this merge taken back, except where another has followed it."""
+        live = deploy.declared(details)
+        now, ours = ({a["name"]: _normal(a) for a in apps} for apps in (live, self.after))
+        touched = (*self.changes.changed, *self.changes.removed)
+        names = {name for name in touched if now.get(name) == ours.get(name)}
+        apps = [app for app in live if app["name"] not in names]
+        apps += [app for app in self.before if app["name"] in names]
+        return {"target_capacity": self.capacity, "applications": apps}
+
+
+def _merge(
+    file: ServeFile, replaces: Collection[str], details: Details, cluster: ClusterState
+) -> _Merge:
+    before = deploy.declared(details)
+    file = _with_ingress_names(file, before)
+    ingresses = {app["name"] for app in of_kind("ingress", before)}
+    old = set(replaces) if file.ingresses else set(replaces) - ingresses
+    ours = [a for a in file.apps if not (a["name"] in file.ingresses and ingresses - old)]
+    staying = {
+        name: app
+        for name, app in details["applications"].items()
+        if name not in old and app["status"] != "DELETING"
+    }
+    deploy.refuse_clashes(file, ours, staying, cluster)
     names, known = [app["name"] for app in ours], [_normal(app) for app in before]
     changed = [app["name"] for app in ours if _normal(app) not in known]
     removed = [a["name"] for a in before if a["name"] in old and a["name"] not in names]
-    try:
-        wait_until_serving(file, changed, report)
-        wait_for_ingresses(lambda known: known.isdisjoint(removed))
-        with deploy.one_at_a_time():
-            _remember(deploy.declared(discovery.serve_details(30)))
-    except DroverError as error:
-        _undo(before, {*changed, *removed}, capacity)
-        raise type(error)(f"{error}\nThe server keeps the config that it had.") from None
-    return Changes(names, changed, removed)
+    after = [app for app in before if app["name"] not in old] + ours
+    changes = Changes(names, changed, removed)
+    return _Merge(file, before, after, changes, details.get("target_capacity"))
 
 
-def _undo(before: list[App], names: set[str], settings: dict[str, Any]) -> None:
-    with deploy.one_at_a_time():
-        apps = [a for a in deploy.declared(discovery.serve_details(30)) if a["name"] not in names]
-        deploy.apply(settings | {"applications": apps + [a for a in before if a["name"] in names]})
-
-
-def _remember(apps: list[App]) -> None:
-    if path := kv.get(records.REMEMBERED):
-        remember(Path(path), apps)
+def _remember() -> None:
+    """Saves the live config, and again if it has changed meanwhile, so the last save is right."""
+    path, saved = kv.get(records.REMEMBERED), None
+    while path and saved != (saved := controller.config_time()):
+        remember(Path(path), deploy.declared(discovery.serve_details(30)))
 
 
 def _with_ingress_names(file: ServeFile, live: list[App]) -> ServeFile:

@@ -46,8 +46,7 @@ def launched(
             )
         yield Launch(url, added)
     finally:
-        with contextlib.suppress(*deploy.CLUSTER_GONE):
-            deploy.remove(added, stop_waiting)
+        deploy.remove_if_possible(added, stop_waiting)
 
 
 def find_endpoint() -> str:

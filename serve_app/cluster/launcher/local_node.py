@@ -3,17 +3,21 @@
 Ray reads its settings when it is imported, so this module, which chooses them, imports no Ray.
 """
 
+import contextlib
 import json
 import os
 import socket
 import subprocess
 import sys
-import tempfile
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
-from serve_app.cluster.ray_compat.start_worker import SOCKET_VARIABLE
+from serve_app.cluster.ray_compat.disk import why_full
+from serve_app.cluster.ray_compat.processes import end_session
+from serve_app.cluster.ray_compat.start_worker import NO_GRPC_PROXY, SOCKET_VARIABLE
+from serve_app.config.temp_folder import temporary_folder, usual_temp_folder
 from serve_app.errors import DroverError
 
 QUIET = {
@@ -25,12 +29,16 @@ QUIET = {
     # Replicas bind a gRPC port on all interfaces, whatever the node's address.
     "RAY_AUTH_MODE": "token",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    **NO_GRPC_PROXY,
 }
 _DEFAULTS = {
     # Ray's workers, and so the engines, would otherwise give way to every other process here.
     "RAY_worker_niceness": "0",
     # Otherwise three replicas killed while they load would disable their model for good.
     "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1000",
+    # Each of Ray's logs would otherwise grow to 3 GB, and a worker's output without end.
+    "RAY_ROTATION_MAX_BYTES": str(5 * 2**20),
+    "RAY_ROTATION_BACKUP_COUNT": "1",
     # Each wake-up of Ray's housekeeping stalls every thread of an engine that shares its core.
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
@@ -74,7 +82,8 @@ def fast_serve(folder: Path) -> dict[str, str]:
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
         "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
         "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(folder / "server-state"),
-        "RAY_SERVE_HAPROXY_LOG_TARGET": "stderr",
+        # No line for each request, since nothing rotates that file. The # hides Serve's own level.
+        "RAY_SERVE_HAPROXY_LOG_TARGET": "stderr local0 notice #",
         "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
         "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_port()),
@@ -95,13 +104,14 @@ class LocalNode:
     logs: str
 
     def __init__(self, env: Mapping[str, str] | None = None, **settings: Any) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="drover-", dir="/tmp")
-        self._log = Path(self._folder.name) / "node.log"
+        self._stopped, self._stopping = False, threading.Lock()
+        self._cleanup = contextlib.ExitStack()
+        folder = self._private_folder()
+        self._log = folder / "node.log"
         inherited = {
             k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", SOCKET_VARIABLE)
         }
-        defaults = _DEFAULTS | fast_serve(Path(self._folder.name))
-        defaults[SOCKET_VARIABLE] = str(Path(self._folder.name, "fork.sock"))
+        defaults = _DEFAULTS | fast_serve(folder) | {SOCKET_VARIABLE: str(folder / "fork.sock")}
         module = "serve_app.cluster.ray_compat.node"
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
@@ -114,6 +124,19 @@ class LocalNode:
                 start_new_session=True,
             )
 
+    def _private_folder(self) -> Path:
+        usual = usual_temp_folder()
+        for each in (usual, Path(os.environ.get("RAY_TMPDIR", usual))):
+            if reason := why_full(each):
+                raise DroverError(reason)
+        made = temporary_folder("drover-", "Ray's files", DroverError)
+        folder = self._cleanup.enter_context(made)
+        # It holds sockets, whose paths must be short.
+        if not (short := Path("/tmp", folder.name)).exists():
+            short.symlink_to(folder)
+            self._cleanup.callback(short.unlink)
+        return short
+
     def wait(self) -> Self:
         assert self.process.stdout is not None
         line = self.process.stdout.readline()
@@ -123,13 +146,29 @@ class LocalNode:
         vars(self).update(json.loads(line))
         return self
 
+    def when_lost(self, tell: Callable[[str], None]) -> None:
+        """If the node ends by itself, `tell` gets the cause in a thread, once nothing is left."""
+
+        def watch(output: IO[bytes]) -> None:
+            with output:
+                cause = output.readline().decode().strip() or "its first process was killed"
+            if not self._stopped:
+                self.stop()
+                tell(cause)
+
+        assert self.process.stdout is not None
+        output = os.fdopen(os.dup(self.process.stdout.fileno()), "rb")
+        threading.Thread(target=watch, args=(output,), daemon=True).start()
+
     def stop(self) -> None:
-        self.process.terminate()
-        self.process.wait()
-        for pipe in (self.process.stdin, self.process.stdout):
-            if pipe:
-                pipe.close()
-        self._folder.cleanup()
+        with self._stopping:
+            if self._stopped:
+                return
+            self._stopped = True
+            # Before it is waited for, since until then no other process can get its id.
+            end_session(self.process.pid)
+            with self.process:
+                self._cleanup.close()
 
     def __enter__(self) -> Self:
         return self

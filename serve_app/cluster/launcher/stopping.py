@@ -29,7 +29,7 @@ def stop_applications(*, now: bool) -> list[psutil.Process]:
 def _launchers() -> list[psutil.Process]:
     found = []
     for address, pid, connected_at in gcs.drivers():
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error):  # It has ended, or is on another machine.
             process = psutil.Process(pid)
             words = [Path(word).name for word in process.cmdline()[:5]]
             is_launcher = any(pair in _LAUNCHERS for pair in pairwise(words))

@@ -13,10 +13,12 @@ from ray.serve.config import gRPCOptions
 from ray.serve.context import _get_global_client, _set_global_client
 from ray.serve.schema import ServeDeploySchema
 
-from serve_app.cluster.ray_compat import in_controller, speedups
+from serve_app.cluster.ray_compat import in_controller, proxy_guard, speedups
+from serve_app.cluster.ray_compat.in_controller import on_loop
 
 logger = logging.getLogger("drover.scaling")
 cloudpickle.register_pickle_by_value(in_controller)
+cloudpickle.register_pickle_by_value(proxy_guard)
 _START_S = 60
 
 
@@ -51,13 +53,25 @@ def pace() -> None:
 def _run_inside(function: Callable[..., object], timeout_s: float, *arguments: object) -> object:
     if speedups.enabled() and (client := _get_global_client(raise_if_no_controller_running=False)):
         with speedups.guarded():
-            call = client._controller.__ray_call__.remote(function, *arguments)
+            call = client._controller.__ray_call__.remote(on_loop, function, *arguments)
             return ray.get(call, timeout=timeout_s)
     return None
 
 
-def deploy(config: ServeDeploySchema) -> None:
-    _client().deploy_apps(config)
+def guard_proxies(timeout_s: float) -> None:
+    _run_inside(proxy_guard.install, timeout_s)
+
+
+def config_time() -> float:
+    """Changes with every deploy. Read it before the config that it is to vouch for."""
+    call = _client()._controller.__ray_call__
+    return float(ray.get(call.remote(on_loop, in_controller.config_time), timeout=_START_S))
+
+
+def deploy(config: ServeDeploySchema, seen: float) -> bool:
+    """Does nothing, and returns False, if anyone has deployed since `seen`, a `config_time`."""
+    call = _client()._controller.__ray_call__
+    return bool(ray.get(call.remote(on_loop, in_controller.deploy_if_unchanged, config, seen)))
 
 
 def forget() -> None:

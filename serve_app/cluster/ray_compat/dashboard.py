@@ -36,15 +36,18 @@ def stand_in(node: Node) -> str:
 
 
 async def forward_on_demand(listener: socket.socket, start: Callable[[], int]) -> None:
-    """`start` blocks, and returns the port to forward to. If it raises, it is called again."""
+    """`start` blocks, and returns the port to forward to. If that fails, it is called again."""
     starting, port = asyncio.Lock(), 0
 
     async def forward(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         nonlocal port
         with contextlib.closing(writer):
             async with starting:
-                port = port or await asyncio.to_thread(start)
-            answer, request = await asyncio.open_connection(_HOST, port)
+                try:
+                    answer, request = await asyncio.open_connection(_HOST, port)
+                except OSError:  # It has not started yet, or has died.
+                    port = await asyncio.to_thread(start)
+                    answer, request = await asyncio.open_connection(_HOST, port)
             with contextlib.closing(request):
                 await asyncio.gather(_copy(reader, request), _copy(answer, writer))
 
@@ -57,13 +60,13 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
             writer.write(data)
             await writer.drain()
         writer.write_eof()
-    except OSError:
+    except OSError:  # One end has left, and closing tells the other.
         writer.close()
 
 
 def _listen(first_port: int) -> socket.socket:
     for port in range(first_port, first_port + 50):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # It is in use.
             return socket.create_server((_HOST, port))
     return socket.create_server((_HOST, 0))
 
@@ -74,6 +77,7 @@ def _announce(node: Node, address: str) -> None:
 
 
 def _start(node: Node, address: str) -> int:
+    node.all_processes.pop(ray_constants.PROCESS_TYPE_DASHBOARD, None)
     # Ray knows that the dashboard is ready when this key appears.
     node.get_gcs_client().internal_kv_del(_ADDRESS_KEY, False, _NAMESPACE)
     try:

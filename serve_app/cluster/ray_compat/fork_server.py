@@ -60,8 +60,10 @@ def _serve(listener: socket.socket, parent_ended: int) -> dict[str, Any]:
     os.dup2(2, 1)
     with imports.lean():
         for name in _PRELOADED:
-            with contextlib.suppress(ImportError):
+            try:
                 importlib.import_module(name)
+            except ImportError as error:
+                print(f"Workers start without {name}: {error}", flush=True)
     # A worker begins with more imports, in which frequent collections would find nothing.
     gc.set_threshold(20_000)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -87,7 +89,7 @@ def _become_worker(request: dict[str, Any]) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # When a worker dies, the raylet ends its process group, and with that a replica's engine.
     os.setpgid(0, 0)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # Some containers forbid it.
         start_worker.OOM_SCORE.write_text(request["oom_score"])
     os.environ.clear()
     os.environ.update(request["env"])

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import os
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -14,9 +15,13 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from serve_app.cluster.ray_compat import speedups
+from serve_app.cluster.ray_compat.start_worker import NO_GRPC_PROXY
 
 LOSSES = (RayError, RayServeException, grpc.RpcError, StopAsyncIteration)
 """What a call raises when its replica has gone."""
+
+# A config can replace the runtime environment that has this too.
+os.environ.update(NO_GRPC_PROXY)
 
 # Serve tells only the router which replica took a call.
 _replica_of: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
@@ -77,6 +82,13 @@ class ReplicaHandle:
         if metrics._cached_metrics_enabled and not metrics._cached_metrics_task:
             reporting = metrics._report_cached_metrics_forever()
             metrics._cached_metrics_task = asyncio.create_task(reporting)
+
+    def distrust(self, replica: str) -> None:
+        """Has the router pass over this replica until it answers again."""
+        router = self._handle._router._asyncio_router.request_router
+        for found in router.curr_replicas if router else ():
+            if found.unique_id == replica:
+                router.on_replica_actor_unavailable(found)
 
     def _metrics(self) -> Any:
         return self._handle._router._asyncio_router._metrics_manager

@@ -1,12 +1,17 @@
-"""Two functions that run inside Serve's controller, so that an unchanging cluster costs little.
+"""Functions that run inside Serve's controller, mostly so that an idle cluster costs little.
 
 They are sent there by value, since Drover may not be installed there, so this imports no Drover.
 """
 
+import asyncio
+import math
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
+
+import ray
 
 _FASTEST_S, _CHANGING_S, _BUSY_S, _IDLE_S, _SLOWEST_S = 0.03, 0.2, 1.0, 3.0, 6.0
 _IDLE_SHARE = 0.003
@@ -14,6 +19,30 @@ _IDLE_SHARE = 0.003
 _LOOK_S = 0.5
 """Between two looks for a change from outside, such as a deploy."""
 _BUSY_FOR_S = 5
+
+
+def on_loop(actor: Any, function: Callable[..., object], *arguments: object) -> object:
+    """Ray runs `__ray_call__` in a thread beside the actor's event loop. This moves it there."""
+
+    async def call() -> object:
+        return function(actor, *arguments)
+
+    worker: Any = ray._private.worker.global_worker
+    method = ray._raylet.PythonFunctionDescriptor("", "__ray_call__")  # type: ignore[attr-defined]
+    loop, _ = worker.core_worker.get_event_loop(method, "")
+    return asyncio.run_coroutine_threadsafe(call(), loop).result()
+
+
+def config_time(controller: Any) -> float:
+    """When the declared config was last deployed."""
+    return float(controller._read_config_checkpoint()[0])
+
+
+def deploy_if_unchanged(controller: Any, config: Any, seen: float) -> bool:
+    """Nothing can come between the two steps, since this never yields."""
+    if unchanged := config_time(controller) == seen:
+        controller.apply_config(config, max(time.time(), math.nextafter(seen, math.inf)))
+    return unchanged
 
 
 def stamp(controller: Any, hurry: bool = False) -> int:

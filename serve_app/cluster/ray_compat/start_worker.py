@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 SOCKET_VARIABLE = "_DROVER_FORK_SOCKET"
+NO_GRPC_PROXY = {"grpc_proxy": ""}
+"""Serve's calls and Ray's metrics would follow `http_proxy`. To gRPC this one comes first."""
 OOM_SCORE = Path("/proc/self/oom_score_adj")
 _CONTEXT = "--serialized-runtime-env-context="
 _READ_LATER = ("RAY_SERVE_", "_DROVER_", "__RAY_WORKER_PROCESS_SETUP_HOOK")
@@ -22,8 +24,9 @@ def forkable(arguments: list[str]) -> tuple[list[str], dict[str, str]] | None:
     env = context.pop("env_vars", None) or {}
     if context.pop("py_executable", sys.executable) != sys.executable or any(context.values()):
         return None
+    new = {name: value for name, value in env.items() if os.environ.get(name) != value}
     # Ray expands variables within a value.
-    if not all(name.startswith(_READ_LATER) and "$" not in value for name, value in env.items()):
+    if not all(name.startswith(_READ_LATER) and "$" not in value for name, value in new.items()):
         return None
     return [word for word in arguments if not word.startswith((_CONTEXT, "--language="))], env
 
@@ -35,7 +38,8 @@ def _forked(argv: list[str], env: dict[str, str]) -> bool:
             request = {"argv": argv, "env": os.environ | env, "oom_score": OOM_SCORE.read_text()}
             server.sendall(json.dumps(request).encode() + b"\n")
             return bool(server.recv(16))
-    except OSError:
+    except OSError as error:
+        print(f"This worker starts without the fork server: {error}", file=sys.stderr)
         return False
 
 

@@ -6,13 +6,13 @@ import itertools
 import secrets
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
 import orjson
 
-from serve_app.cluster.replies import wire
+from serve_app.cluster.replies import plain, wire
 from serve_app.cluster.replies.wire import FrameProtocol, ReturnAddress
 from serve_app.engine.calls import Head
 from serve_app.errors import DroverError, EngineLost
@@ -74,11 +74,11 @@ class IncomingReply:
         if kind == wire.BODY:
             self._unread.append(payload)
         elif kind == wire.HEAD:
-            self._head = Head(*orjson.loads(payload))
+            self._head = plain.from_plain(Head, orjson.loads(payload))
         elif kind == wire.END:
             self.whole = True
             connection.send(wire.RECEIVED, self.number)
-            self.end(wire.decode_error(payload) if payload else None)
+            self.end(plain.error_from_plain(orjson.loads(payload)) if payload else None)
         self._changed.set()
 
     async def _wait(self) -> None:
@@ -94,6 +94,8 @@ class Receiver:
         self.replies: dict[int, IncomingReply] = {}
         self.unread_tokens: dict[str, int] = {}
         """The prompt tokens that each connected replica has yet to read."""
+        self.on_silence: Callable[[str], None] = lambda replica: None
+        """Told of each replica whose node has stopped answering."""
         self._numbers = itertools.count(1)
 
     async def serve(self) -> asyncio.Server:
@@ -150,6 +152,9 @@ class _Connection(FrameProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._timeout.cancel()
         self._receiver.unread_tokens.pop(self.replica, None)
+        # A process that ends closes or resets its connections. Any other error is the network's.
+        if self.replica and exc and not isinstance(exc, ConnectionError):
+            self._receiver.on_silence(self.replica)
         for reply in self._receiver.replies.values():
             if reply.connection is self:
                 reply.end(EngineLost("the replica went away during the request"))

@@ -8,14 +8,14 @@ from contextlib import AbstractAsyncContextManager
 
 import orjson
 
-from serve_app.cluster.replies import wire
+from serve_app.cluster.replies import plain, wire
 from serve_app.cluster.replies.wire import FrameProtocol, ReturnAddress
 from serve_app.engine.calls import Head
 from serve_app.errors import DroverError, EngineLost
 
 logger = logging.getLogger("drover.replica")
 EngineReply = AbstractAsyncContextManager[tuple[Head, AsyncIterator[bytes]]]
-_CONNECT_S = 10
+_CONNECT_S = 5
 _UNREAD_EVERY_S = 0.1
 
 
@@ -40,16 +40,14 @@ class _Connection(FrameProtocol):
             ending = b""
             try:
                 async with reply as (head, body):
-                    self.send(
-                        wire.HEAD, number, orjson.dumps([head.status, head.queued_s, head.revision])
-                    )
+                    self.send(wire.HEAD, number, orjson.dumps(plain.to_plain(head)))
                     async for chunk in body:
                         self.send(wire.BODY, number, chunk)
                         outgoing.waiting += len(chunk)
                         while outgoing.waiting >= wire.WINDOW or self._lost:
                             await self._wait(outgoing)
             except DroverError as error:
-                ending = wire.encode_error(error)
+                ending = orjson.dumps(plain.error_to_plain(error))
             self.send(wire.END, number, ending)
             # A replica that drains stops once its calls have ended, so this one waits.
             while not outgoing.received:

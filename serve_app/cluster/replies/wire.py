@@ -8,13 +8,9 @@ import struct
 from dataclasses import dataclass
 from typing import cast
 
-import orjson
-
-from serve_app import errors
-from serve_app.errors import DroverError
-
 GREETING = b"drover replies 1\n"
-"""The ingress's secret follows it. A change to the frames needs a new number here."""
+"""The ingress's secret follows it. A change to the frames needs a new number here, and a
+new `PROTOCOL`. HEAD holds plain data as JSON, as does an END that is an error."""
 
 # From the replica. NAME comes first, and it and UNREAD belong to no call.
 NAME, UNREAD, HEAD, BODY, END = range(5)
@@ -26,8 +22,15 @@ WINDOW = 2**20
 
 _HEADER = struct.Struct("!BQI")
 """The kind of a frame, the number of its call, and the length of the rest."""
-_ERROR_FIELDS = ("message", "code", "param", "retry_after_s")
-_KEEP_ALIVE_S = 30
+# The kernel ends a connection whose other end has been silent for five seconds. A busy process
+# is not taken for silent, since its own kernel still answers. TCP_KEEPALIVE is macOS's KEEPIDLE.
+_SILENCE = {
+    "TCP_KEEPIDLE": 2,
+    "TCP_KEEPALIVE": 2,
+    "TCP_KEEPINTVL": 1,
+    "TCP_KEEPCNT": 3,
+    "TCP_USER_TIMEOUT": 5000,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,11 +56,11 @@ class FrameProtocol(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        # The connection outlasts pauses in traffic, during which a firewall could forget it.
         sock = transport.get_extra_info("socket")
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if hasattr(socket, "TCP_KEEPIDLE"):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEP_ALIVE_S)
+        for name, value in _SILENCE.items():
+            if hasattr(socket, name):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def data_received(self, data: bytes) -> None:
         data, at = self._unparsed + data, 0
@@ -78,18 +81,6 @@ class FrameProtocol(asyncio.Protocol):
         frames, self._unsent = self._unsent, []
         if not self.transport.is_closing():
             self.transport.write(b"".join(frames))
-
-
-def encode_error(error: DroverError) -> bytes:
-    kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-    return orjson.dumps([kind.__name__, {name: getattr(error, name) for name in _ERROR_FIELDS}])
-
-
-def decode_error(payload: bytes) -> DroverError:
-    name, fields = orjson.loads(payload)
-    error: DroverError = getattr(errors, name, DroverError)(fields.pop("message"))
-    vars(error).update(fields)
-    return error
 
 
 def tls(purpose: ssl.Purpose) -> ssl.SSLContext | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
@@ -9,12 +10,13 @@ from dataclasses import replace
 from serve_app.api.backend import ModelInfo, Reply
 from serve_app.cluster.ray_compat import controller
 from serve_app.cluster.replies.receiver import Receiver
-from serve_app.cluster.routing.messages import Deadline, ReplicaRequest
+from serve_app.cluster.routing.messages import ReplicaRequest
 from serve_app.cluster.routing.model_client import ModelClient, removed
 from serve_app.cluster.state.views import ClusterState, ModelView
 from serve_app.engine.calls import Call, Facts
 from serve_app.errors import EngineLost
 
+logger = logging.getLogger("drover.ingress")
 # From zero, Serve takes one round to decide, one to schedule, and one to start the constructor.
 _UNTIL_STARTED_S = (0.005, 0, 0.04, 0.02, 0.02, 0.04, 0.04, 0.08)
 _WINDOW_S, _MAX_WINDOWS, _STREAMS_PER_WINDOW = 0.05, 6, 50
@@ -31,6 +33,7 @@ class ServeBackend:
         self._peers = 1
         self._streams = 0
         self._early_rounds: asyncio.Task[None] | None = None
+        receiver.on_silence = self._leave_silent
         self.update(cluster)
 
     def update(self, cluster: ClusterState) -> None:
@@ -78,9 +81,9 @@ class ServeBackend:
         with self._receiver.expect() as reply:
             request = ReplicaRequest(
                 replace(call, window_s=self._window_s(call)),
-                Deadline(timeout_s),
+                began + timeout_s,
                 slots=view.model.slots,
-                avoid=avoid,
+                avoid=view.to_avoid(avoid, call.revision),
                 several_ingresses=self._peers > 1,
                 unready=view.unready,
                 unread_tokens={r.id: unread[r.id] for r in view.running if unread.get(r.id)},
@@ -102,6 +105,12 @@ class ServeBackend:
                     raise
                 finally:
                     self._streams -= 1
+
+    def _leave_silent(self, replica: str) -> None:
+        for name, client in self.clients.items():
+            if client.view and any(r.id == replica for r in client.view.replicas):
+                logger.warning("The node of %s's replica %s has gone silent", name, replica)
+                client.leave_silent(replica)
 
     def _window_s(self, call: Call) -> float:
         """One event loop relays every stream, so the more there are, the less often each sends."""

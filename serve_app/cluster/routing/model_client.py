@@ -12,6 +12,7 @@ from ray.serve.exceptions import BackPressureError
 
 from serve_app.cluster.ray_compat.handles import LOSSES, AcceptedCall, ReplicaHandle
 from serve_app.cluster.replies.receiver import IncomingReply
+from serve_app.cluster.routing import messages
 from serve_app.cluster.routing.messages import ReplicaRequest
 from serve_app.cluster.state.views import ModelView
 from serve_app.engine.calls import Facts
@@ -31,18 +32,18 @@ class ModelClient:
         self._changed = asyncio.Event()
         self._waiting: set[asyncio.Timeout] = set()
         """One for each call in Serve's router. Making it expire takes the call back."""
-        self._accepted: set[AcceptedCall] = set()
-        self._watching: set[asyncio.Task[None]] = set()
+        self._accepted: dict[AcceptedCall, asyncio.Task[None] | None] = {}
+        """Each with the task that waits for its end, if it has a reply."""
         self._handles: dict[tuple[str, bool], ReplicaHandle] = {}
 
     def update(self, view: ModelView | None, lost_actors: frozenset[str]) -> None:
+        # A replica that drains first has no call on its way to it.
+        vanished = self.view and any(r.actor in lost_actors for r in self.view.running)
         self.view = view
         self._changed.set()
         self._changed = asyncio.Event()
-        if view is None or view.evicted or view.model.state == "failed":
-            for timeout in self._waiting:
-                if not timeout.expired():
-                    timeout.reschedule(0)
+        if vanished or view is None or view.evicted or view.model.state == "failed":
+            self._take_back_waiting_calls()
         for call in self._accepted:
             if call.actor in lost_actors:
                 call.cancel()
@@ -52,6 +53,21 @@ class ModelClient:
         if not self.in_flight:
             for handle in self._handles.values():
                 handle.rest(time.time() - self.last_used if view else math.inf)
+
+    def leave_silent(self, replica: str) -> None:
+        """Ray takes a minute to give up on a node, and until then Serve would wait for it."""
+        for handle in self._handles.values():
+            handle.distrust(replica)
+        for call in self._accepted:
+            if call.replica == replica:
+                call.cancel()
+        self._take_back_waiting_calls()
+
+    def _take_back_waiting_calls(self) -> None:
+        """Serve does not say which replica it is offering each one to."""
+        for timeout in self._waiting:
+            if not timeout.expired():
+                timeout.reschedule(0)
 
     def usable_view(self) -> ModelView:
         if self.view is None:
@@ -63,10 +79,9 @@ class ModelClient:
     async def facts(self, timeout_s: float) -> Facts:
         with self._counted():
             call = await self._route("facts", None, timeout_s)
-            self._accepted.add(call)
+            self._accepted[call] = None
             try:
-                facts: Facts = await _receive(call)
-                return facts
+                return messages.read_facts(await _receive(call))
             finally:
                 self._release(call)
 
@@ -80,10 +95,7 @@ class ModelClient:
         """
         with self._counted():
             call = await self._route("call", request, timeout_s)
-            self._accepted.add(call)
-            watching = asyncio.create_task(_watch(call, reply))
-            self._watching.add(watching)
-            watching.add_done_callback(self._watching.discard)
+            watching = self._accepted[call] = asyncio.create_task(_watch(call, reply))
             watching.add_done_callback(lambda _: self._release(call))
             try:
                 yield call
@@ -93,7 +105,7 @@ class ModelClient:
                     watching.cancel()
 
     def _release(self, call: AcceptedCall) -> None:
-        self._accepted.discard(call)
+        del self._accepted[call]
         call.cancel()
 
     @contextmanager
@@ -122,7 +134,7 @@ class ModelClient:
             reason = self.usable_view().model.reason or "every slot is busy"
             if time.monotonic() < deadline - 0.005:
                 raise EngineLost(
-                    f"'{self._name}' is stopping: {reason}", code="engine_restarting"
+                    f"a replica of '{self._name}' has gone: {reason}", code="engine_restarting"
                 ) from None
             raise Unavailable(
                 f"no replica of '{self._name}' took the request within {timeout_s:.0f} s: {reason}",
@@ -146,7 +158,7 @@ class ModelClient:
 async def _watch(call: AcceptedCall, reply: IncomingReply) -> None:
     """A call ends before its reply only if the replica is gone, or says why it can't send it."""
     try:
-        reply.end(await _receive(call))
+        reply.end(messages.read_error(await _receive(call)))
     except EngineLost as lost:
         reply.end(lost)
     except Exception as error:  # Serve raises whatever the replica's own code did.

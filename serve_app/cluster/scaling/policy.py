@@ -6,6 +6,7 @@ use only constants from other modules of Drover, and `kv`, which goes by value t
 """
 
 import json
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -67,6 +68,7 @@ class Policy:
         self._target, self._follow_slots = target, follow_slots
         self._up_gain, self._down_gain = gains
         self._delays = ScalingDelays(**delays)
+        self._store_failed = False
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         target, load = context.target_num_replicas, context.total_num_requests
@@ -94,6 +96,12 @@ class Policy:
     def _record(self, key: str) -> dict[str, Any]:
         try:
             text = kv.get(key, timeout_s=0.2)
-        except Exception:  # The controller's loop must go on while Ray's store is away.
+        except Exception as error:  # The controller's loop must go on while Ray's store is away.
+            if not self._store_failed:
+                logging.getLogger("ray.serve").warning(
+                    "Scaling without Drover's records: %r", error
+                )
+            self._store_failed = True
             return {}
+        self._store_failed = False
         return dict(json.loads(text or "{}"))

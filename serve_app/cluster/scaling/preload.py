@@ -1,6 +1,5 @@
 """The set-up hook of Drover's workers. It imports Serve in less time and memory than Ray would."""
 
-import contextlib
 import importlib
 import os
 import subprocess
@@ -11,6 +10,7 @@ from typing import Any
 import serve_app
 from serve_app.cluster.ray_compat import imports, speedups, workers
 from serve_app.cluster.scaling import spare_worker
+from serve_app.cluster.state import problems
 from serve_app.cluster.state.records import WORKER_ENV_VARIABLE, digest
 
 
@@ -33,7 +33,7 @@ def _importable_at_start() -> bool:
 
 def run() -> None:
     # Ray ends a worker whose hook raises. The actor's own imports will report any real fault.
-    with contextlib.suppress(Exception), speedups.guarded(), imports.lean():
+    with problems.tolerated("This worker starts slowly"), speedups.guarded(), imports.lean():
         chosen = spare_worker.claim()
         workers.import_serve_replica()
         if chosen:

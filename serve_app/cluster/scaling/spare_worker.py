@@ -4,8 +4,6 @@ Ray gives an actor an idle worker only if that has the same runtime environment 
 anything. So the spare comes from the node's raylet, and `preload.py` prepares it.
 """
 
-import contextlib
-import logging
 import os
 import threading
 import time
@@ -13,10 +11,10 @@ import time
 import psutil
 
 from serve_app.cluster.ray_compat import kv, speedups, workers
-from serve_app.cluster.state import gcs_store, worker
+from serve_app.cluster.state import gcs_store, problems, worker
 from serve_app.cluster.state.records import SPARE, WORKER_ENV_VARIABLE, SpareWorker
 
-logger = logging.getLogger("drover.scaling")
+NONE_KEPT = "No spare worker is kept, so the next replica will start later"
 _START_S = 60
 _LIFE_S = 24 * 3600
 _WATCH_S = 1
@@ -33,19 +31,17 @@ def keep_one(*, replace: bool = False) -> None:
     """
     if not (env := own_env()) or not speedups.enabled():
         return
-    try:
+    with problems.tolerated(NONE_KEPT):
         spare = _listed()
         if not (spare and _exists(spare) and (spare.env == env or not replace)):
             gcs_store.put(_key(), SpareWorker(env=env, asked_at=time.time()))
             with speedups.guarded():
                 workers.prestart(worker.node(), _LIFE_S)
-    except Exception as error:
-        logger.warning("No spare worker, so the next replica will start later: %r", error)
 
 
 def claim() -> bool:
     """Whether this new worker is the spare that was asked for."""
-    with contextlib.suppress(Exception):  # Ray's store may be away.
+    with problems.tolerated(NONE_KEPT):
         spare = _listed()
         if spare and not spare.pid and spare.env == own_env() and _exists(spare):
             gcs_store.put(_key(), spare.model_copy(update={"pid": os.getpid()}))
@@ -79,7 +75,7 @@ def _watch(chosen: bool, sources: dict[str, float]) -> None:
     deadline = time.monotonic() + (_LIFE_S if chosen else _START_S)
     while True:
         time.sleep(_WATCH_S)
-        with contextlib.suppress(Exception):  # Ray's store may be away.
+        with problems.tolerated(NONE_KEPT):
             listed = chosen and (spare := _listed()) and spare.pid == os.getpid()
             upgraded = any(workers.written(file) != when for file, when in sources.items())
             if workers.has_actor():

@@ -50,6 +50,8 @@ class Poller:
         found, stamp, now = kv.get_all(), controller.stamp(timeout_s, hurry=hurry), time.monotonic()
         if stamp is None or stamp != self._stamp or now - self._read_at > _KEPT_S:
             self._details = serve_details(timeout_s)
+            # The stamp changes with the controller's process, too.
+            controller.guard_proxies(timeout_s)
             self._stamp, self._read_at, self._records = stamp, now, None
         if hurry or found != self._records or _depends_on_time(self._state):
             self._state = _state(self._details, gcs_store.parse(found), nodes())
@@ -77,7 +79,13 @@ def _state(details: Details, stored: StoredState, here: tuple[Node, ...]) -> Clu
 def nodes() -> tuple[Node, ...]:
     free = gcs.available_resources()
     return tuple(
-        Node(n["NodeID"], n["Resources"], free.get(n["NodeID"], {}), n.get("Labels", {}))
+        Node(
+            n["NodeID"],
+            n["Resources"],
+            free.get(n["NodeID"], {}),
+            n.get("Labels", {}),
+            n["NodeManagerAddress"],
+        )
         for n in ray.nodes()
         if n["Alive"]
     )

@@ -7,14 +7,16 @@ import secrets
 from dataclasses import dataclass
 from typing import TypeVar
 
+from pydantic import ValidationError
+
 from serve_app.cluster.ray_compat import kv
-from serve_app.cluster.state import records
-from serve_app.cluster.state.records import Stored, StoredState
+from serve_app.cluster.state import problems, records
+from serve_app.cluster.state.records import Record, StoredState
 
-S = TypeVar("S", bound=Stored)
+R = TypeVar("R", bound=Record)
 
 
-def put(key: str, value: Stored, *, overwrite: bool = True) -> bool:
+def put(key: str, value: Record, *, overwrite: bool = True) -> bool:
     """Whether the key was new."""
     return kv.put(key, value.model_dump_json(), overwrite=overwrite)
 
@@ -24,20 +26,27 @@ def read() -> StoredState:
 
 
 def parse(found: dict[str, bytes]) -> StoredState:
-    def under(prefix: str, kind: type[S]) -> dict[str, S]:
-        return {
-            key.removeprefix(prefix): kind.model_validate_json(value)
-            for key, value in found.items()
-            if key.startswith(prefix)
-        }
+    unreadable = []
 
-    return StoredState(
+    def under(prefix: str, kind: type[R]) -> dict[str, R]:
+        parsed = {}
+        for key, value in found.items():
+            try:
+                if key.startswith(prefix):
+                    parsed[key.removeprefix(prefix)] = kind.model_validate_json(value)
+            except ValidationError:
+                unreadable.append(key)
+        return parsed
+
+    state = StoredState(
         reports=under(records.REPORT, records.ReplicaReport),
         started=under(records.STARTED, records.StartedConfig),
         caps=under(records.CAP, records.ReplicaCap),
         traffic=under(records.TRAFFIC, records.Traffic),
-        keys=tuple(found),
+        keys=tuple(key for key in found if key not in unreadable),
     )
+    problems.note("Records that a later release may have written are ignored", " ".join(unreadable))
+    return state
 
 
 def local_secret() -> str:

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import orjson
 
+from serve_app.cluster.ray_compat.disk import prune
+
 _FOLDER = "drover-1"
 """Under Ray's logs. The 1 is its format version."""
-_FILE_BYTES = 20 * 2**20
+_FILE_BYTES, _FOLDER_BYTES = 20 * 2**20, 100 * 2**20
 REQUESTS = "requests"
 Offsets = dict[int, int]
 """How much of each file has been read, by inode, which a rotation does not change."""
@@ -41,6 +43,7 @@ class _Formatter(logging.Formatter):
 
 def handler(logs: Path, replica: str, model: str) -> logging.Handler:
     (folder := logs / _FOLDER).mkdir(exist_ok=True)
+    prune(folder, _FOLDER_BYTES)
     made = RotatingFileHandler(folder / f"{replica}.jsonl", "a", _FILE_BYTES, 1, "utf-8", True)
     made.setFormatter(_Formatter(model))
     return made

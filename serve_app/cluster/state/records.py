@@ -36,6 +36,12 @@ class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, extra="ignore")
 
 
+class Record(Stored):
+    """What one key holds. A reader passes over a record of another version."""
+
+    version: Literal[1] = 1
+
+
 class EngineProcess(Process):
     node_id: str = ""
 
@@ -53,7 +59,7 @@ class MemoryClaim(Stored):
     waiting: bool = False
 
 
-class ReplicaReport(Stored):
+class ReplicaReport(Record):
     """What a replica says of itself."""
 
     digest: str
@@ -76,16 +82,19 @@ class ReplicaReport(Stored):
     memory: Memory | None = None
     claim: MemoryClaim | None = None
     """None while it has no engine and waits for no memory."""
+    revision: str = ""
+    protocol: int = 0
+    problems: tuple[str, ...] = ()
 
 
-class StartedConfig(Stored):
+class StartedConfig(Record):
     """The last config of a model that started. It outlives the replicas."""
 
     args: dict[str, Any]
     facts: Facts
 
 
-class ReplicaCap(Stored):
+class ReplicaCap(Record):
     """A model may keep only this many replicas, so that the `claimant` model can start one."""
 
     replicas: int
@@ -96,7 +105,7 @@ class ReplicaCap(Stored):
     """The ingress replica that set the cap, and that lifts it."""
 
 
-class SpareWorker(Stored):
+class SpareWorker(Record):
     """The idle worker that a node keeps for the next replica."""
 
     env: str
@@ -114,9 +123,10 @@ class ModelTraffic(Stored):
     generated_tokens: int = 0
 
 
-class Traffic(Stored):
+class Traffic(Record):
     models: dict[str, ModelTraffic]
     actor: str = ""
+    protocol: int = 0
     problems: tuple[str, ...] = ()
 
 

@@ -65,6 +65,7 @@ def cluster_state(
             report.actor for replica, report in stored.reports.items() if replica in alive
         ),
         deleting=tuple(deleting),
+        proxy_on_every_node=details.get("proxy_location") == "EveryNode",
     )
 
 

@@ -1,5 +1,7 @@
 """The cluster's state as the status document."""
 
+from collections.abc import Iterator
+
 from serve_app.api.status.document import (
     IngressStatus,
     ModelStatus,
@@ -20,8 +22,16 @@ def status_of(cluster: ClusterState) -> Status:
             for name, replicas in sorted(cluster.ingresses.items())
         ),
         nodes=tuple(_node(node) for node in sorted(cluster.nodes, key=lambda node: node.id)),
-        problems=tuple(sorted({p for each in cluster.traffic.values() for p in each.problems})),
+        problems=tuple(sorted(set(_problems(cluster)))),
     )
+
+
+def _problems(cluster: ClusterState) -> Iterator[str]:
+    for traffic in cluster.traffic.values():
+        yield from traffic.problems
+    for model in cluster.models.values():
+        for replica in model.replicas:
+            yield from replica.report.problems if replica.report else ()
 
 
 def _model(view: ModelView, cluster: ClusterState) -> ModelStatus:

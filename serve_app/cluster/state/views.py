@@ -19,6 +19,7 @@ class Node:
     total: Mapping[str, float]
     available: Mapping[str, float]
     labels: Mapping[str, str] = field(default_factory=dict)
+    address: str = ""
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,15 @@ class ModelView:
             if s != "ready"
         }
 
+    def to_avoid(self, failed: frozenset[str], revision: str) -> frozenset[str]:
+        """For a call that `failed` replicas have lost, and that may need one `revision`."""
+        if not revision:
+            return failed
+        others = {r.id for r in self.running if r.report and r.report.revision != revision}
+        # A replica that has lost the call once is still better than one that must refuse it.
+        untried = {r.id for r in self.running} - others - failed
+        return frozenset(others | failed if untried else others)
+
     @property
     def kept(self) -> int:
         """Its placed replicas, less the extra ones of an update, which no cap would stop."""
@@ -204,6 +214,7 @@ class ClusterState:
     """The actor of every model replica, those of deleted models that still drain included."""
     deleting: tuple[str, ...] = ()
     """The applications that Serve is deleting."""
+    proxy_on_every_node: bool = False
 
     def can_use_spare(self, node_id: str, env: str) -> bool:
         """Whether a model at zero could start in a spare worker on this node, with this `env`."""

@@ -6,7 +6,8 @@ from typing import Any
 import ray
 
 from serve_app.cluster.ray_compat import folders
-from serve_app.cluster.state import log_files
+from serve_app.cluster.ray_compat.disk import why_full
+from serve_app.cluster.state import log_files, problems
 
 
 def attach_logging(replica: str, model: str = "") -> None:
@@ -17,6 +18,11 @@ def attach_logging(replica: str, model: str = "") -> None:
         ours.addHandler(log_files.handler(folders.logs(), replica, model))
     except OSError as error:
         ours.warning("`drover logs` will lack this replica: %s", error)
+
+
+def check_disk() -> None:
+    """Blocks. Ray writes there as it starts each process."""
+    problems.note(f"On {node_address()}, replicas may fail to start", why_full(folders.logs()))
 
 
 def actor_id() -> str:

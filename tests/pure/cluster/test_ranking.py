@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from serve_app.cluster.routing.ranking import Candidate, PrefixIndex, choose
+from tests.support.cluster_states import replica, view
 
 REPLICAS = ["a", "b", "c", "d"]
 
@@ -94,3 +95,13 @@ def test_old_prefixes_are_forgotten():
         holders.note((prefix,), prefix, unlikely)
     assert holders.prefer(REPLICAS, ("three",), "x").order[0] == unlikely
     assert holders.prefer(REPLICAS, ("one",), "x").order[0] != unlikely
+
+
+@pytest.mark.parametrize(
+    ("failed", "revision", "avoided"),
+    [("a", "", "a"), ("a", "old", "ac"), ("ab", "old", "c"), ("", "new", "ab")],
+)
+def test_a_continued_reply_goes_where_its_weights_are(failed, revision, avoided):
+    revisions = {"a": "old", "b": "old", "c": "new"}
+    model = view("m", *(replica(name, revision=each) for name, each in revisions.items()))
+    assert model.to_avoid(frozenset(failed), revision) == set(avoided)

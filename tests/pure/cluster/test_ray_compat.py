@@ -18,6 +18,7 @@ from serve_app.cluster.ray_compat import (
     fork_server,
     gcs,
     in_controller,
+    proxy_guard,
     speedups,
     workers,
 )
@@ -77,7 +78,14 @@ CALLS = {
         "http_options proxy_location grpc_options global_logging_config global_tracing_config "
         "controller_options",
     ),
-    f"{SERVE}.client:ServeControllerClient.deploy_apps": (2, ""),
+    f"{SERVE}.controller:ServeController.apply_config": (3, ""),
+    f"{SERVE}.controller:ServeController._read_config_checkpoint": (1, ""),
+    f"{SERVE}.proxy_state:ProxyState._set_status": (2, ""),
+    f"{SERVE}.haproxy:HAProxyApi._start_and_wait_for_haproxy": (1, ""),
+    f"{SERVE}.haproxy:HAProxyApi._retire_log_files": (2, ""),
+    "ray._raylet:CoreWorker.get_event_loop": (3, ""),
+    "ray.actor:ActorHandle._get_local_state": (1, ""),
+    "ray._private.node:Node.dead_processes": (1, ""),
     f"{SERVE}.controller:ServeController.get_serve_instance_details": (1, ""),
     f"{SERVE}.controller:ServeController.run_control_loop_step": (4, ""),
     f"{SERVE}.cluster_node_info_cache:ClusterNodeInfoCache.get_alive_node_ids": (1, ""),
@@ -96,9 +104,13 @@ ATTRIBUTES = {
     "ray.serve.handle:_DeploymentResponseBase": "_replica_result_future",
     f"{SERVE}.replica_result:gRPCReplicaResult": "_actor_id",
     f"{SERVE}.client:ServeControllerClient": "_controller",
-    "ray._private.node:Node": "_logs_dir",
+    "ray._private.node:Node": "_logs_dir all_processes",
+    f"{SERVE}.proxy_state:ProxyStateManager": "_proxy_states",
+    f"{SERVE}.haproxy": "_haproxy _reload_lock",
+    f"{SERVE}.haproxy:HAProxyApi": "_proc",
     f"{SERVE}.controller:ServeController": (
-        "application_state_manager deployment_state_manager cluster_node_info_cache"
+        "application_state_manager deployment_state_manager cluster_node_info_cache "
+        "proxy_state_manager"
     ),
     f"{SERVE}.application_state:ApplicationStateManager": "_application_states",
     f"{SERVE}.deployment_state:DeploymentStateManager": "_deployment_states",
@@ -128,6 +140,9 @@ def test_rays_constants_and_messages():
     assert resolve_name("ray._common.constants:HEAD_NODE_RESOURCE_NAME") == gcs.HEAD_RESOURCE
     assert isinstance(resolve_name("ray._private.ray_constants:ENABLE_RAY_CLUSTER"), bool)
     loop = inspect.getsource(resolve_name(f"{SERVE}.controller:ServeController.run_control_loop"))
+    # A deploy is atomic only while Serve's own method never yields.
+    apply = resolve_name(f"{SERVE}.controller:ServeController.apply_config")
+    assert not inspect.iscoroutinefunction(apply)
     assert "self.run_control_loop_step(" in loop and "sleep(CONTROL_LOOP_INTERVAL_S)" in loop
     assert workers.hook_variable() and not workers.has_actor()
     common = resolve_name(f"{SERVE}.common")
@@ -200,7 +215,9 @@ def test_they_also_turn_off_when_a_private_name_has_gone(monkeypatch, warnings):
 
 def test_what_runs_in_the_controller_loads_where_drover_is_lacking():
     script = "import pickle, sys; sys.modules['serve_app'] = None; pickle.load(sys.stdin.buffer)"
-    sent = ray.cloudpickle.dumps((in_controller.stamp, in_controller.pace))
+    sent = ray.cloudpickle.dumps(
+        (in_controller.deploy_if_unchanged, in_controller.pace, proxy_guard.install)
+    )
     subprocess.run([sys.executable, "-c", script], input=sent, check=True)
 
 

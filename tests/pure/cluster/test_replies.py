@@ -1,4 +1,5 @@
 import asyncio
+import json
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve_app import errors
-from serve_app.cluster.replies import wire
+from serve_app.cluster.replies import plain, wire
 from serve_app.cluster.replies.receiver import Receiver
 from serve_app.cluster.replies.sender import Sender
 from serve_app.cluster.routing import model_client
@@ -133,7 +134,7 @@ async def test_a_refusal_comes_in_place_of_the_head(link):
 def test_every_error_arrives_as_it_was_raised(kind):
     sent = kind('a "line"\nwith é')
     sent.code, sent.param, sent.retry_after_s = "why", "where", 2.5
-    received = wire.decode_error(wire.encode_error(sent))
+    received = plain.error_from_plain(json.loads(json.dumps(plain.error_to_plain(sent))))
     assert (type(received), str(received), vars(received)) == (kind, str(sent), vars(sent))
 
 

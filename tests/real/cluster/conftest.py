@@ -13,7 +13,9 @@ STANDING = ("ingress", "smollm2", "minilm")
 def shared(tmp_path_factory, chat_gguf, embed_gguf):
     """Serve's defaults, started by a plain `serve run`. The head's two CPUs are left free."""
     folder = tmp_path_factory.mktemp("cluster")
-    with Cluster(folder, num_cpus=2, labels={"role": "small"}, include_dashboard=True) as cluster:
+    # A stock node would pass its `http_proxy` to gRPC like this. Nothing listens there.
+    settings = {"env": {"grpc_proxy": "http://127.0.0.1:9"}, "include_dashboard": True}
+    with Cluster(folder, num_cpus=2, labels={"role": "small"}, **settings) as cluster:
         cluster.add_node(
             "large",
             num_cpus=64,

@@ -57,8 +57,10 @@ def test_the_ingress_serves_while_the_controller_is_down(shared):
     clients = shared.clients("smollm2")
     process.suspend()
     try:
-        until(lambda: shared.logged("Serving the last known models"))
+        until(lambda: "Serving the last known models" in shared.problems())
+        assert shared.logged("Serving the last known models")
         assert clients.whole(CHAT, messages=user("Hi"), max_tokens=2).usage.completion_tokens == 2
         assert {"smollm2", "minilm"} <= shared.listed().keys()
     finally:
         process.resume()
+    until(lambda: not shared.problems(), what=shared.problems)

@@ -17,12 +17,14 @@ from tests.support.overload import overloaded, replicas, spare_workers
 from tests.support.waiting import until
 
 URL = "http://127.0.0.1:8000"
+# As on a company's network. Any packet for this proxy would be recorded.
+PROXIED = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), "http://127.0.0.2:3128")
 
 
 @pytest.fixture
 def launcher(tmp_path_factory):
     log = tmp_path_factory.mktemp("launcher") / "log"
-    env = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "grpc_"))} | PROXIED
     with log.open("w") as out:
         process = subprocess.Popen(
             [BIN / "drover", "serve", "configs/default.yaml"],
@@ -51,7 +53,8 @@ def test_a_first_session(launcher):
 
 def the_printed_curl_line_works(launcher):
     (line,) = [line for line in launcher.log.read_text().splitlines() if "curl" in line]
-    done = subprocess.run(f"{line} -sS --fail", shell=True, capture_output=True, text=True)
+    env = os.environ | PROXIED
+    done = subprocess.run(f"{line} -sSf", shell=True, env=env, capture_output=True, text=True)
     assert '"role":"assistant"' in done.stdout, done.stderr
 
 
