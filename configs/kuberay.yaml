@@ -95,6 +95,9 @@ spec:
                 # A reload would otherwise cut the streams that the old HAProxy holds after 120 s.
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "86400"}
                 - {name: RAY_worker_niceness, value: "0"}
+                # Each of Ray's logs would otherwise grow to 3 GB.
+                - {name: RAY_ROTATION_MAX_BYTES, value: "5000000"}
+                - {name: RAY_ROTATION_BACKUP_COUNT, value: "1"}
                 # Otherwise three pods lost while a model first loads would disable it for good.
                 - {name: RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, value: "1000"}
                 # On SIGTERM: up to 240 s for replacements to start, then `drain_timeout_s`.
