@@ -56,6 +56,8 @@ class Isolation:
     def _must_wait(self, entry: _Entry) -> bool:
         place = self._entries.index(entry)
         ahead = (other for n, other in enumerate(self._entries) if n < place or other.inside)
+        # Rendering and tokenizing run outside the loop, so they are never taken for a reply.
+        alike = (other for other in ahead if bool(other.call.slots) == bool(entry.call.slots))
         return entry.costly and any(
-            other.costly if entry.call.suspected else other.call.suspected for other in ahead
+            other.costly if entry.call.suspected else other.call.suspected for other in alike
         )

@@ -1,7 +1,7 @@
 import asyncio
 
 from serve_app.engine.stalls.isolation import Isolation
-from tests.support.engines import chat
+from tests.support.engines import chat, post
 
 TOOLS = {"tools": [{}]}
 CALLS = {
@@ -37,3 +37,24 @@ async def test_the_wait_leaves_time_to_get_a_slot():
         isolation.admit(CALLS["first"], 0.02) as some_s,
     ):
         assert none_s == 0 < some_s
+
+
+async def test_a_suspect_renders_and_tokenizes_without_waiting_for_replies():
+    isolation, fields = Isolation(), {"slots": 0, "suspected": 1}
+
+    async def enter(call):
+        async with isolation.admit(call, 600):
+            pass
+
+    async def is_held(call):
+        task = asyncio.create_task(enter(call))
+        await asyncio.sleep(0)
+        return task.cancel()
+
+    render = post("/apply-template", TOOLS, **fields)
+    async with isolation.admit(CALLS["first"], 600):
+        assert not await is_held(render)
+        assert not await is_held(post("/tokenize", {"content": "a"}, **fields))
+        assert not await is_held(post("/apply-template", TOOLS, slots=0))
+    async with isolation.admit(render, 600):
+        assert await is_held(render)
