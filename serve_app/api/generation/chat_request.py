@@ -1,6 +1,7 @@
 """A chat request in OpenAI's form, which is the engine's too. Other protocols translate to it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -10,6 +11,8 @@ from serve_app.api.generation import prompt_size
 from serve_app.api.generation.chat import ChatGeneration
 from serve_app.api.generation.filters import CallReader
 from serve_app.api.generation.strict import StrictSchemas
+from serve_app.api.grammars.remainder import remainder
+from serve_app.api.grammars.rules import Malformed, TooCostly
 from serve_app.api.parsing import chat_options, media, sampling
 from serve_app.api.parsing.constraints import for_schema, read_grammar
 from serve_app.api.parsing.conversation import is_prefilled, read_messages
@@ -104,6 +107,10 @@ def _add_schema(body: Json, param: str) -> None:
         # the prompt if it continues an answer, though not an empty one.
         body["messages"] = [*body["messages"], {"role": "assistant", "content": "\n"}]
         body |= {"continue_final_message": True, "add_generation_prompt": False, "echo": False}
+    elif isinstance(begun := body["messages"][-1]["content"], str) and begun.strip():
+        # An engine begins a grammar at its root. After prose, that is right.
+        with suppress(Malformed, TooCostly):
+            body["grammar"] = remainder(body["grammar"], begun.lstrip())
 
 
 def _strict(form: Format | None, tools: Tools) -> StrictSchemas | None:

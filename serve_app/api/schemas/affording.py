@@ -1,6 +1,7 @@
 """Keeps fitted schemas from holding an engine up, by another grammar or by fewer rules."""
 
 import time
+from functools import lru_cache
 
 import orjson
 
@@ -17,6 +18,9 @@ from serve_app.api.schemas.keywords import add_remark, remarks_in
 from serve_app.api.schemas.report import Report
 
 _SEARCH_SECONDS = 2.0
+_LONGEST_CACHED = 100_000
+# An agent sends the same tools at every turn.
+_cached_ways = lru_cache(maxsize=128)(ways_in)
 
 
 class Affording:
@@ -39,15 +43,23 @@ class Affording:
         """The engine makes the grammar of calls itself, so costly parameters are only described."""
         if self._takes(schema):
             return schema
-        properties = dict(schema.get("properties", {}))
+        properties, recursive = dict(schema.get("properties", {})), []
         for name, rule in properties.items():
             found = estimate(schema, self._deadline, rule)
             if found.ways > MOST_WAYS or found.work > self._work / 2:
                 report.note("complexity", name)
                 properties[name] = _described(rule)
+            elif found.recurs:
+                recursive.append(name)
             if time.thread_time() > self._deadline + _SEARCH_SECONDS:
                 break
         if properties and self._takes(simpler := schema | {"properties": properties}):
+            return simpler
+        # Beside another parameter's union, a recursion needs a search, for which time may be up.
+        for name in recursive:
+            report.note("complexity", name)
+            properties[name] = _described(properties[name])
+        if recursive and self._takes(simpler := schema | {"properties": properties}):
             return simpler
         raise TooCostly("has too many alternatives or optional properties")
 
@@ -56,11 +68,16 @@ class Affording:
         if found.work > self._work:
             return False
         if found.ways > MOST_WAYS and (
-            time.thread_time() > self._deadline or ways_in(as_grammar(schema)) > MOST_WAYS
+            time.thread_time() > self._deadline or _searched(schema) > MOST_WAYS
         ):
             return False
         self._work -= found.work
         return True
+
+
+def _searched(schema: Json) -> float:
+    text = as_grammar(schema)
+    return _cached_ways(text) if len(text) < _LONGEST_CACHED else ways_in(text)
 
 
 def _described(rule: Json) -> Json:

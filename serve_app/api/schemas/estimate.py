@@ -34,6 +34,7 @@ class Estimate:
     ways: float
     """The most that are open at once. It is infinite where only a search can tell."""
     work: float
+    recurs: bool = False
 
 
 def estimate(root: Json, deadline: float, part: Json | None = None) -> Estimate:
@@ -46,7 +47,7 @@ def estimate(root: Json, deadline: float, part: Json | None = None) -> Estimate:
     # An engine copies the whole schema to follow each reference.
     copies = len(set(_POINTER.findall(text)) | walk.reached.keys())
     work = walk.work + len(text) * (_PER_BYTE + copies * _PER_COPIED_BYTE)
-    return Estimate(math.inf if walk.recurs and walk.forks else ways, work)
+    return Estimate(math.inf if walk.recurs and walk.forks else ways, work, walk.recurs)
 
 
 class _Walk:

@@ -1,14 +1,18 @@
 """However a schema spells thousands of choices, an engine follows only a few at once."""
 
+import itertools
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 from jsonschema import Draft202012Validator
 
 from serve_app.api.generation.chat_request import ChatRequest
+from serve_app.api.grammars import bounding
 from serve_app.api.grammars.bounding import FEW_WAYS, ways_in
 from serve_app.api.parsing.fields import Fields
+from serve_app.api.schemas import affording
 from serve_app.api.schemas.fitting import Fitter
 from serve_app.api.schemas.gbnf import as_grammar
 from serve_app.config.ingress import IngressConfig
@@ -128,6 +132,40 @@ def test_a_tool_that_the_model_may_choose_is_made_cheap_and_still_shows_its_choi
     loosened = {"schema.pattern" if name == "nested repeats" else "schema.complexity"}
     assert ignored == (loosened if name in OTHERS else set())
     assert name in OTHERS or all(word in str(shown) for word in WORDS)
+
+
+@pytest.mark.parametrize(("begun", "before"), [('{"x": ', ""), ("The JSON:", '{"x": ')])
+def test_drovers_own_grammar_goes_on_from_a_final_assistant_message(begun, before):
+    messages = [*user("Hi"), {"role": "assistant", "content": begun}]
+    request, _ = parsed(**as_format(OTHERS["numbers"][0]), messages=messages)
+    assert matcher(request.body["grammar"])(f"{before}{NUMBERS[3]}}}")
+    assert request.body["messages"] == messages
+
+
+# Its recursion and its union are each harmless, which only a search can tell.
+TREE = {
+    "type": "object",
+    "properties": {
+        "tree": {"$ref": "#/$defs/Tree"},
+        "target": {"anyOf": [holding(FLAG), {"type": "object", "properties": {"y": FLAG}}]},
+    },
+    "$defs": {"Tree": holding({"type": "array", "items": {"$ref": "#/$defs/Tree"}})},
+}
+
+
+def test_a_recursive_tool_is_not_searched_again_at_every_turn(monkeypatch):
+    first, ignored = parsed(tools=[tool(TREE)])
+    monkeypatch.delattr(bounding, "ways")
+    assert (parsed(tools=[tool(TREE)])[0].body, ignored) == (first.body, set())
+
+
+def test_a_recursive_tool_is_described_once_the_time_to_search_is_up(monkeypatch):
+    monkeypatch.setattr(affording, "time", SimpleNamespace(thread_time=lambda: next(clock)))
+    clock = itertools.chain([0], itertools.repeat(3))
+    request, ignored = parsed(tools=[tool(TREE)])
+    shown = request.body["tools"][0]["function"]["parameters"]["properties"]
+    assert (shown["target"], ignored) == (TREE["properties"]["target"], {"schema.complexity"})
+    assert "#/$defs/Tree" in shown["tree"]["description"]
 
 
 def test_thousands_of_tools_need_a_required_call():
