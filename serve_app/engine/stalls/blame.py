@@ -57,6 +57,8 @@ class Observed:
     media: bool = False
     gone: bool = False
     """Its client has left, which a stalled engine does not notice."""
+    unreported: bool = False
+    """It has no token yet, and the engine will not say when it has read the prompt."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +123,9 @@ def suspects(
     found = [
         call for call in found if call.phase is not Phase.READING or call.unread <= speed.batch
     ]
-    found = [call for call in found if call.phase is Phase.FIRST_TOKEN] or found
+    if any(call.phase is Phase.FIRST_TOKEN for call in found):
+        # A prompt with no reports may have ended in the same batch.
+        found = [call for call in found if call.phase is Phase.FIRST_TOKEN or call.unreported]
     alone = len(found) == 1 and open_calls <= (not found[0].gone)
     limit_s = (ALONE_S if alone else SHARED_S) + explained_s(calls, speed)
     return found if stuck_s >= limit_s else []

@@ -43,6 +43,10 @@ class _Sent:
     def media(self) -> bool:
         return any(mark in self.call.body for mark in _MEDIA)
 
+    @cached_property
+    def reports_progress(self) -> bool:
+        return self.call.rereads and b'"return_progress"' in self.call.body
+
     def observed(self, context: int) -> Observed:
         job, size = self.job, len(self.call.body)
         # A token is at least a byte. With several prompts, the job follows only the first.
@@ -55,7 +59,8 @@ class _Sent:
             phase, unread = Phase.READING if job.unread else Phase.FIRST_TOKEN, job.unread
         depth = min(context, size // 3 + job.written)
         gone = self.exchange.ended or self.exchange.abandoned
-        return Observed(phase, bool(self.costly), unread, depth, self.media, gone)
+        unreported = job.streamed and not (job.written or self.reports_progress)
+        return Observed(phase, bool(self.costly), unread, depth, self.media, gone, unreported)
 
 
 class StallDetector:

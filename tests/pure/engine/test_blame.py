@@ -3,6 +3,8 @@ from dataclasses import replace
 
 import pytest
 
+from serve_app.engine.process.client import Exchange
+from serve_app.engine.scheduling.policy import Job, Stage
 from serve_app.engine.stalls.blame import (
     Observed,
     Phase,
@@ -11,6 +13,8 @@ from serve_app.engine.stalls.blame import (
     lone_thread_s,
     suspects,
 )
+from serve_app.engine.stalls.detector import _Sent
+from tests.support.engines import chat
 
 NEW = Speed(token_s=0.005, batch=512, answers_while_computing=True, cache_bytes=2**29)
 OLD = replace(NEW, answers_while_computing=False)
@@ -99,3 +103,17 @@ def test_only_a_thread_that_runs_alone_counts():
 )
 def test_costly_fields(body, names):
     assert costly_fields(json.dumps(body).encode()) == names
+
+
+def test_a_prompt_that_reports_no_progress_may_have_ended_in_the_same_batch():
+    def observed(status, **fields):
+        call = chat("Hi", call={"streamed": True, "rereads": True}, **fields)
+        job, exchange = Job(call.flow, 1, 1, stage=Stage.READING, begun=bool(status)), Exchange()
+        exchange.status = status
+        return _Sent(call, job, exchange, 0).observed(4096)
+
+    agent = observed(200, tools=[{}], return_progress=True)
+    short = observed(0, grammar="root ::= .")
+    not_begun = observed(0, tools=[{}], return_progress=True)
+    speed = Speed(0.01, 512, answers_while_computing=True)
+    assert suspects([agent, short, not_begun], speed, 99, 3) == [agent, short]
