@@ -1,6 +1,5 @@
 """The API through Serve's default proxy and handles."""
 
-import base64
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from http.client import HTTPConnection
 import httpx
 import pytest
 
-from tests.support.api_clients import CHAT, OFFERS_HTTP2, TEXT, error_of, turn, user
+from tests.support.api_clients import OFFERS_HTTP2, TEXT, error_of, turn, user
 from tests.support.engines import option
 from tests.support.waiting import until
 
@@ -75,12 +74,9 @@ def test_a_reply_has_one_request_id_and_names_its_replica(shared):
 
 
 def test_bodies_past_the_limit_of_grpc_pass_both_ways(shared):
-    clients = shared.clients("smollm2")
-    ballast = base64.b64encode(bytes(20 * 2**20)).decode()
-    message = {"role": "user", "content": "Hi", "name": ballast}
-    assert clients.whole(CHAT, messages=[message], max_tokens=2).usage.completion_tokens == 2
-    reply = clients.post("/tokenize", content="a b " * 100_000, with_pieces=True)
-    assert len(reply.content) > 2**22 and len(reply.json()["tokens"]) == 200_001
+    reply = shared.clients("smollm2").post("/tokenize", content="a b " * 1_100_000)
+    assert len(reply.request.content) > 2**22 < len(reply.content)
+    assert len(reply.json()["tokens"]) == 2_200_001
 
 
 def test_a_body_past_the_stated_limit_is_refused(shared):
