@@ -12,7 +12,7 @@ from serve_app.cluster.launcher.local_node import QUIET
 ON_ONE_CLUSTER = ("throughput", "relay", "routing", "idling", "batch")
 COMPARED = (*ON_ONE_CLUSTER, "nodes")
 """The parts that every release has, which `--against` therefore runs from that commit."""
-PARTS = (*COMPARED, "limits", "footprint", "models", "sharing")
+PARTS = (*COMPARED, "limits", "footprint", "models", "sharing", "recovery")
 
 
 def main():
@@ -30,6 +30,7 @@ def main():
         limits,
         on_drover,
         on_rivals,
+        recovery,
         rivals,
         sharing,
         throughput,
@@ -74,6 +75,8 @@ def main():
             footprint.measure(results, options.against)
         if "sharing" in parts:
             sharing.measure(results)
+        if "recovery" in parts:
+            recovery.measure(results)
         if "models" in parts:
             footprint.many_models(results)
         if options.against and (compared := [part for part in parts if part in COMPARED]):

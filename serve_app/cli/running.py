@@ -135,7 +135,8 @@ def _remote(url: str | None, address: str | None) -> EndpointConfig | None:
 
 def _has_ray() -> bool:
     """Importing Ray to ask it takes seconds."""
-    return any(each.info["name"] == "raylet" for each in psutil.process_iter(["name"]))
+    found = (each.info for each in psutil.process_iter(["name", "status"]))
+    return any(each["name"] == "raylet" and each["status"] != "zombie" for each in found)
 
 
 @contextlib.contextmanager

@@ -140,7 +140,9 @@ def serving(
         note.update(address=gcs.address(), doing="starting Ray Serve")
         if remembered:
             kv.put(records.REMEMBERED, str(remembered_path()))
-        launch = stack.enter_context(launched(file, report, lambda: signals.count > 1))
+        launch = stack.enter_context(
+            launched(file, report, lambda: signals.count > 1, shared=not node)
+        )
         try:
             note.update(state="running", doing="", url=launch.url, key=gcs_store.local_secret())
             yield launch

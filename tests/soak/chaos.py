@@ -112,21 +112,18 @@ class Chaos:
         assert self.cluster.details()["applications"].keys() >= {"one", "other"}
         deploy.remove(["one", "other"], lambda: False)
 
-    def process(self, actor):
-        return psutil.Process(ray._private.state.actors(actor["actor_id"])["Pid"])
-
     def kill_controller(self):
-        self.process(self.cluster.details()["controller_info"]).kill()
+        actor = self.cluster.details()["controller_info"]["actor_id"]
+        os.kill(ray._private.state.actors(actor)["Pid"], signal.SIGKILL)
 
     def kill_haproxy(self):
-        manager = self.process(self.cluster.details()["proxies"][self.cluster.head.id])
+        manager = self.cluster.proxy_process()
         self.proxy_down = time.monotonic(), math.inf
         for haproxy in manager.children():
             haproxy.kill()
             until(lambda: not alive(haproxy.pid))  # noqa: B023
         until(self.cluster.listed)
         self.proxy_down = self.proxy_down[0], time.monotonic()
-        print(f"HAProxy was back after {self.proxy_down[1] - self.proxy_down[0]:.1f} s")
 
     def send_costly_requests(self):
         mixed_requests.costly_requests(self.cluster.clients("chat"))
@@ -213,7 +210,9 @@ def test_no_request_is_lost(tmp_path, disk):
         cluster.ready("embed")
         cluster.ready("chat", 2)
         deployment = cluster.details()["applications"]["ingress"]["deployments"]["Ingress"]
-        ingress = psutil.Process(deployment["replicas"][0]["pid"])
+        # The ingress and the replica that no fault ends.
+        pids = deployment["replicas"][0]["pid"], cluster.worker("embed")
+        lasting = list(map(psutil.Process, pids))
         load, began = Load(chaos), time.monotonic()
         with ThreadPoolExecutor(CLIENTS + 1) as pool:
             senders = [pool.submit(load.client, seed) for seed in range(CLIENTS)]
@@ -230,7 +229,7 @@ def test_no_request_is_lost(tmp_path, disk):
                         faults[fault.__name__] += 1
                         counts = f"{load.served.total()} served, {len(load.failures)} failed"
                         print(f"{time.monotonic() - began:.0f} s, {fault.__name__}: {counts}")
-                    memory.append(round(ingress.memory_info().rss / 1e6))
+                    memory.append([round(each.memory_info().rss / 1e6) for each in lasting])
             finally:
                 load.done.set()
 
@@ -247,9 +246,9 @@ def test_no_request_is_lost(tmp_path, disk):
         print(f"{dict(load.served)}\n{faults.total()} faults: {dict(faults)}")
         print(f"failed or damaged: {len(load.failures)}; sent again after HAProxy: {load.resent}")
         print(f"failed over: {moved} of the last {len(lines)} in the log")
-        print(f"the ingress's memory after each round of faults, in MB: {memory}")
+        print(f"MB in the ingress and a replica, after each round of faults: {memory}")
         for sender in senders:
             sender.result()
         assert load.failures == [] and set(filter(alive, engines)) == running
-        assert moved > 0 and memory[-1] - memory[0] < 15
+        assert moved > 0 and all(b - a < 15 for a, b in zip(memory[0], memory[-1], strict=True))
     assert [p for p in chaos.family if p.is_running() and alive(p.pid)] == []

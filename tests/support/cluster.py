@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import httpx
 import psutil
+import ray
 import yaml
 
 from serve_app.cluster.launcher import deploy
@@ -211,6 +212,11 @@ class Cluster:
         """The pid of the model's only replica."""
         (replica,) = self.details()["applications"][name]["deployments"]["Replica"]["replicas"]
         return replica["pid"]
+
+    def proxy_process(self):
+        """Of the head's proxy actor. With HAProxy, it is that one's parent."""
+        actor = self.details()["proxies"][self.head.id]["actor_id"]
+        return psutil.Process(ray._private.state.actors(actor)["Pid"])
 
     def engines(self, name):
         """The engine's pid for each running replica."""

@@ -1,7 +1,6 @@
 """A replica's claim on its node's memory, which it makes before each start and each wake."""
 
 import asyncio
-import logging
 import random
 from collections.abc import Awaitable, Callable
 
@@ -12,7 +11,6 @@ from serve_app.cluster.state.records import MemoryClaim
 from serve_app.config.units import human
 from serve_app.engine.options.plan import Plan
 
-logger = logging.getLogger("drover.replica")
 # Serve gives up on a model after three replicas in a row that did not start.
 _MOST_MOVES = 2
 
@@ -85,14 +83,11 @@ class NodeMemory:
             raise BetterElsewhere(f"this node lacks {human(needed)} of memory, and another has it")
 
     def _others(self, claim: MemoryClaim) -> list[MemoryClaim]:
-        try:
-            reports = [r for key, r in gcs_store.read().reports.items() if key != self._replica]
-            if not memory.fits(claim, memory.held(reports, self._node)):
+        reports = []
+        with problems.tolerated(f"{self._model} starts without counting its node's other replicas"):
+            found = [r for key, r in gcs_store.read().reports.items() if key != self._replica]
+            if not memory.fits(claim, memory.held(found, self._node)):
                 # A replica that has ended leaves its report until an ingress removes it.
-                reports = [
-                    r for r in reports if r.node == self._node and gcs.actor_is_alive(r.actor)
-                ]
-        except Exception as error:
-            logger.warning("Starting without counting the node's other replicas: %r", error)
-            return []
+                found = [r for r in found if r.node == self._node and gcs.actor_is_alive(r.actor)]
+            reports = found
         return memory.held(reports, self._node)

@@ -212,7 +212,7 @@ class Replica:
 
     def _current_report(self) -> ReplicaReport:
         if self._engine is None:
-            return self._report
+            return self._report.model_copy(update={"problems": problems.lasting()})
         now = self._engine.snapshot()
         pids = zip(self._report.members, (now.pid, *now.peer_pids), strict=True)
         failing = now.state == "restarting" and now.failures >= _FAILURES_TO_REPORT

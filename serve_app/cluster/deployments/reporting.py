@@ -77,13 +77,12 @@ async def scrape() -> list[str]:
     timeout = aiohttp.ClientTimeout(total=_SCRAPE_S)
 
     async def page(host: str, port: int) -> str | None:
-        try:
+        text = None
+        with problems.tolerated(f"/metrics lacks the node at {host}"):
             url = URL.build(scheme="http", host=host, port=port, path="/metrics")
             async with session.get(url, raise_for_status=True) as reply:
-                return await reply.text()
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            logger.warning("/metrics lacks the node at %s: %s", host, str(error) or "timed out")
-            return None
+                text = await reply.text()
+        return text
 
     async with aiohttp.ClientSession(headers=exporter_headers(), timeout=timeout) as session:
         pages = await asyncio.gather(

@@ -21,6 +21,8 @@ from serve_app.errors import ConfigError, DroverError
 
 logger = logging.getLogger("drover.launcher")
 Config = Mapping[str, Any]
+_OWNER, _HANDED_ON = "launcher/", "handed on"
+"""A key for each application of a launcher's holds its job, or says that it has left an ingress."""
 CLUSTER_GONE = (ray.exceptions.RayError, ConnectionError)
 
 
@@ -67,15 +69,15 @@ def add(file: ServeFile) -> list[str]:
         ours = [app for app in file.apps if app["name"] not in skipped]
         refuse_clashes(file, ours, details["applications"], cluster)
         names[:] = adopted + [app["name"] for app in ours]
+        for name in names:
+            kv.put(_OWNER + name, ray.get_runtime_context().get_job_id())
         return ({} if live else file.data) | {"applications": live + ours}
 
     edit(merged)
-    for name in names:
-        kv.put(f"launcher/{name}", ray.get_runtime_context().get_job_id())
     try:
         proxies.result()
     except BaseException:
-        remove_if_possible(names, lambda: True)
+        leave(names, lambda: True, shared=True)
         raise
     return names
 
@@ -110,7 +112,7 @@ def _left_behind(app: Mapping[str, Any], live: list[dict[str, Any]]) -> bool:
     keys = ("name", "import_path", "args")
     if not any(all((app.get(k) or None) == (other.get(k) or None) for k in keys) for other in live):
         return False
-    return gcs.job_is_dead(kv.get(f"launcher/{app['name']}"))
+    return gcs.job_is_dead(kv.get(_OWNER + app["name"]))
 
 
 def refuse_clashes(
@@ -141,28 +143,56 @@ def remove(names: Collection[str], stop_waiting: Callable[[], bool]) -> None:
     # The ingress goes first: requests that it has accepted still need the models.
     first = set(names) & discovery.read_state(30).ingresses.keys()
     for group in (first, set(names) - first):
-        if not discovery.serve_details(30):
-            return  # Serve has been shut down.
-        edit(partial(_without, group))
-        for name in group:
-            kv.remove(f"launcher/{name}")
-        while not stop_waiting():
-            details, cluster = discovery.read_details_and_state(30)
-            discovery.clean_up(cluster)
-            if group.isdisjoint(details.get("applications", ())):
-                break
-            time.sleep(0.1)
+        _remove(partial(_named, group), stop_waiting)
 
 
-def remove_if_possible(names: Collection[str], stop_waiting: Callable[[], bool]) -> None:
+def leave(names: Collection[str], stop_waiting: Callable[[], bool], *, shared: bool) -> None:
+    """Removes a launcher's applications. On a `shared` cluster, an ingress goes with the last."""
     try:
-        remove(names, stop_waiting)
+        if not shared:
+            remove(names, stop_waiting)
+            return
+        ingresses = set(names) & discovery.read_state(30).ingresses.keys()
+        for name in ingresses:
+            kv.put(_OWNER + name, _HANDED_ON)
+        for name in set(names) - ingresses:
+            kv.remove(_OWNER + name)
+        _remove(_unused_ingresses, stop_waiting)
+        _remove(partial(_named, set(names) - ingresses), stop_waiting)
     except CLUSTER_GONE as error:
         logger.warning("%s may still be deployed: %s", ", ".join(names), cause(str(error)))
 
 
-def _without(names: Collection[str], details: Details, cluster: ClusterState) -> Config:
-    return {"applications": [app for app in declared(details) if app["name"] not in names]}
+def _named(names: set[str], cluster: ClusterState) -> set[str]:
+    return names
+
+
+def _unused_ingresses(cluster: ClusterState) -> set[str]:
+    jobs = {kv.get(_OWNER + name) for name in cluster.models} - {None}
+    if not all(map(gcs.job_is_dead, jobs)):
+        return set()
+    return {name for name in cluster.ingresses if kv.get(_OWNER + name) == _HANDED_ON}
+
+
+def _remove(choose: Callable[[ClusterState], set[str]], stop_waiting: Callable[[], bool]) -> None:
+    names: set[str] = set()
+
+    def without(details: Details, cluster: ClusterState) -> Config:
+        nonlocal names
+        names = choose(cluster)
+        return {"applications": [app for app in declared(details) if app["name"] not in names]}
+
+    if not discovery.serve_details(30):
+        return  # Serve has been shut down.
+    edit(without)
+    for name in names:
+        kv.remove(_OWNER + name)
+    while not stop_waiting():
+        details, cluster = discovery.read_details_and_state(30)
+        discovery.clean_up(cluster)
+        if names.isdisjoint(details.get("applications", ())):
+            return
+        time.sleep(0.1)
 
 
 def declared(details: Details) -> list[dict[str, Any]]:

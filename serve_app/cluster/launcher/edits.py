@@ -3,6 +3,7 @@
 Serve leaves alone each application whose entry is the same.
 """
 
+import math
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -149,7 +150,8 @@ class _Merge:
         names = {name for name in touched if now.get(name) == ours.get(name)}
         apps = [app for app in live if app["name"] not in names]
         apps += [app for app in self.before if app["name"] in names]
-        return {"target_capacity": self.capacity, "applications": apps}
+        ours_too = details.get("target_capacity") == self.file.data.get("target_capacity", math.nan)
+        return {"applications": apps} | ({"target_capacity": self.capacity} if ours_too else {})
 
 
 def _merge(

@@ -30,9 +30,16 @@ class Launch:
 
 @contextlib.contextmanager
 def launched(
-    file: ServeFile, report: Callable[[str], None], stop_waiting: Callable[[], bool] = lambda: False
+    file: ServeFile,
+    report: Callable[[str], None],
+    stop_waiting: Callable[[], bool],
+    *,
+    shared: bool,
 ) -> Iterator[Launch]:
-    """Yields once every model that starts with a replica is warm."""
+    """Yields once every model that starts with a replica is warm.
+
+    A `shared` cluster outlasts this launcher.
+    """
     added = deploy.add(file)
     try:
         if file.ingresses.keys() - added:
@@ -46,7 +53,7 @@ def launched(
             )
         yield Launch(url, added)
     finally:
-        deploy.remove_if_possible(added, stop_waiting)
+        deploy.leave(added, stop_waiting, shared=shared)
 
 
 def find_endpoint() -> str:

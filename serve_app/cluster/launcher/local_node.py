@@ -17,7 +17,7 @@ from typing import IO, Any, Self
 from serve_app.cluster.ray_compat.disk import why_full
 from serve_app.cluster.ray_compat.processes import end_session
 from serve_app.cluster.ray_compat.start_worker import NO_GRPC_PROXY, SOCKET_VARIABLE
-from serve_app.config.temp_folder import temporary_folder, usual_temp_folder
+from serve_app.config.temp_folder import temporary_folder, usual_temp_folder, writing_temp
 from serve_app.errors import DroverError
 
 QUIET = {
@@ -133,8 +133,9 @@ class LocalNode:
         folder = self._cleanup.enter_context(made)
         # It holds sockets, whose paths must be short.
         if not (short := Path("/tmp", folder.name)).exists():
-            short.symlink_to(folder)
-            self._cleanup.callback(short.unlink)
+            with writing_temp("a link to Ray's files", DroverError, short.parent):
+                short.symlink_to(folder)
+            self._cleanup.callback(short.unlink, missing_ok=True)
         return short
 
     def wait(self) -> Self:
@@ -153,8 +154,10 @@ class LocalNode:
             with output:
                 cause = output.readline().decode().strip() or "its first process was killed"
             if not self._stopped:
-                self.stop()
-                tell(cause)
+                try:
+                    self.stop()
+                finally:
+                    tell(cause)
 
         assert self.process.stdout is not None
         output = os.fdopen(os.dup(self.process.stdout.fileno()), "rb")
@@ -165,7 +168,10 @@ class LocalNode:
             if self._stopped:
                 return
             self._stopped = True
-            # Before it is waited for, since until then no other process can get its id.
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # It is killed next.
+                self.process.wait(10)
+            # If the node was killed, it has ended nothing itself.
             end_session(self.process.pid)
             with self.process:
                 self._cleanup.close()

@@ -1,6 +1,7 @@
 """Keeps Ray's temporary folder from filling its disk, and says so when something has."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import psutil
 
 from serve_app.config.temp_folder import is_full, no_room
 
+_RAY_NAMES = ("ray", "gcs_server", "python")
 _LEAST_FREE = 16 * 2**20
 _BLOCK = 2**16
 """The least that a file counts for, which limits their number too."""
@@ -29,9 +31,16 @@ def prune(folder: Path, most_bytes: int) -> None:
     total = sum(size for _, size, _ in found)
     if total <= most_bytes:
         return
-    processes = psutil.process_iter(["open_files"])
-    in_use = {file.path for process in processes for file in process.info["open_files"] or ()}
+    in_use = set(_open_in_ray())
     for _, size, path in sorted(found):
         if total > most_bytes // 2 and str(path) not in in_use:
             path.unlink(missing_ok=True)
             total -= size
+
+
+def _open_in_ray() -> Iterator[str]:
+    """Other programs are not asked, since their files could be on a mount that hangs."""
+    for process in psutil.process_iter(["name"]):
+        if process.info["name"].lower().startswith(_RAY_NAMES) or process.pid == os.getpid():
+            with suppress(psutil.Error):  # It has ended, or is another user's.
+                yield from (file.path for file in process.open_files())

@@ -6,12 +6,13 @@ a vital one ends first, it prints which, and does the same.
 """
 
 import contextlib
-import itertools
 import json
 import os
 import select
 import signal
 import sys
+import threading
+import time
 from pathlib import Path
 from typing import IO, Any
 
@@ -70,6 +71,7 @@ def main() -> None:
                 found["dashboard"] = dashboard.stand_in(node)
                 kv.put(kv.PRIVATE, "yes")
             print(json.dumps(found), file=answer, flush=True)
+            threading.Thread(target=_keep_pruning, args=[Path(node._logs_dir)], daemon=True).start()
             if loss := _until_lost(node, parent):
                 print(loss, file=answer, flush=True)
     finally:
@@ -80,15 +82,21 @@ def main() -> None:
 
 def _until_lost(node: Node, parent: IO[str]) -> str:
     """Which vital process has ended, or nothing if the parent has."""
-    for second in itertools.count(1):
-        if select.select([parent], [], [], 1)[0]:
-            break
-        for kind, process in node.dead_processes():
-            if kind in _VITAL:
+    vital = [(kind, each.process) for kind in _VITAL for each in node.all_processes.get(kind, ())]
+    while not select.select([parent], [], [], 1)[0]:
+        for kind, process in vital:
+            if process.poll() is not None:
                 return f"Ray's {kind} {describe_exit(process.returncode)}"
-        if second % _PRUNE_EVERY_S == 0:
-            prune(Path(node._logs_dir), _LOG_BYTES)
     return ""
+
+
+def _keep_pruning(logs: Path) -> None:
+    while True:
+        time.sleep(_PRUNE_EVERY_S)
+        try:
+            prune(logs, _LOG_BYTES)
+        except OSError as error:
+            print(f"Old logs can't be deleted: {error}", flush=True)
 
 
 if __name__ == "__main__":

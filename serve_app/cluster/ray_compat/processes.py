@@ -21,12 +21,14 @@ def end_session(leader: int) -> None:
         time.monotonic() < deadline
     ):
         time.sleep(0.02)
+    psutil.wait_procs(psutil.Process().children() if leader == os.getpid() else (), timeout=1)
 
 
 def _session(leader: int) -> Iterator[psutil.Process]:
     for process in psutil.process_iter():
         with contextlib.suppress(OSError):  # It has ended, or is another user's.
-            if process.pid != os.getpid() and os.getsid(process.pid) == leader:
+            # macOS lists a process 0, which to `getsid` means this one.
+            if process.pid not in (0, os.getpid()) and os.getsid(process.pid) == leader:
                 yield process
 
 

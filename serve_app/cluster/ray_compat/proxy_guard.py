@@ -4,8 +4,11 @@ It runs in Serve's controller and proxies. It goes there by value, with what it 
 """
 
 import asyncio
+import contextlib
 import logging
+import shutil
 import time
+from pathlib import Path
 from typing import Any
 
 from serve_app.cluster.ray_compat.in_controller import on_loop
@@ -47,8 +50,10 @@ def _replace_dead_actors(controller: Any) -> Any:
             if not healthy:
                 controller.drover_hurried_at = time.monotonic()  # For a loop that has been slowed.
             elif proxy.actor_id not in guarded:
-                guarded.add(proxy.actor_id)
-                await proxy.actor_handle.__ray_call__.remote(on_loop, _keep_haproxy_running)
+                call = proxy.actor_handle.__ray_call__.remote(on_loop, _keep_haproxy_running)
+                with contextlib.suppress(TimeoutError):  # Its node is silent. The next look asks.
+                    await asyncio.wait_for(call, 1)
+                    guarded.add(proxy.actor_id)
 
     return look
 
@@ -60,8 +65,17 @@ def _keep_haproxy_running(manager: Any) -> None:
             if haproxy._proc and (code := haproxy._proc.returncode) is not None:
                 logging.getLogger("ray.serve").error("HAProxy ended with %s; starting it", code)
                 haproxy._retire_log_files(haproxy._proc)
-                # From its files as they are, which a full disk might not take again.
-                haproxy._proc = await haproxy._start_and_wait_for_haproxy()
+                # Serve's own start writes the config first, which a full disk would truncate.
+                if shutil.disk_usage(Path(haproxy.config_file_path).parent).free:
+                    await haproxy.start()
+                else:
+                    haproxy._proc = await haproxy._start_and_wait_for_haproxy()
+        # Serve gives up on a reload after three tries, as on a disk that was full.
+        update = manager._coalesce_task
+        behind = manager._applied_target_groups_version != manager._target_groups_version
+        if behind and update and update.done():
+            manager._schedule_haproxy_update()
+            await asyncio.sleep(2)
 
     if hasattr(manager, "_haproxy") and not hasattr(manager, "drover_guard"):
         manager.drover_guard = asyncio.create_task(_repeat(look))

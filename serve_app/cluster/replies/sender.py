@@ -28,6 +28,8 @@ class _Outgoing:
 
 
 class _Connection(FrameProtocol):
+    unsent_limit_s = 30  # This end sends enough to fill the buffers of a busy ingress.
+
     def __init__(self, on_lost: Callable[[], object]) -> None:
         super().__init__()
         self._on_lost = on_lost

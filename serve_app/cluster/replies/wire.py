@@ -22,15 +22,9 @@ WINDOW = 2**20
 
 _HEADER = struct.Struct("!BQI")
 """The kind of a frame, the number of its call, and the length of the rest."""
-# The kernel ends a connection whose other end has been silent for five seconds. A busy process
-# is not taken for silent, since its own kernel still answers. TCP_KEEPALIVE is macOS's KEEPIDLE.
-_SILENCE = {
-    "TCP_KEEPIDLE": 2,
-    "TCP_KEEPALIVE": 2,
-    "TCP_KEEPINTVL": 1,
-    "TCP_KEEPCNT": 3,
-    "TCP_USER_TIMEOUT": 5000,
-}
+# The kernel ends an idle connection whose other end has been silent for five seconds. A busy
+# process is not taken for silent, since its kernel still answers. TCP_KEEPALIVE is macOS's name.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPALIVE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3}
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +40,8 @@ class FrameProtocol(asyncio.Protocol):
     """Writes all the frames of one turn of the event loop together."""
 
     transport: asyncio.Transport
+    unsent_limit_s = 5
+    """How long data may wait for the other end, be that silent or only not reading."""
 
     def __init__(self) -> None:
         self._unparsed = b""
@@ -58,7 +54,7 @@ class FrameProtocol(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         sock = transport.get_extra_info("socket")
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _SILENCE.items():
+        for name, value in (_KEEP_ALIVE | {"TCP_USER_TIMEOUT": self.unsent_limit_s * 1000}).items():
             if hasattr(socket, name):
                 sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 

@@ -3,6 +3,7 @@
 import heapq
 import logging
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
@@ -43,7 +44,7 @@ class _Formatter(logging.Formatter):
 
 def handler(logs: Path, replica: str, model: str) -> logging.Handler:
     (folder := logs / _FOLDER).mkdir(exist_ok=True)
-    prune(folder, _FOLDER_BYTES)
+    threading.Thread(target=prune, args=(folder, _FOLDER_BYTES), daemon=True).start()
     made = RotatingFileHandler(folder / f"{replica}.jsonl", "a", _FILE_BYTES, 1, "utf-8", True)
     made.setFormatter(_Formatter(model))
     return made

@@ -1,6 +1,7 @@
 """Drover's applications, read from Serve's details and Drover's own records."""
 
 import json
+import logging
 import time
 from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
@@ -21,6 +22,7 @@ from serve_app.config.file import kind_of
 from serve_app.config.model import ModelConfig
 from serve_app.errors import ConfigError
 
+logger = logging.getLogger("drover.cluster")
 Details = Mapping[str, Any]
 MARK = "drover"
 """The `user_config` key that marks a root deployment as Drover's. A model's holds its `args`."""
@@ -178,7 +180,8 @@ def _parsed(args: Mapping[str, Any]) -> ModelConfig:
 def _parsed_json(args: str) -> ModelConfig:
     try:
         return ModelConfig.parse(json.loads(args))
-    except ConfigError:
+    except ConfigError as error:
+        logger.info("A model's config can't be read: %s", error)
         # Bad, or from a newer release. Only the ingress's own limits fall back to defaults.
         return ModelConfig(source="unknown")
 

@@ -17,7 +17,7 @@ def attach_logging(replica: str, model: str = "") -> None:
     try:
         ours.addHandler(log_files.handler(folders.logs(), replica, model))
     except OSError as error:
-        ours.warning("`drover logs` will lack this replica: %s", error)
+        problems.note(f"`drover logs` lacks the replica {replica}", str(error))
 
 
 def check_disk() -> None:

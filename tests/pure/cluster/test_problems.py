@@ -34,6 +34,10 @@ def test_a_fault_is_logged_once_and_shown_only_while_it_lasts(clock, caplog):
     with problems.tolerated("Nothing scales"):
         pass
     assert problems.lasting() == () == fail_at(6)
+    clock.now = 11
+    assert problems.lasting()
+    clock.now = 200
+    assert not problems.lasting()
 
 
 async def test_a_task_that_fails_is_shown_and_one_that_is_cancelled_is_not(clock):

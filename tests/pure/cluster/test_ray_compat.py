@@ -85,7 +85,6 @@ CALLS = {
     f"{SERVE}.haproxy:HAProxyApi._retire_log_files": (2, ""),
     "ray._raylet:CoreWorker.get_event_loop": (3, ""),
     "ray.actor:ActorHandle._get_local_state": (1, ""),
-    "ray._private.node:Node.dead_processes": (1, ""),
     f"{SERVE}.controller:ServeController.get_serve_instance_details": (1, ""),
     f"{SERVE}.controller:ServeController.run_control_loop_step": (4, ""),
     f"{SERVE}.cluster_node_info_cache:ClusterNodeInfoCache.get_alive_node_ids": (1, ""),
@@ -106,7 +105,9 @@ ATTRIBUTES = {
     f"{SERVE}.client:ServeControllerClient": "_controller",
     "ray._private.node:Node": "_logs_dir all_processes",
     f"{SERVE}.proxy_state:ProxyStateManager": "_proxy_states",
-    f"{SERVE}.haproxy": "_haproxy _reload_lock",
+    f"{SERVE}.haproxy": (
+        "_haproxy _reload_lock _coalesce_task _target_groups_version _applied_target_groups_version"
+    ),
     f"{SERVE}.haproxy:HAProxyApi": "_proc",
     f"{SERVE}.controller:ServeController": (
         "application_state_manager deployment_state_manager cluster_node_info_cache "

@@ -2,21 +2,19 @@
 
 import os
 import signal
-import time
+import subprocess
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import grpc
 import httpx
-import psutil
 import pytest
-import ray
 from ray import serve
 
 from serve_app.cluster.state import discovery
 from serve_app.cluster.state.serve_details import failure
 from tests.support.api_clients import CHAT, TEXT, Clients, user
-from tests.support.cluster import alive, ingress_app, midstream, traffic
+from tests.support.cluster import BIN, alive, ingress_app, midstream, model_app, traffic
 from tests.support.network import Network, listening
 from tests.support.networked_cluster import FILES, NetworkedCluster, fetched_app
 from tests.support.next_release import next_release, runs_next_release
@@ -72,28 +70,30 @@ def test_each_node_downloads_through_the_proxy_and_nothing_else_goes_there(clust
     assert {path for _, path in cluster.proxy.requests} == {f"{FILES}/chat.gguf"}
 
 
-def test_no_port_serves_an_outsider(cluster):
-    def refusals(address, port):
-        body = {"model": "chat", "prompt": "a", "max_tokens": 1}
-        with httpx.Client(base_url=f"http://{address}:{port}", trust_env=False) as http:
-            for path in HTTP_PATHS:
-                with suppress(httpx.TransportError):
-                    status = http.post(path, json=body).status_code
-                    assert status in (401, 403, 404, 405, 501), (address, port, path, status)
-                    yield status
-        with grpc.insecure_channel(f"{address}:{port}") as channel:
-            for method in GRPC_METHODS:
-                with pytest.raises(grpc.RpcError) as refusal:
-                    channel.unary_unary(method)(b"", timeout=20)
-                code = refusal.value.code().name
-                assert code in ("UNAUTHENTICATED", "UNIMPLEMENTED", "UNAVAILABLE"), (port, method)
-                if code == "UNAUTHENTICATED":
-                    yield method
+def answers_to_an_outsider(address, port):
+    """The status of each HTTP request, and each gRPC method that asks for a token."""
+    body = {"model": "chat", "prompt": "a", "max_tokens": 1}
+    with httpx.Client(base_url=f"http://{address}:{port}", trust_env=False) as http:
+        for path in HTTP_PATHS:
+            with suppress(httpx.TransportError):
+                status = http.post(path, json=body).status_code
+                assert status in (401, 403, 404, 405, 501), (address, port, path, status)
+                yield status
+    with grpc.insecure_channel(f"{address}:{port}") as channel:
+        for method in GRPC_METHODS:
+            with pytest.raises(grpc.RpcError) as refusal:
+                channel.unary_unary(method)(b"", timeout=20)
+            code = refusal.value.code().name
+            assert code in ("UNAUTHENTICATED", "UNIMPLEMENTED", "UNAVAILABLE"), (port, method)
+            if code == "UNAUTHENTICATED":
+                yield method
 
+
+def test_no_port_serves_an_outsider(cluster):
     outsider, seen = cluster.network.machine(), []
     for machine in (cluster.network, *cluster.machines.values()):
         for port in machine.run(listening):
-            seen += outsider.run(list, refusals(machine.address, port))
+            seen += outsider.run(list, answers_to_an_outsider(machine.address, port))
     assert {401, *GRPC_METHODS} <= set(seen)
 
 
@@ -105,7 +105,6 @@ def test_streams_leave_a_silent_node_before_ray_gives_up_on_it(cluster):
         until(lambda: len(served) >= before + 3)
         assert seen.replica not in served[before + 1 :]
         assert len(discovery.nodes()) == 3
-    print(f"the longest gap in a stream on a silent node: {seen.longest_gap_s:.1f} s")
     with traffic(cluster, "chat", clients=3) as served:
         until(lambda: seen.replica in served)
 
@@ -116,14 +115,12 @@ def test_a_killed_proxy_is_replaced_without_serves_health_checks(cluster, victim
         return cluster.details()["proxies"][cluster.head.id]
 
     clients, before = cluster.clients("chat"), proxy()
-    manager = psutil.Process(ray._private.state.actors(before["actor_id"])["Pid"])
+    manager = cluster.proxy_process()
     until(lambda: len(manager.children()) == 1 and answers(clients))
     (haproxy,) = manager.children()
-    began = time.monotonic()
     os.kill(haproxy.pid if victim == "haproxy" else manager.pid, signal.SIGKILL)
     until(lambda: not alive(haproxy.pid))
     until(lambda: answers(clients))
-    print(f"serving again {time.monotonic() - began:.1f} s after {victim} was killed")
     assert (proxy()["actor_id"] == before["actor_id"]) == (victim == "haproxy")
     (log,) = Path(cluster.head.logs, "serve").glob("controller_[0-9]*.log")
     assert "failed the health check" not in log.read_text()
@@ -156,6 +153,27 @@ def test_a_model_on_three_nodes_leaves_a_silent_member(cluster):
     with midstream(cluster, "wide", 40), cluster.machines[other].silent():
         cluster.wait("wide", lambda view: "been silent" in view.replicas[0].report.reason)
     cluster.drop("wide")
+
+
+def test_an_ingress_goes_only_with_the_last_launcher_that_uses_it(three):
+    def launch(name):
+        file = three.write(f"{name}.yaml", [ingress_app(), model_app(name, replicas=(0, 1))])
+        command = [BIN / "drover", "serve", file, "--address", three.address]
+        launcher = subprocess.Popen(command, env=three.env, stdout=subprocess.PIPE, text=True)
+        stack.enter_context(launcher)
+        stack.callback(launcher.kill)
+        next(line for line in launcher.stdout if "serving" in line)
+        return launcher
+
+    if three.apps:
+        three.drop(*three.apps)
+        until(lambda: not three.details()["applications"])
+    with ExitStack() as stack:
+        launchers = launch("first"), launch("second")
+        for launcher, left in zip(launchers, ({"ingress", "second"}, set()), strict=True):
+            launcher.terminate()
+            assert launcher.wait(90) == 0
+            assert three.details()["applications"].keys() == left
 
 
 def test_a_loopback_host_is_refused_unless_only_the_head_has_a_proxy(three, monkeypatch):

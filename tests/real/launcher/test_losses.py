@@ -2,16 +2,13 @@
 
 import os
 import re
-import subprocess
-from contextlib import contextmanager
 
 import httpx
 import psutil
 import pytest
-import yaml
 
-from serve_app.cluster.launcher.local_node import free_port
-from tests.support.cluster import BIN, alive, ingress_app, model_app
+from tests.support.cluster import alive
+from tests.support.launchers import launched
 from tests.support.small_disk import temp_disk
 
 __all__ = ["temp_disk"]
@@ -22,21 +19,6 @@ CAUSES = {
     "ray::RuntimeEnvAgent": "Ray's raylet (exited|was ended)",
     "serve_app.cluster.ray_compat.node": "its first process was killed",
 }
-
-
-@contextmanager
-def launched(folder, host="127.0.0.1"):
-    port = free_port()
-    config = {"http_options": {"host": host, "port": port}}
-    config["applications"] = [ingress_app(), model_app("chat")]
-    (folder / "serve.yaml").write_text(yaml.safe_dump(config))
-    command = [BIN / "drover", "serve", folder / "serve.yaml"]
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, **output) as launcher:
-        try:
-            yield launcher, f"http://{host}:{port}/ready"
-        finally:
-            launcher.kill()
 
 
 def named(process, name):
