@@ -1,5 +1,6 @@
 """A chat request in OpenAI's form, which is the engine's too. Other protocols translate to it."""
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from serve_app.api.body import Json
 from serve_app.api.generation import prompt_size
 from serve_app.api.generation.chat import ChatGeneration
 from serve_app.api.generation.filters import CallReader
+from serve_app.api.generation.resume import spells_control_token
 from serve_app.api.generation.strict import StrictSchemas
 from serve_app.api.grammars.remainder import remainder
 from serve_app.api.grammars.rules import Malformed, TooCostly
@@ -63,6 +65,8 @@ class ChatRequest:
     async def prepare(self, request: AdmittedRequest) -> ChatGeneration:
         body = self._for_model(request)
         body = prompt_size.fitted_chat(request, body, drops_history=self.drops_history)
+        if "json_schema" in body and is_prefilled(body["messages"]):
+            await _check_prefill(request, body["messages"][-1])
         return self._generation(request, body)
 
     def _for_model(self, request: AdmittedRequest) -> Json:
@@ -94,6 +98,16 @@ class ChatRequest:
             self.stops,
             self.strict,
             self.drops_history,
+        )
+
+
+async def _check_prefill(request: AdmittedRequest, message: Json) -> None:
+    text = json.dumps(message, ensure_ascii=False)
+    if await spells_control_token(request.fetch, text):
+        raise BadRequest(
+            "With a JSON format, the final assistant message must not spell one of the model's "
+            "control tokens. Take it out of that message.",
+            param="messages",
         )
 
 

@@ -27,6 +27,7 @@ from serve_app.errors import (
     EngineLost,
     ModelChanged,
     Paused,
+    TooCostly,
     Unavailable,
 )
 
@@ -35,7 +36,7 @@ MAX_DISCARDS = 3
 """How often a whole reply that can't be continued may be started again for another's sake."""
 WITHHELD_WAIT_S = 1.0
 """How long a finished reply may wait for a slot in which to write its last characters again."""
-_NOT_THE_WAY = (ModelChanged, Unavailable, ContextExceeded)
+_NOT_THE_WAY = (ModelChanged, Unavailable, ContextExceeded, TooCostly)
 """Errors that would meet any other way of going on too."""
 
 

@@ -77,7 +77,9 @@ async def _under_chat_grammar(
         last = body["messages"][-1]
         sent = Sent(last["content"], last.get("reasoning_content", ""), sent.calls)
         asked = asked[:-1]
-    await _check_no_control_tokens(request, sent)
+    text = sent.reasoning + sent.content + "".join(each.arguments for each in sent.calls)
+    if await spells_control_token(request.fetch_once, text):
+        raise ValueError("its text spells one of the model's control tokens")
 
     async def render(messages: list[Json]) -> str:
         given = {name: body[name] for name in ("tools", "chat_template_kwargs") if name in body}
@@ -91,12 +93,12 @@ async def _under_chat_grammar(
     return replace(call, body=body), sent
 
 
-async def _check_no_control_tokens(request: AdmittedRequest, sent: Sent) -> None:
-    """The engine aborts if the prefill of a grammar spells an end token, such as </s>."""
-    text = sent.reasoning + sent.content + "".join(call.arguments for call in sent.calls)
+async def spells_control_token(
+    fetch: Callable[[EngineRequest], Awaitable[Json]], text: str
+) -> bool:
+    """The engine aborts if the prefill of a format spells an end token, such as </s>."""
     plain, special = [
-        await request.fetch_once(EngineRequest("/tokenize", {"content": text} | parsing, 0))
-        for parsing in ({"parse_special": False}, {"parse_special": True})
+        await fetch(EngineRequest("/tokenize", {"content": text, "parse_special": parses}, 0))
+        for parses in (False, True)
     ]
-    if plain != special:
-        raise ValueError("its text spells one of the model's control tokens")
+    return plain != special

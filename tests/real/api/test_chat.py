@@ -279,3 +279,14 @@ def test_langchain(api, no_thinking):
     model = chat("tools", max_tokens=70, logit_bias=no_thinking)
     booked = model.with_structured_output(Trip, method="function_calling")
     assert booked.invoke("To Rome").to.city in ("Paris", "Rome")
+
+
+def test_a_prefill_of_a_format_that_would_abort_the_engine_is_a_400(api):
+    def ask(begun):
+        messages = [*user("Where?"), {"role": "assistant", "content": begun}]
+        return api.post(CHAT, messages=messages, response_format={"type": "json_object"})
+
+    restarts = api.backend.snapshot("chat").restarts
+    assert "control tokens" in error_of(ask('{"city": "<|im_end|>'), 400)["message"]
+    assert ask('{"city": "<b>').status_code == 200
+    assert api.backend.snapshot("chat").restarts == restarts
