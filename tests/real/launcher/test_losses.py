@@ -17,6 +17,7 @@ CAUSES = {
     "raylet": "Ray's raylet was ended by signal 9",
     "gcs_server": "Ray's gcs_server was ended by signal 9",
     "ray::RuntimeEnvAgent": "Ray's raylet (exited|was ended)",
+    "ray::DashboardAgent": "Ray's raylet (exited|was ended)",
     "serve_app.cluster.ray_compat.node": "its first process was killed",
 }
 
@@ -27,7 +28,7 @@ def named(process, name):
 
 
 # One of them listens where Serve's HAProxy could not reach it.
-@pytest.mark.parametrize(("victim", "last"), list(zip(CAUSES, "1112", strict=True)))
+@pytest.mark.parametrize(("victim", "last"), list(zip(CAUSES, "11112", strict=True)))
 def test_the_launcher_exits_with_the_cause_and_leaves_nothing(tmp_path, chat_gguf, victim, last):
     with launched(tmp_path, f"127.0.0.{last}") as (launcher, ready):
         next(line for line in launcher.stdout if "curl" in line)
