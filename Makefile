@@ -8,6 +8,7 @@ TOGETHER := --no-print-directory --jobs 2 --output-sync=target
 NO_CLUSTER := --ignore tests/real/cluster --ignore tests/real/launcher
 EVERY_CORE := --numprocesses auto --dist loadscope
 INSTALLED := tests/real/launcher/test_installed.py
+FAULTS := tests/real/launcher/test_losses.py tests/real/launcher/test_network.py
 
 .PHONY: serve setup quick check test test-installed test-cluster test-local test-clients lint soak bench lock clean
 
@@ -32,16 +33,19 @@ check: setup lint
 test: setup
 	@$(MAKE) $(TOGETHER) lint test-installed
 	@$(MAKE) $(TOGETHER) test-cluster test-local
-	$(BIN)/pytest -q tests/real/launcher --ignore $(INSTALLED)
+	$(BIN)/pytest -q tests/real/launcher $(addprefix --ignore ,$(INSTALLED) $(FAULTS))
 
 test-installed:
 	$(BIN)/pytest -q $(INSTALLED)
 
+# The pure tests are here to make the two lanes equally long.
 test-cluster:
 	$(BIN)/pytest -q tests/real/cluster
+	$(BIN)/pytest -q $(FAULTS)
+	$(BIN)/pytest -q tests/pure
 
 test-local:
-	$(BIN)/pytest -q $(NO_CLUSTER)
+	$(BIN)/pytest -q $(NO_CLUSTER) --ignore tests/pure
 
 # In a namespace that has only loopback, since the agents also call their makers' servers.
 test-clients: setup

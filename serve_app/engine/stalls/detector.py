@@ -21,6 +21,8 @@ from serve_app.engine.stalls.thread_clock import ThreadClock
 from serve_app.errors import Interrupted, Suspected, TooCostly
 
 _TICK_S = 0.5
+_QUIET_S = 1.25
+"""Between two requests for /metrics. Only after a second with no answer does it see hang-ups."""
 _HANG_UP_S = 2.0
 """A working engine has noticed a hang-up after this long."""
 _MEDIA = (b'"image_url"', b'"input_audio"', b'"multimodal_data"')
@@ -94,6 +96,7 @@ class StallDetector:
             await asyncio.sleep(_TICK_S)
             if self._sent and not self._gave_output():
                 await self._examine()
+                await asyncio.sleep(0 if self.fired else _QUIET_S - _TICK_S)
 
     def _ended(self, sent: _Sent) -> None:
         sent.left_at = time.monotonic()

@@ -80,10 +80,12 @@ def test_a_pod_outlives_its_drain_and_has_the_volume_and_the_secrets(name):
 
 
 def test_this_ray_reads_the_variables_that_the_pods_set():
-    from ray._private import ray_constants
+    from ray._private import node, ray_constants
     from ray.serve._private import constants
 
-    known = "".join(Path(module.__file__).read_text() for module in (ray_constants, constants))
+    known = "".join(
+        Path(module.__file__).read_text() for module in (node, ray_constants, constants)
+    )
     for name in variables(GROUPS["head"]):
         # Lower-case names are settings of Ray's C++ core.
         assert not (name.startswith("RAY_") and name.isupper()) or f'"{name}"' in known

@@ -1,4 +1,4 @@
-"""Three machines and an outsider. `test_launcher.py` runs this in namespaces of its own."""
+"""Three machines and an outsider. `test_network.py` runs this in namespaces of its own."""
 
 import os
 import signal

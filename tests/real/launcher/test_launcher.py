@@ -11,7 +11,7 @@ from serve_app.config.home import drover_home
 from serve_app.store.hub_cache import cache_root
 from tests.support.cluster import ROOT
 from tests.support.netwatch import UNSHARE
-from tests.support.network import PYTEST, run_apart
+from tests.support.network import PYTEST
 
 SCENARIO = [*PYTEST, "-x"]
 
@@ -50,8 +50,3 @@ def test_a_first_run_works_and_contacts_nothing(tmp_path, chat_gguf):
 @pytest.mark.timeout(500)
 def test_a_first_day_works_and_contacts_nothing(tmp_path):
     assert watched(tmp_path, *SCENARIO, "tests/real/launcher/first_day.py") == []
-
-
-@pytest.mark.timeout(900)
-def test_nodes_on_a_network(chat_gguf):
-    run_apart("tests/real/launcher/on_a_network.py")
