@@ -17,7 +17,7 @@ from serve_app.engine.calls import Call, json_object
 from serve_app.engine.options.arguments import value_of
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.process.client import Client, Exchange
-from serve_app.engine.scheduling.policy import SMALLEST_PIECE, piece_end, piece_size
+from serve_app.engine.scheduling.policy import SMALLEST_PIECE, piece_end
 from serve_app.engine.scheduling.scheduled_call import ScheduledCall
 from serve_app.engine.scheduling.seen_text import NewText, SeenText, texts_of
 from serve_app.errors import EngineLost
@@ -75,7 +75,7 @@ class Pieces:
         scheduled, size = self._scheduled, 0
         while scheduled.needs_pieces() and not whole.ended:
             start = await self._start(client)
-            size = piece_size(scheduled.token_s, size)
+            size = scheduled.next_piece(size)
             if start is None or not (end := piece_end(start, size, len(self._tokens))):
                 return
             body = {"prompt": self._tokens[:end], "n_predict": 0, "return_progress": True}

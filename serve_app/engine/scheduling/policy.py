@@ -21,7 +21,7 @@ GAP_S = 1.0
 """A prompt is read in pieces if a batch would keep streams waiting for longer."""
 SMALLEST_PIECE = 72
 """A CPU's attention is several times slower below 64 tokens, and the engine splits a few off."""
-_PIECE_S = 0.65
+_PIECE_S, _LONE_PIECE_S = 0.65, 2.5
 
 
 class Stage(Enum):
@@ -50,6 +50,8 @@ class Job:
     stage: Stage = Stage.WAITING
     begun: bool = False
     """Whether the engine has read any of its prompt."""
+    in_pieces: bool = False
+    """Whether its prompt is being read in pieces, between which a pause costs nothing."""
     written: int = 0
     served: float = 0.0
     """Tokens that are yet to be added to its flow's lead."""
@@ -151,17 +153,21 @@ def order_prompts(jobs: Collection[Job], short: int, now: float) -> Moves:
     readers = [job for job in jobs if job.stage is Stage.HELD or job.stage is Stage.READING]
     if not readers:
         return Moves([], [])
+
+    def is_short(job: Job) -> bool:
+        return job.unread <= (min(short, 2 * SMALLEST_PIECE) if job.in_pieces else short)
+
     oldest, first = readers[0], min(readers, key=lambda job: (job.flow.background, job.unread))
-    passed = oldest.stage is Stage.HELD or oldest.unread > short
+    passed = oldest.stage is Stage.HELD or not is_short(oldest)
     if passed and now - oldest.last_turn >= PATIENCE_S:
         wanted = [oldest]
-    elif first.unread <= short:
-        wanted = [job for job in readers if job.unread <= short]
+    elif is_short(first):
+        wanted = [job for job in readers if is_short(job)]
     elif first.stage is Stage.HELD and first.begun and _passed_by_an_opening(first, jobs):
         wanted = []
     else:
         wanted = [first]
-    long = (job for job in readers if job.stage is Stage.READING and job.unread > short)
+    long = (job for job in readers if job.stage is Stage.READING and not is_short(job))
     return Moves(
         [job for job in wanted if job.stage is Stage.HELD],
         [job for job in long if job not in wanted and job.pausable_from <= now],
@@ -182,6 +188,11 @@ def _passed_by_an_opening(reader: Job, jobs: Collection[Job]) -> bool:
 def piece_size(token_s: float, last: int) -> int:
     """It starts small and at most doubles, since `token_s` may be from a shallower prompt."""
     return max(SMALLEST_PIECE, min(2 * last, int(_PIECE_S / token_s)))
+
+
+def lone_piece_size(token_s: float, batch: int) -> int:
+    """With no stream beside it. Such pieces cost little, and a newcomer waits for only one."""
+    return max(SMALLEST_PIECE, batch // 2, min(batch, int(_LONE_PIECE_S / token_s)))
 
 
 def piece_end(start: int, size: int, total: int) -> int | None:

@@ -15,7 +15,14 @@ import orjson
 
 from serve_app.engine.calls import Call
 from serve_app.engine.process.client import Exchange
-from serve_app.engine.scheduling.policy import OPENING_TOKENS, SMALLEST_PIECE, Job, Stage
+from serve_app.engine.scheduling.policy import (
+    OPENING_TOKENS,
+    SMALLEST_PIECE,
+    Job,
+    Stage,
+    lone_piece_size,
+    piece_size,
+)
 from serve_app.engine.scheduling.slot_queue import SlotQueue
 from serve_app.errors import Discarded, DroverError, EngineLost, Paused
 
@@ -59,6 +66,8 @@ class ScheduledCall:
         self._turn_began = 0.0
         self._cached_at_first: int | None = None
         self._hide_pieces = False
+        self._shared = call.continues
+        """Whether others are likely to come: there are several keys, or one has come already."""
         if call.slots:
             queue.enter(self.job, self)
         else:
@@ -67,10 +76,6 @@ class ScheduledCall:
     @property
     def has_slots(self) -> bool:
         return self.job.stage is not Stage.WAITING
-
-    @property
-    def token_s(self) -> float:
-        return self._queue.token_s
 
     async def wait_for_slots(self) -> None:
         await self._wait_while(Stage.WAITING)
@@ -99,7 +104,14 @@ class ScheduledCall:
 
     def needs_pieces(self) -> bool:
         wanted = self.cuttable and self.job.unread >= 2 * SMALLEST_PIECE
-        return wanted and self._queue.batches_hold_up_streams()
+        queue = self._queue
+        return wanted and queue.batches_are_slow() and (self._shared or queue.has_live_streams())
+
+    def next_piece(self, last: int) -> int:
+        queue = self._queue
+        if queue.has_live_streams():
+            return piece_size(queue.token_s, last)
+        return lone_piece_size(queue.token_s, queue.batch)
 
     def note_piece(self, piece: Exchange, progress: dict[str, int], total: int) -> bool:
         """Take a report on a piece of a prompt of `total` tokens. Returns whether it hung up."""
@@ -119,6 +131,7 @@ class ScheduledCall:
         if now - self._turn_began >= _PIECES_TURN_S:
             job.last_turn = now
         self._first_report = self._between_pieces = True
+        job.in_pieces = self.cuttable
         try:
             job.pausable_from = now if self.cuttable else math.inf
             self._queue.schedule()
@@ -172,7 +185,7 @@ class ScheduledCall:
             self._error = kind("the reply was paused, to give its slot to another request")
             self._queue.leave(job)
         else:
-            self._prompt_paused = True
+            self._prompt_paused = self._shared = True
 
     def refuse(self, error: DroverError) -> None:
         self._error = error

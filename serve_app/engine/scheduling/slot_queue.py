@@ -55,10 +55,11 @@ class SlotQueue:
         self.short_tokens = max(2 * batch, round(_TURN_S * (prompt_rate or 0)))
         self.turn_tokens = max(1, self.short_tokens - 2 * batch)
 
-    def batches_hold_up_streams(self) -> bool:
-        return self.batch * self.token_s > GAP_S and any(
-            job.live and job.stage is Stage.RUNNING for job in self._members
-        )
+    def batches_are_slow(self) -> bool:
+        return self.batch * self.token_s > GAP_S
+
+    def has_live_streams(self) -> bool:
+        return any(job.live and job.stage is Stage.RUNNING for job in self._members)
 
     def unread_tokens(self) -> int:
         return sum(job.unread for job in self._members)

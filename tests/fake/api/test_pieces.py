@@ -146,3 +146,9 @@ async def test_leaving_at_any_step_frees_the_slot(binary, store, tmp_path):
             assert call.cancelled()
             await until(lambda: supervisor.snapshot().busy == 1)
         assert supervisor.snapshot().restarts == 0
+
+
+def test_a_lone_prompt_that_others_may_join_is_cut_into_whole_batches(start):
+    api, batch_work = start(), {"x-drover-priority": "batch"}
+    reply = api.post(CHAT, batch_work, messages=user(words("lone", 800)), max_tokens=2).json()
+    assert (sends(api, "lone"), reply["usage"]["prompt_tokens"]) == (4, 802)

@@ -249,3 +249,11 @@ def test_batch_work_that_can_displace_no_one_does_not_stop_a_key_that_can():
     leads = {running[0].flow: 20_000, other.flow: 4000}
     moves = share_slots([*running, batch, other], leads, 4, 1)
     assert (moves.start, len(moves.pause)) == ([other], 1)
+
+
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_the_end_of_a_prompt_gives_way_only_if_it_is_read_in_pieces(in_pieces):
+    flow = Flow("", False)
+    reading = Job(flow, 1, 1, unread=900, stage=Stage.READING, pausable_from=0, in_pieces=in_pieces)
+    newcomer = Job(flow, 1, 1, unread=20, stage=Stage.HELD)
+    assert order_prompts([reading, newcomer], 1024, 1) == ([newcomer], [reading] * in_pieces)
