@@ -76,7 +76,7 @@ class Suspected(Interrupted):
     """This is one of several requests that may have stalled the engine."""
 
 
-class TooCostly(DroverError):
+class EngineStalled(DroverError):
     """This request stalled an engine, and would stall the next."""
 
     status = 400

@@ -25,9 +25,9 @@ from serve_app.errors import (
     Discarded,
     DroverError,
     EngineLost,
+    EngineStalled,
     ModelChanged,
     Paused,
-    TooCostly,
     Unavailable,
 )
 
@@ -36,7 +36,7 @@ MAX_DISCARDS = 3
 """How often a whole reply that can't be continued may be started again for another's sake."""
 WITHHELD_WAIT_S = 1.0
 """How long a finished reply may wait for a slot in which to write its last characters again."""
-_NOT_THE_WAY = (ModelChanged, Unavailable, ContextExceeded, TooCostly)
+_NOT_THE_WAY = (ModelChanged, Unavailable, ContextExceeded, EngineStalled)
 """Errors that would meet any other way of going on too."""
 
 

@@ -13,7 +13,7 @@ from serve_app.api.grammars.remainder import remainder
 from serve_app.api.grammars.rules import Malformed, TooCostly
 from serve_app.api.parsing.conversation import is_prefilled
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
-from serve_app.engine.options.user_args import split_options
+from serve_app.engine.options.arguments import value_of
 from serve_app.errors import DroverError
 
 _STRUCTURE = frozenset({"tools", "grammar", "json_schema"})
@@ -29,9 +29,8 @@ def replay_seed(generation: Generation) -> Json:
     body = generation.call.body
     if "seed" in body or generation.choices > 1 or _STRUCTURE.isdisjoint(body):
         return {}
-    options = split_options(generation.request.model.config.engine_args)
-    seeds = ["-1", *(option[-1] for option in options if option[0] in ("-s", "--seed"))]
-    return {"seed": secrets.randbelow(2**31)} if seeds[-1] == "-1" else {}
+    given = value_of(generation.request.model.config.engine_args, "-s", "--seed")
+    return {"seed": secrets.randbelow(2**31)} if given in (None, "-1") else {}
 
 
 async def replay(request: AdmittedRequest, generation: Generation, call: EngineRequest) -> Attempt:

@@ -18,7 +18,7 @@ from serve_app.engine.server import Engine
 from serve_app.engine.stalls import blame
 from serve_app.engine.stalls.blame import Observed, Phase, Speed
 from serve_app.engine.stalls.thread_clock import ThreadClock
-from serve_app.errors import Interrupted, Suspected, TooCostly
+from serve_app.errors import EngineStalled, Interrupted, Suspected
 
 _TICK_S = 0.5
 _QUIET_S = 1.25
@@ -168,7 +168,7 @@ class StallDetector:
             sent.exchange.error = (
                 Suspected(lost)
                 if len(suspects) > 1
-                else TooCostly(
+                else EngineStalled(
                     f"This request stalled the engine for '{name}' for {stuck_s:.0f} s, so it was "
                     f"stopped, and it would do so again. {advice}"
                 )

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from serve_app.errors import TooCostly, Unavailable
+from serve_app.errors import EngineStalled, Unavailable
 from tests.support.api_clients import CHAT, TEXT, Streamed, events_in, user
 from tests.support.fake_script import Cut, Raw
 from tests.support.fake_wire import event
@@ -213,6 +213,6 @@ def test_a_seed_of_drovers_leaves_a_reply_pausable(api):
 
 def test_a_continuation_that_stalls_the_engine_is_not_replayed(api):
     arm(api, content(*PIECES), after(3))
-    api.backend.errors = [None, None, None, TooCostly("stalled")]
+    api.backend.errors = [None, None, None, EngineStalled("stalled")]
     assert api.events(CHAT, **OBJECT)[-1]["error"]["code"] == "engine_stalled"
     assert len(generating(api)) == 2

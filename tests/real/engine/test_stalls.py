@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from serve_app.engine.stalls import blame
-from serve_app.errors import Interrupted, TooCostly
+from serve_app.errors import EngineStalled, Interrupted
 from tests.support import assets
 from tests.support.engines import ask, chat, make_plan, running, until_state, until_working
 
@@ -28,7 +28,7 @@ async def test_a_costly_grammar_fails_alone(each_engine, chat_gguf, costly, besi
     async with running(make_plan(each_engine, chat_gguf)) as supervisor:
         other = asyncio.create_task(ask(supervisor, streamed("Tell me a story.", **beside)))
         await until_working(supervisor, 1)
-        with pytest.raises(TooCostly, match=f"Simplify its '{next(iter(costly))}'"):
+        with pytest.raises(EngineStalled, match=f"Simplify its '{next(iter(costly))}'"):
             await ask(supervisor, streamed("Pick one.", **costly))
         with pytest.raises(Interrupted) as lost:
             await other
@@ -52,5 +52,5 @@ async def test_a_template_that_never_ends_is_blamed(chat_gguf, monkeypatch):
     monkeypatch.setattr(blame, "ALONE_S", 0)
     plan = make_plan(assets.binary(), chat_gguf, chat_template=TEMPLATE, stall_timeout_s=2)
     async with running(plan) as supervisor:
-        with pytest.raises(TooCostly, match="Shorten"):
+        with pytest.raises(EngineStalled, match="Shorten"):
             await ask(supervisor, streamed("spin"))
