@@ -12,6 +12,7 @@ from serve_app.cli.output import say, warn
 from serve_app.cli.packing import check_target, contents, pack
 from serve_app.cluster.planning.fetch import fetch
 from serve_app.config.bundle import MANIFEST, Bundle, BundleError, active_bundle
+from serve_app.config.checksum import sha256_of
 from serve_app.config.file import ServeFile, load
 from serve_app.config.paths import absolute
 from serve_app.config.variables import variable
@@ -20,7 +21,6 @@ from serve_app.engine.install.find import find_engine
 from serve_app.engine.options.template import looks_like_path
 from serve_app.errors import ConfigError, DroverError
 from serve_app.store.bundled import missing_parts
-from serve_app.store.disk import sha256_of
 from serve_app.store.parts import ModelPart, parts_of
 from serve_app.store.request import ModelFiles
 

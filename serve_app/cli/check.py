@@ -10,8 +10,8 @@ from serve_app.cli.output import results, warn
 from serve_app.cli.session import check_ingresses
 from serve_app.compat.environment.printing import as_yaml
 from serve_app.config.file import load
+from serve_app.config.paths import redacted
 from serve_app.errors import ConfigError
-from serve_app.store.source import redacted
 
 
 def check(

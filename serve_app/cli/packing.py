@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from serve_app.cli.output import say, warn
 from serve_app.config.bundle import FORMAT, MANIFEST, BundledModel, File, Manifest, this_platform
+from serve_app.config.checksum import sha256_of
 from serve_app.config.units import human
 from serve_app.engine.build.binary import Binary
 from serve_app.engine.install.estimator import PROGRAM, estimator
@@ -151,7 +152,7 @@ def _seal(path: Path) -> File:
     path.chmod(0o755 if executable else 0o644)
     with path.open("rb") as file:
         os.fsync(file.fileno())
-    return File(size=status.st_size, sha256=disk.sha256_of(path), executable=executable)
+    return File(size=status.st_size, sha256=sha256_of(path), executable=executable)
 
 
 def _sum_line(name: str, file: File) -> bytes:

@@ -10,9 +10,10 @@ from serve_app.cli.output import say, warn
 from serve_app.cluster.planning.fetch import fetch
 from serve_app.config.file import load
 from serve_app.config.model import ModelConfig
+from serve_app.config.paths import redacted
 from serve_app.errors import ConfigError
 from serve_app.store.gguf_file import MAGIC
-from serve_app.store.source import is_gguf, redacted
+from serve_app.store.source import is_gguf
 
 _LARGEST_CONFIG = 2**20
 

@@ -11,10 +11,10 @@ from ray.serve import schema
 from serve_app.app import check_model
 from serve_app.cluster.scaling.autoscaling import ingress_scaling
 from serve_app.config.file import INGRESS_PATH, MODEL_PATH, ServeFile
+from serve_app.config.paths import redacted
 from serve_app.config.settings import KeyPath, dotted, problems, unknown_key
 from serve_app.config.variables import variable
 from serve_app.errors import ConfigError
-from serve_app.store.source import redacted
 
 _BUILDERS = (INGRESS_PATH, MODEL_PATH)
 # A name or an IPv4 address, or an IPv6 one, which has two colons or more.

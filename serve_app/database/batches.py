@@ -10,10 +10,9 @@ import sqlalchemy as sa
 from serve_app.database import files
 from serve_app.database.connection import insert, named, paged, reading, writing
 from serve_app.database.leases import LeasedStore
-from serve_app.database.rows import BatchResult, Lease, Page
+from serve_app.database.rows import BatchResult, Json, Lease, Page
 from serve_app.database.tables import batch_results, batches
 
-Json = dict[str, Any]
 _PAGE_BYTES = 4 * 2**20
 
 

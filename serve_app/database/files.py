@@ -15,12 +15,11 @@ import orjson
 import sqlalchemy as sa
 
 from serve_app.database.connection import Database, Store, named, paged, reading, writing
-from serve_app.database.rows import Page, new_id
+from serve_app.database.rows import Json, Page, new_id
 from serve_app.database.tables import batches, files
 from serve_app.errors import StorageDown
 
 logger = logging.getLogger("drover.database")
-Json = dict[str, Any]
 T = TypeVar("T")
 CHUNK = 2**20
 _ABANDONED_S = 86400

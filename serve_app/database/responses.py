@@ -2,17 +2,15 @@
 
 import time
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import orjson
 import sqlalchemy as sa
 
 from serve_app.database.connection import insert, named, reading, writing
 from serve_app.database.leases import LeasedStore
-from serve_app.database.rows import Lease, StoredResponse
+from serve_app.database.rows import Json, Lease, StoredResponse
 from serve_app.database.tables import response_events, response_items, responses
 
-Json = dict[str, Any]
 _PURGED_AT_ONCE = 500
 
 

@@ -5,6 +5,8 @@ import time
 from datetime import date
 from typing import Any, NamedTuple
 
+Json = dict[str, Any]
+
 
 class UsageGroup(NamedTuple):
     day: date
@@ -36,7 +38,7 @@ class Lease(NamedTuple):
 
 
 class StoredResponse(NamedTuple):
-    response: dict[str, Any]
+    response: Json
     finished: bool
     streamed: bool
     """Whether its stream's events are kept."""

@@ -1,7 +1,6 @@
 """Writing to folders that other users and other machines share."""
 
 import errno
-import hashlib
 import json
 import os
 import shutil
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from serve_app.config import records
+from serve_app.config.saving import replacing
+from serve_app.config.temp_folder import is_no_space
 from serve_app.config.units import human
 from serve_app.errors import ModelError
 
@@ -64,19 +65,10 @@ def sync_and_chmod(file: Path, mask: int = 0o644) -> None:
         file.chmod(file.parent.stat().st_mode & mask)
 
 
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def write_text(path: Path, text: str) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
+    with replacing(path) as draft:
         draft.write_text(text)
         sync_and_chmod(draft, 0o666)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
@@ -111,7 +103,7 @@ def writing(root: Path, setting: str) -> Iterator[None]:
         yield
     except OSError as error:
         cause, remedy = f"cannot write to {root}", "Make it writable for this user"
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_no_space(error):
             cause, remedy = f"the disk that holds {root} is full", "Free some space"
         elif error.errno == errno.EROFS:
             remedy = "Run `drover pull` where it is writable"

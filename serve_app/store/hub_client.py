@@ -12,6 +12,9 @@ from typing import Literal, NamedTuple, TypeVar
 import huggingface_hub as hf
 from huggingface_hub import errors
 
+from serve_app.config.checksum import sha256_of
+from serve_app.config.paths import redacted
+from serve_app.config.temp_folder import is_no_space
 from serve_app.config.units import human
 from serve_app.errors import ModelError
 from serve_app.store import disk
@@ -21,7 +24,7 @@ from serve_app.store.hub_cache import RepoCache, is_commit
 from serve_app.store.lease import lease
 from serve_app.store.model_cache import digest
 from serve_app.store.request import FetchRequest, bar_class
-from serve_app.store.source import is_gguf, redacted
+from serve_app.store.source import is_gguf
 from serve_app.store.verify import verify_file
 
 RETRY_PAUSES_S = (0.5, 1.0, 2.0)
@@ -222,13 +225,13 @@ def _is_intact(path: Path, file: _HubFile) -> bool:
 
 def _has_checksum(path: Path, file: _HubFile) -> bool:
     # Only the ETags of large files are SHA-256 digests.
-    return not re.fullmatch(r"[0-9a-f]{64}", file.etag) or disk.sha256_of(path) == file.etag
+    return not re.fullmatch(r"[0-9a-f]{64}", file.etag) or sha256_of(path) == file.etag
 
 
 def _is_disk_error(error: OSError) -> bool:
     # A firewall can refuse a socket with EACCES too, but then no file is named.
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return full or (error.errno in (errno.EROFS, errno.EACCES) and error.filename is not None)
+    refused = error.errno in (errno.EROFS, errno.EACCES) and error.filename is not None
+    return refused or is_no_space(error)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

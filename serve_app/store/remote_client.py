@@ -1,6 +1,5 @@
 """Listing and downloading through fsspec, with errors that never repeat a URL's credentials."""
 
-import errno
 import posixpath
 import time
 from collections.abc import Callable
@@ -10,11 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit, urlunsplit
 
+from serve_app.config.paths import redacted
+from serve_app.config.temp_folder import is_no_space
 from serve_app.errors import ConfigError, ModelError
 from serve_app.store import choice
 from serve_app.store.header_only import range_headers, take_range
 from serve_app.store.request import FetchRequest
-from serve_app.store.source import RemoteSource, is_gguf, redacted
+from serve_app.store.source import RemoteSource, is_gguf
 
 RETRY_PAUSES_S = (0.5, 1.0, 2.0)
 _STAMPS = ("ETag", "etag", "generation", "Content-MD5", "Last-Modified", "LastModified")
@@ -140,7 +141,7 @@ class RemoteClient:
                 raise
             # Each back end has errors of its own, whose text may hold the signed URL.
             except Exception as error:
-                if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                if is_no_space(error):
                     raise
                 if type(error).__name__ == "NoCredentialsError" and not self._options:
                     self._options, self._fs = {"anon": True}, None  # the bucket may be public

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from urllib.parse import SplitResult, unquote, urlsplit, urlunsplit
 
+from serve_app.config.paths import SCHEME, redacted
 from serve_app.errors import ConfigError
 
 _FORMS = (
@@ -15,7 +16,6 @@ _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _SCHEMES = {"s3": "s3", "gs": "gs", "gcs": "gs", "http": "http", "https": "https"}
 _NAME = re.compile(r"\w([\w.-]{0,94}\w)?", re.ASCII)
 _TAGGED = re.compile(r"(.+):([\w.-]+)", re.ASCII)
-_URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".onnx")
 _OLLAMA = "ollama://"
 _OLLAMA_HOST, _OLLAMA_NAMESPACE = "registry.ollama.ai", "library"
@@ -80,17 +80,6 @@ class OllamaSource:
 Source = LocalSource | HubSource | RemoteSource | OllamaSource
 
 
-def redacted(text: str) -> str:
-    """A source as it may be logged: a URL loses its user, password, query and fragment."""
-    text = text.strip()
-    if not (scheme := _URL.match(text)):
-        return text
-    rest = text[scheme.end() :]
-    # A password may hold an unescaped / or ?, so it is taken to run to the last @.
-    rest = re.sub(r"^(?=.*@)(?:[^/?#@]*:(?!\d+[/?#]).*@|[^/?#]*@)", "", rest, flags=re.DOTALL)
-    return scheme[0] + re.split(r"[?#]", rest)[0]
-
-
 def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
@@ -122,7 +111,7 @@ def _parse(text: str) -> Source:
         return _ollama(text)
     if text.lower().startswith(tuple(f"{host}/" for host in _HUB_HOSTS)):
         text = f"https://{text}"
-    if _URL.match(text):
+    if SCHEME.match(text):
         return _url(text)
     body, tag = _untag(text)
     parts = body.rstrip("/").split("/")

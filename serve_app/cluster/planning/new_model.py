@@ -10,7 +10,7 @@ from typing import Any
 from serve_app.cluster.planning.fetch import fetch, previewed, runnable
 from serve_app.compat.environment.model import name_for
 from serve_app.config.model import ModelConfig, Task
-from serve_app.config.paths import absolute
+from serve_app.config.paths import absolute, redacted
 from serve_app.engine.hardware import resources
 from serve_app.engine.install.folder import Report
 from serve_app.engine.install.gpus import usable_gpus
@@ -18,7 +18,7 @@ from serve_app.engine.sizing.context import CONTEXTS
 from serve_app.errors import ConfigError
 from serve_app.store.preview import task_of
 from serve_app.store.request import Progress
-from serve_app.store.source import LocalSource, OllamaSource, parse_source, redacted
+from serve_app.store.source import LocalSource, OllamaSource, parse_source
 
 Args = dict[str, Any]
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from serve_app.compat.environment.command_line import NAME, CommandLine
 from serve_app.compat.environment.machine import Machine
+from serve_app.config.paths import redacted
 from serve_app.config.variables import Variables
 from serve_app.errors import ConfigError
-from serve_app.store.source import parse_source, redacted
+from serve_app.store.source import parse_source
 
 _AUTO_SLOTS = 4
 _SPARE_HTTP_THREADS = 4

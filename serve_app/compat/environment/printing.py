@@ -6,7 +6,8 @@ from typing import Any
 import yaml
 
 from serve_app.compat.environment.setup import Setup
-from serve_app.store.source import RemoteSource, parse_source, redacted
+from serve_app.config.paths import redacted
+from serve_app.store.source import RemoteSource, parse_source
 
 
 def as_yaml(setup: Setup) -> str:

@@ -1,14 +1,14 @@
 """A whole config from the environment, and the secrets that stay out of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from serve_app.compat.environment import model, space
 from serve_app.compat.environment.command_line import NAME, CommandLine
 from serve_app.compat.environment.machine import RUNPOD_CACHE, Machine
-from serve_app.config.file import ServeFile, from_apps, parse
+from serve_app.config.file import ServeFile, from_apps
 from serve_app.config.text import read_text
 from serve_app.config.variables import Variables
 from serve_app.errors import ConfigError
@@ -73,7 +73,7 @@ def from_environment(environ: Mapping[str, str], machine: Machine) -> Setup:
         for app, env in zip(file.apps, (_search(variables, notes), model_env), strict=True)
     ]
     return Setup(
-        parse(replace(file.document, data=file.data | {"applications": apps})),
+        file.with_apps(apps),
         {name: ",".join(values.values()) for name, values in given.items()},
         {name: list(values) for name, values in given.items()},
         notes,

@@ -88,7 +88,7 @@ def probe(path: Path, origin: str) -> Binary:
         raise EngineError(f"{path} ({origin}) is not executable; run chmod +x on it")
     try:
         build = cached_probe(path, "build", lambda: read_version(path))
-        text = cached_probe(path, "help", lambda: _run_with_flag(path, "--help"))
+        text = cached_probe(path, "help", lambda: run_with_flag(path, "--help"))
     except EngineError as error:
         raise EngineError(
             f"{error.message}\nThis engine came from {origin}. Repair it, or set "
@@ -102,7 +102,7 @@ def probe(path: Path, origin: str) -> Binary:
 
 def read_version(path: Path) -> str:
     """Run the program, which proves that it works here, and return the version it prints."""
-    output = _run_with_flag(path, "--version")
+    output = run_with_flag(path, "--version")
     if match := re.search(r"(?m)^version: *(\S.*?)\s*$", output):
         return match[1]
     raise EngineError(f"{path} is not llama-server: --version printed {output.strip()[:200]!r}")
@@ -235,7 +235,7 @@ def _system_info(binary: Binary) -> str:
             process.wait()
 
 
-def _run_with_flag(path: Path, flag: str) -> str:
+def run_with_flag(path: Path, flag: str) -> str:
     return run([path, flag], f"{path} {flag}", env=tool_env(library_env(path)))
 
 

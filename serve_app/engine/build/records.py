@@ -4,25 +4,21 @@ import contextlib
 import hashlib
 import json
 import platform
-import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from serve_app.config.home import drover_home
 from serve_app.config.records import read_record
+from serve_app.config.saving import replacing
 
 FORMAT = 1
 
 
 def write_record(path: Path, fields: Mapping[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
+    with replacing(path) as draft:
         draft.write_text(json.dumps({"format": FORMAT, **fields}, indent=1) + "\n")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def cached_probe(file: Path, question: str, ask: Callable[[], str]) -> str:

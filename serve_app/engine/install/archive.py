@@ -2,7 +2,6 @@
 
 import errno
 import gzip
-import hashlib
 import http.client
 import shutil
 import stat
@@ -17,6 +16,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 from urllib.parse import urlsplit
 
+from serve_app.config.checksum import sha256_of
+from serve_app.config.paths import redacted
 from serve_app.config.temp_folder import is_no_space
 from serve_app.engine.install.folder import Contents, Report
 from serve_app.errors import EngineError
@@ -34,19 +35,6 @@ class _Member:
     mode: int = 0
     open: Callable[[], IO[bytes] | None] | None = None
     link: str | None = None
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def redacted(source: Path | str) -> str:
-    """The source without the password or signed query that a URL may carry."""
-    if isinstance(source, Path):
-        return str(source)
-    url = urlsplit(source)
-    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
 
 
 def checksum_error(source: Path | str, actual: str, expected: str) -> EngineError:

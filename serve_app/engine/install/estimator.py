@@ -8,8 +8,7 @@ from pathlib import Path
 from serve_app.config.bundle import active_bundle
 from serve_app.config.home import offline
 from serve_app.config.records import read_record
-from serve_app.engine.build.binary import Binary, library_env, tool_env
-from serve_app.engine.build.commands import run
+from serve_app.engine.build.binary import Binary, run_with_flag
 from serve_app.engine.build.records import cached_probe, write_record
 from serve_app.engine.install import choice
 from serve_app.engine.install.folder import Report, engine_in, engines_folder, locked
@@ -40,13 +39,9 @@ def estimator(binary: Binary, report: Report) -> Binary | None:
 def _can_estimate(binary: Binary) -> bool:
     try:
         tool = binary.tool(PROGRAM)
-        return "--fit-print" in cached_probe(tool, "help", lambda: _help(tool))
+        return "--fit-print" in cached_probe(tool, "help", lambda: run_with_flag(tool, "--help"))
     except EngineError:
         return False
-
-
-def _help(tool: Path) -> str:
-    return run([tool, "--help"], f"{PROGRAM} --help", env=tool_env(library_env(tool)))
 
 
 def _first_able(folders: Iterable[Path]) -> Binary | None:
@@ -79,5 +74,5 @@ def _install(folder: Path, report: Report) -> Binary | None:
 
 
 def _require_program(server: Path) -> None:
-    if "--fit-print" not in _help(server.with_name(PROGRAM)):
+    if "--fit-print" not in run_with_flag(server.with_name(PROGRAM), "--help"):
         raise EngineError(f"its {PROGRAM} is too old")

@@ -10,8 +10,9 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from serve_app.config.bundle import active_bundle
+from serve_app.config.checksum import sha256_of
 from serve_app.config.home import offline
-from serve_app.config.paths import absolute
+from serve_app.config.paths import absolute, redacted
 from serve_app.config.variables import variable
 from serve_app.engine.build.binary import Binary, probe
 from serve_app.engine.build.records import cached_probe
@@ -83,8 +84,6 @@ def _executable(named: str) -> Path:
 
 
 def _digest(file: Path) -> str:
-    from serve_app.engine.install.archive import sha256_of
-
     return cached_probe(file, "sha256", partial(sha256_of, file))
 
 
@@ -97,6 +96,6 @@ def _archive_engine(source: Path | str, sha256: str, report: Report, install: bo
     if isinstance(source, Path):
         source.stat()  # A missing file is reported as that, not as "not installed".
     if not install or (offline() and isinstance(source, str)):
-        raise not_installed(archive.redacted(source), folder)
+        raise not_installed(redacted(source), folder)
     fill = partial(archive.install, report=report, source=source, sha256=sha256)
     return probe(install_once(folder, fill, report), "archive")

@@ -1,8 +1,8 @@
 """Runs llama-quantize, from a managed engine if the given build lacks it."""
 
-import uuid
 from pathlib import Path
 
+from serve_app.config.saving import replacing
 from serve_app.engine.build.binary import Binary, tool_env
 from serve_app.engine.build.commands import run
 from serve_app.engine.hardware.resources import usable_cpus
@@ -19,11 +19,7 @@ def quantize(binary: Binary, source: Path, target: Path, kind: str) -> None:
             binary = chosen_engine("cpu")
         except EngineError as error:
             raise EngineError(f"{lacking.message}. No managed one can stand in: {error}") from None
-    draft = target.absolute().with_name(f".{uuid.uuid4().hex[:8]}.{target.name}")
     threads = str(max(1, int(usable_cpus())))
-    argv = (binary.tool("llama-quantize"), source.absolute(), draft, kind, threads)
-    try:
+    with replacing(target.absolute()) as draft:
+        argv = (binary.tool("llama-quantize"), source.absolute(), draft, kind, threads)
         run(argv, f"quantizing {source.name} to {kind}", env=tool_env(binary.env), timeout_s=None)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

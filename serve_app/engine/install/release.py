@@ -9,6 +9,8 @@ from urllib.parse import urljoin
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from serve_app.config.checksum import sha256_of
+from serve_app.config.paths import redacted
 from serve_app.config.variables import variable
 from serve_app.engine.build.binary import library_env, parse_devices, read_version, tool_env
 from serve_app.engine.build.commands import run
@@ -98,7 +100,7 @@ def _releases(url: str, scratch: Path) -> list[Release]:
         found = TypeAdapter[Release | list[Release]](Release | list[Release]).validate_json(text)
     except ValidationError:
         raise EngineError(
-            f"{archive.redacted(url)} does not describe a release; check {_VARIABLE}"
+            f"{redacted(url)} does not describe a release; check {_VARIABLE}"
         ) from None
     return found if isinstance(found, list) else [found]
 
@@ -109,7 +111,7 @@ def _fetch(asset: Asset, base: str, target: Path, scratch: Path, report: Report)
     report(f"Downloading {asset.name} ({asset.size / 1e6:.0f} MB)")
     url = urljoin(base, asset.browser_download_url)
     file = archive.download(url, scratch / "archive", _VARIABLE)
-    if (actual := f"sha256:{archive.sha256_of(file)}") != asset.digest.lower():
+    if (actual := f"sha256:{sha256_of(file)}") != asset.digest.lower():
         raise EngineError(f"{asset.name} has {actual}, but its release gives {asset.digest}")
     target.mkdir(exist_ok=True)
     archive.unpack(file, target, asset.name)

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from serve_app.config.model import ModelConfig
+from serve_app.config.paths import redacted
 from serve_app.errors import ConfigError, ModelError
 from serve_app.store import choice
 from serve_app.store.gguf_file import GgufFile, read_gguf
@@ -19,7 +20,7 @@ from serve_app.store.ollama.find import _modelfile
 from serve_app.store.ollama.layouts import ollama_only
 from serve_app.store.ollama.manifest import Manifest
 from serve_app.store.ollama.modelfile import Modelfile, modelfile_notes
-from serve_app.store.source import HubSource, LocalSource, RemoteSource, parse_source, redacted
+from serve_app.store.source import HubSource, LocalSource, RemoteSource, parse_source
 from serve_app.store.verify import verify_model
 from tests.support.fuzzing import NUMBERS, fuzz, json_text, mutate_bytes, mutate_json, mutate_text
 

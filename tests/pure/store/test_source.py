@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from serve_app.config.paths import redacted
 from serve_app.errors import ConfigError
 from serve_app.store.remote import identity
-from serve_app.store.source import HubSource, LocalSource, RemoteSource, parse_source, redacted
+from serve_app.store.source import HubSource, LocalSource, RemoteSource, parse_source
 
 HUB = "https://huggingface.co/org/repo"
 
