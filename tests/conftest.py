@@ -27,7 +27,7 @@ def state_home(tmp_path_factory, monkeypatch):
     """Nor are the developer's remembered models, or a server that runs beside the tests."""
     folder = tmp_path_factory.mktemp("state")
     monkeypatch.setenv("XDG_STATE_HOME", str(folder))
-    monkeypatch.setattr("serve_app.cli.server_record._folder", lambda: folder)
+    monkeypatch.setattr("serve_app.cli.server_record.usual_temp_folder", lambda: folder)
     monkeypatch.setattr("serve_app.cli.running._has_ray", lambda: False)
     return folder / "drover"
 

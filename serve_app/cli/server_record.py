@@ -61,7 +61,7 @@ class Announcement:
 
 @contextlib.contextmanager
 def announced() -> Iterator[Announcement]:
-    path = _folder() / f"{_PREFIX}{os.urandom(8).hex()}.json"
+    path = usual_temp_folder() / f"{_PREFIX}{os.urandom(8).hex()}.json"
     announcement = Announcement(path)
     announcement.update()
     try:
@@ -73,7 +73,7 @@ def announced() -> Iterator[Announcement]:
 def records() -> list[ServerRecord]:
     """Of this user's launchers that are alive, oldest first."""
     found = []
-    for path in _folder().glob(f"{_PREFIX}*.json"):
+    for path in usual_temp_folder().glob(f"{_PREFIX}*.json"):
         with contextlib.suppress(OSError, ValidationError):  # It has just gone, or is not ours.
             if path.lstat().st_uid == os.getuid():
                 record = ServerRecord.model_validate_json(path.read_bytes())
@@ -82,10 +82,6 @@ def records() -> list[ServerRecord]:
                 else:
                     path.unlink()
     return sorted(found, key=lambda record: record.began)
-
-
-def _folder() -> Path:
-    return usual_temp_folder()
 
 
 def _began(process: psutil.Process) -> float:

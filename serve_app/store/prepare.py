@@ -21,12 +21,10 @@ from serve_app.store.ollama.find import find_ollama
 from serve_app.store.ollama.modelfile import modelfile_notes
 from serve_app.store.parts import ModelPart, parts_of
 from serve_app.store.remote import find_remote
-from serve_app.store.request import FetchRequest, ModelFiles, Pins, Progress, offline_switch
+from serve_app.store.request import FetchRequest, ModelFiles, Pins, Progress, offline_switch, silent
 from serve_app.store.source import HubSource, LocalSource, OllamaSource, Source
 from serve_app.store.staging import StagingFolder
 from serve_app.store.verify import unreadable
-
-__all__ = ["Pins", "PreparedModel", "gather", "prepare"]
 
 _SAMPLE = 2048
 
@@ -82,18 +80,19 @@ def prepare(
     pins: Pins | None = None,
     refresh: bool = False,
     progress: Progress = False,
-    report: Callable[[str], None] | None = None,
+    report: Callable[[str], None] = silent,
 ) -> PreparedModel:
     """Find, fetch, convert, stage and verify all that the model needs.
 
     `refresh` asks the source for its newest version; otherwise what is cached is used. While
     DROVER_BUNDLE is set, that bundle is the only source.
     """
-    report = report or (lambda _: None)
     if refresh and (switch := offline_switch()):
         report(f"{switch} is set: not looking for a newer version")
         refresh = False
-    request = FetchRequest("model", False, quantize, pins, refresh, progress, report, ExitStack())
+    request = FetchRequest(
+        quantize=quantize, pins=pins, refresh=refresh, progress=progress, report=report
+    )
     return gather(config, request)
 
 

@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from serve_app.config.bundle import active_bundle
@@ -17,7 +17,7 @@ from serve_app.store.hub import weights_in
 from serve_app.store.hub_cache import RepoCache
 from serve_app.store.local import local_path
 from serve_app.store.prepare import PreparedModel, gather
-from serve_app.store.request import FetchRequest, offline_switch
+from serve_app.store.request import FetchRequest, offline_switch, silent
 from serve_app.store.source import HubSource, LocalSource, parse_source
 
 _USUAL_QUANTS = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M", "Q2_K")
@@ -25,7 +25,7 @@ _LONGEST_CONFIG = 2**22
 
 
 def preview(
-    config: ModelConfig, folder: Path, report: Callable[[str], None] | None = None
+    config: ModelConfig, folder: Path, report: Callable[[str], None] = silent
 ) -> PreparedModel:
     """Like `prepare`, but each file that is not here becomes a header-only one under `folder`.
 
@@ -35,7 +35,7 @@ def preview(
         folder.mkdir(parents=True, exist_ok=True)
         own = Path(tempfile.mkdtemp(dir=folder))
         try:
-            return gather(config, _request(report, own))
+            return gather(config, FetchRequest(report=report, preview_folder=own))
         except DroverError as error:
             # A temporary folder's path would mean nothing to the user.
             error.message = re.sub(rf"{re.escape(str(own))}/\w+/", "", error.message)
@@ -90,7 +90,7 @@ def _in_folder(source: LocalSource) -> dict[str, int]:
 def _on_hub(source: HubSource) -> dict[str, int]:
     from serve_app.store.hub_client import HubClient
 
-    client = HubClient(source.repo, RepoCache(source.repo), _request())
+    client = HubClient(source.repo, RepoCache(source.repo), FetchRequest())
     commit, sizes = client.resolve(source.revision or "main", sizes=True)
     if source.path or not is_convertible(list(sizes)):
         return _files(weights_in(source, list(sizes), "model"), sizes)
@@ -113,19 +113,3 @@ def _conversions(checkpoint: Path, tag: str | None) -> dict[str, int]:
 
     tensors, current = preflight.main_tensors(checkpoint), full_name(kind_of(tag))
     return {kind: data_size(tensors, kind) for kind in _USUAL_QUANTS if kind != current}
-
-
-def _request(
-    report: Callable[[str], None] | None = None, folder: Path | None = None
-) -> FetchRequest:
-    return FetchRequest(
-        role="model",
-        with_projector=False,
-        quantize=lambda *_: None,
-        pins=None,
-        refresh=False,
-        progress=False,
-        report=report or (lambda _: None),
-        locks=ExitStack(),
-        preview_folder=folder,
-    )

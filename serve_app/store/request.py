@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,6 +18,10 @@ UpdateProgress = Callable[[int, int | None], None]
 """Called with the amount done and the total."""
 Progress = bool | Callable[[str, int, int], None]
 """Whether to draw bars, or what takes each one's label, amount done and total in their place."""
+
+
+def silent(text: str) -> None:
+    """A `report` that tells no one."""
 
 
 class Pins(Protocol):
@@ -49,14 +53,15 @@ class ModelFiles:
 
 @dataclass(frozen=True)
 class FetchRequest:
-    role: Role
-    with_projector: bool
-    quantize: Callable[[Path, Path, str], None]
-    pins: Pins | None
-    refresh: bool
-    progress: Progress
-    report: Callable[[str], None]
-    locks: ExitStack
+    role: Role = "model"
+    with_projector: bool = False
+    quantize: Callable[[Path, Path, str], None] = lambda *_: None
+    """A preview needs none."""
+    pins: Pins | None = None
+    refresh: bool = False
+    progress: Progress = False
+    report: Callable[[str], None] = silent
+    locks: ExitStack = field(default_factory=ExitStack)
     """File locks that keep cached models from being removed until the stack closes."""
     cached_only: bool = False
     """Find what is ready, but download and convert nothing."""

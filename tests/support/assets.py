@@ -18,7 +18,8 @@ BUILDS = ("default", "conda-forge")
 
 @cache
 def binary(build="default"):
-    from serve_app.engine.install.find import find_engine, managed_engine
+    from serve_app.engine.install.find import find_engine
+    from tests.support.installs import managed_engine
 
     return find_engine() if build == "default" else managed_engine(build)
 

@@ -8,8 +8,10 @@ import shutil
 import tarfile
 import zipfile
 
+from serve_app.config.home import offline
 from serve_app.engine.install import conda
-from serve_app.engine.install.folder import Contents
+from serve_app.engine.install.folder import Contents, not_installed
+from serve_app.engine.install.sources import Source
 
 SERVER = """#!/bin/sh
 [ -z "$STUB_LOG" ] || echo "$1" >> "$STUB_LOG"
@@ -110,3 +112,11 @@ def conda_channel(monkeypatch, folder, builds, version="7"):
     repodata = {"info": {"subdir": "noarch"}, "packages": packages}
     (folder / "noarch/repodata.json").write_text(json.dumps(repodata))
     monkeypatch.setattr(conda, "CHANNEL", folder.as_uri())
+
+
+def managed_engine(kind):
+    """One particular managed CPU build, installed first if need be."""
+    source = Source(kind)
+    if offline() and not source.folder.exists():
+        raise not_installed(f"the {kind} build of llama.cpp", source.folder)
+    return source.install(lambda _: None)

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from serve_app.cluster.state import worker
 from serve_app.cluster.state.records import EngineProcess
 from serve_app.config.model import ModelConfig
-from serve_app.engine.hardware.pinning import claim_cpus, default_claims_folder
+from serve_app.engine.hardware.pinning import CLAIMS_FOLDER, claim_cpus
 from serve_app.engine.install.find import find_engine
 from serve_app.engine.multinode.layer_split import DeviceMemory
 from serve_app.engine.multinode.rpc_server import RpcServer
@@ -31,7 +31,7 @@ class RpcActor:
         except EngineError as error:
             raise EngineError(f"on node {node}: {error}") from None
         grant = claim_cpus(
-            config.cpus, worker.node_cpus(), default_claims_folder(), several=not config.single
+            config.cpus, worker.node_cpus(), CLAIMS_FOLDER, several=not config.single
         )
         self._server = RpcServer(node, binary, grant)
         return EngineProcess(

@@ -10,7 +10,7 @@ from functools import partial
 from serve_app.config.model import DEFAULT_CONTEXT, ModelConfig
 from serve_app.engine.build.binary import Binary, vector_warning
 from serve_app.engine.hardware import resources
-from serve_app.engine.hardware.pinning import claim_cpus, default_claims_folder
+from serve_app.engine.hardware.pinning import CLAIMS_FOLDER, claim_cpus
 from serve_app.engine.install.estimator import estimator
 from serve_app.engine.install.find import find_engine
 from serve_app.engine.install.quantize import quantize
@@ -24,7 +24,8 @@ from serve_app.engine.sizing.context import Shape
 from serve_app.engine.sizing.estimate import Estimator
 from serve_app.engine.sizing.sizer import Sizer, on_this_node
 from serve_app.errors import ConfigError, DoesNotFit, EngineError
-from serve_app.store.prepare import Pins, PreparedModel, prepare
+from serve_app.store.prepare import PreparedModel, prepare
+from serve_app.store.request import Pins
 
 logger = logging.getLogger("drover.replica")
 _SHAPE = "context"
@@ -51,7 +52,7 @@ def plan_engine(
     for note in plan.notes:
         logger.warning("%s: %s", name, note)
 
-    grant = claim_cpus(config.cpus, node_cpus, default_claims_folder(), several=not config.single)
+    grant = claim_cpus(config.cpus, node_cpus, CLAIMS_FOLDER, several=not config.single)
     cleanup.callback(grant.release)
     logger.info("llama.cpp %s with %d threads: %s", binary.build, grant.threads, grant.reason)
     return replace(

@@ -65,10 +65,9 @@ def find_gpus(environ: Mapping[str, str] = os.environ) -> list[Gpu]:
         chosen = _chosen_vulkan_drivers(environ)
         if chosen and all(path.name.startswith("lvp_icd") for path in chosen):
             return [Gpu("lavapipe (Vulkan on the CPU)", "vulkan")]
-    root = _ROOT
-    cards = list(_cards(root))
-    gpus = _nvidia([card for card in cards if _id(card, "vendor") == _NVIDIA], root)
-    gpus += [_other(card, environ, root) for card in cards if _id(card, "vendor") != _NVIDIA]
+    cards = list(_cards())
+    gpus = _nvidia([card for card in cards if _id(card, "vendor") == _NVIDIA])
+    gpus += [_other(card, environ) for card in cards if _id(card, "vendor") != _NVIDIA]
     return [
         gpu
         for back_end in get_args(BackEnd)
@@ -88,8 +87,8 @@ def cuda_version() -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
-def _cards(root: Path) -> Iterator[Path]:
-    for card in sorted(root.glob("sys/bus/pci/devices/*")):
+def _cards() -> Iterator[Path]:
+    for card in sorted(_ROOT.glob("sys/bus/pci/devices/*")):
         kind, vendor = _id(card, "class"), _id(card, "vendor")
         # AMD's Instinct cards are classed as accelerators.
         is_gpu = kind.startswith("03") or (kind.startswith("12") and vendor == _AMD)
@@ -99,7 +98,7 @@ def _cards(root: Path) -> Iterator[Path]:
             yield card
 
 
-def _nvidia(cards: Sequence[Path], root: Path) -> list[Gpu]:
+def _nvidia(cards: Sequence[Path]) -> list[Gpu]:
     # WSL and some sandboxes have a working driver and show no card.
     output = _nvidia_smi("--query-gpu=uuid,memory.total,name", "--format=csv,noheader,nounits")
     if rows := re.findall(r"(?m)^(GPU-[^,]*), ([^,]*), (.+)$", output):
@@ -112,15 +111,13 @@ def _nvidia(cards: Sequence[Path], root: Path) -> list[Gpu]:
             "the NVIDIA driver and its libraries are of different versions, as after an update; "
             "restart the machine"
         )
-        return [
-            Gpu(name, "cuda", problem=problem) for name in _names(cards, root) or ["NVIDIA GPU"]
-        ]
+        return [Gpu(name, "cuda", problem=problem) for name in _names(cards) or ["NVIDIA GPU"]]
     gpus = []
-    for card, name in zip(cards, _names(cards, root), strict=True):
+    for card, name in zip(cards, _names(cards), strict=True):
         if _driver(card) != "nvidia":
             problem = "NVIDIA's driver is not loaded; install it and restart the machine"
         else:
-            problem = _no_access(root, "dev/nvidiactl", "--gpus all")
+            problem = _no_access("dev/nvidiactl", "--gpus all")
         if output and not problem:
             problem = f"nvidia-smi says {output.splitlines()[0]!r}; repair the driver"
         gpus.append(Gpu(name, "cuda", problem=problem))
@@ -137,7 +134,7 @@ def _nvidia_smi(*args: str) -> str:
     return (done.stdout + done.stderr).decode(errors="replace").strip()
 
 
-def _other(card: Path, environ: Mapping[str, str], root: Path) -> Gpu:
+def _other(card: Path, environ: Mapping[str, str]) -> Gpu:
     """An AMD or Intel GPU."""
     amd = _id(card, "vendor") == _AMD
     size = read_text(card / "mem_info_vram_total")
@@ -146,25 +143,25 @@ def _other(card: Path, environ: Mapping[str, str], root: Path) -> Gpu:
         integrated = any(card.glob("hwmon/*/in1_input")) and (memory or 0) < _LARGE_APU
     else:
         integrated = card.name.split(":")[1] == "00"
-    gpu = Gpu(_names([card], root)[0], "vulkan", memory, integrated=integrated)
+    gpu = Gpu(_names([card])[0], "vulkan", memory, integrated=integrated)
     if not (nodes := sorted(card.glob("drm/renderD*"))):
         driver = "amdgpu" if amd else "i915 or xe"
         return replace(gpu, problem=f"no kernel driver has taken it; install or load {driver}")
     flags = "--device /dev/kfd --device /dev/dri" if amd else "--device /dev/dri"
-    denied = _no_access(root, f"dev/dri/{nodes[0].name}", flags)
-    drivers = _chosen_vulkan_drivers(environ) or _vulkan_drivers(environ, root)
+    denied = _no_access(f"dev/dri/{nodes[0].name}", flags)
+    drivers = _chosen_vulkan_drivers(environ) or _vulkan_drivers(environ)
     has_vulkan = any(p.name.startswith(_VULKAN_DRIVERS[_id(card, "vendor")]) for p in drivers)
-    if amd and not integrated and _has_rocm(environ, root):
-        problem = denied or _no_access(root, "dev/kfd", flags)
+    if amd and not integrated and _has_rocm(environ):
+        problem = denied or _no_access("dev/kfd", flags)
         if not problem or denied or not has_vulkan:
             return replace(gpu, back_end="rocm", problem=problem)
     absent = "it has no Vulkan driver; install mesa-vulkan-drivers" + (", or ROCm" if amd else "")
     return replace(gpu, problem=denied or ("" if has_vulkan else absent))
 
 
-def _has_rocm(environ: Mapping[str, str], root: Path) -> bool:
+def _has_rocm(environ: Mapping[str, str]) -> bool:
     own = environ.get("ROCM_PATH", "/opt/rocm").strip("/")
-    folders = (root / own / "lib", root / "usr/lib64", *root.glob("usr/lib/*-linux-gnu"))
+    folders = (_ROOT / own / "lib", _ROOT / "usr/lib64", *_ROOT.glob("usr/lib/*-linux-gnu"))
     return any(any(folder.glob("libamdhip64.so*")) for folder in folders)
 
 
@@ -173,16 +170,16 @@ def _chosen_vulkan_drivers(environ: Mapping[str, str]) -> list[Path]:
     return [Path(name) for name in files.split(os.pathsep) if os.path.isfile(name)]  # noqa: PTH113
 
 
-def _vulkan_drivers(environ: Mapping[str, str], root: Path) -> list[Path]:
+def _vulkan_drivers(environ: Mapping[str, str]) -> list[Path]:
     shared = environ.get("XDG_DATA_DIRS", "").split(os.pathsep)
     folders = ("etc", "usr/share", "usr/local/share", "run/opengl-driver/share", *shared)
-    return [p for name in folders for p in (root / name.strip("/")).glob("vulkan/icd.d/*.json")]
+    return [p for name in folders for p in (_ROOT / name.strip("/")).glob("vulkan/icd.d/*.json")]
 
 
-def _no_access(root: Path, node: str, docker_flags: str) -> str:
-    if not (root / node).exists():
+def _no_access(node: str, docker_flags: str) -> str:
+    if not (_ROOT / node).exists():
         return f"/{node} is missing, as in a container started without GPUs; add {docker_flags}"
-    if not os.access(root / node, os.R_OK | os.W_OK):
+    if not os.access(_ROOT / node, os.R_OK | os.W_OK):
         return f"this user has no permission on /{node}; join its group (render or video)"
     return ""
 
@@ -211,11 +208,11 @@ def _numbers(value: str) -> list[str]:
     return [word for word in map(str.strip, value.split(",")) if word not in ("", "-1")]
 
 
-def _names(cards: Sequence[Path], root: Path) -> list[str]:
+def _names(cards: Sequence[Path]) -> list[str]:
     if not cards:
         return []
-    known = read_text(root / "usr/share/misc/pci.ids") or read_text(
-        root / "usr/share/hwdata/pci.ids"
+    known = read_text(_ROOT / "usr/share/misc/pci.ids") or read_text(
+        _ROOT / "usr/share/hwdata/pci.ids"
     )
     names = []
     for card in cards:

@@ -15,6 +15,8 @@ from serve_app.engine.hardware import resources
 from serve_app.engine.hardware.flock import Flock, try_flock
 from serve_app.engine.hardware.resources import Core
 
+CLAIMS_FOLDER = Path("/tmp/drover-cores-1")
+"""All users of the host must share it, so it ignores TMPDIR. The 1 is its format version."""
 _CLAIM_TIMEOUT_S = 5
 
 
@@ -37,11 +39,6 @@ class CpuGrant:
     def release(self) -> None:
         for lock in self._locks:
             lock.close()
-
-
-def default_claims_folder() -> Path:
-    """All users of the host must share it, so it ignores TMPDIR. The 1 is its format version."""
-    return Path("/tmp/drover-cores-1")
 
 
 def claim_cpus(cpus: float, node_cpus: float, folder: Path, *, several: bool = False) -> CpuGrant:

@@ -1,13 +1,13 @@
 """What this process may use of the machine: cores, quota, memory and vector units.
 
-`root` is where /proc and /sys are found. Without them, as on macOS, nothing is limited.
+Without /proc and /sys, as on macOS, nothing is limited.
 """
 
 import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -58,10 +58,10 @@ def performance_cores() -> int:
     return max(1, int(min(count, cpu_quota() or count)))
 
 
-def cpu_quota(root: Path = _ROOT) -> float | None:
+def cpu_quota() -> float | None:
     """The tightest CPU quota of this process's cgroup and those above it."""
     quotas = []
-    for group in _cgroups("cpu", root):
+    for group in _cgroups("cpu"):
         v1 = (read_text(group / "cpu.cfs_quota_us"), read_text(group / "cpu.cfs_period_us"))
         quota, _, period = (read_text(group / "cpu.max") or " ".join(v1)).partition(" ")
         if quota.isdigit() and period.isdigit():
@@ -69,48 +69,48 @@ def cpu_quota(root: Path = _ROOT) -> float | None:
     return min(quotas, default=None)
 
 
-def total_memory(root: Path = _ROOT) -> int:
+def total_memory() -> int:
     """The machine's RAM, or a cgroup's limit where that is less."""
     import psutil
 
-    return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits(root))])
+    return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits())])
 
 
-def available_memory(root: Path = _ROOT) -> int:
+def available_memory() -> int:
     """Bytes that can be taken without swapping or reaching a cgroup's limit."""
     import psutil
 
-    unused = [limit - _memory_used(group) for group, limit in _memory_limits(root)]
+    unused = [limit - _memory_used(group) for group, limit in _memory_limits()]
     return max(0, min([psutil.virtual_memory().available, *unused]))
 
 
-def topology(cpus: Iterable[int] | None = None, root: Path = _ROOT) -> tuple[Core, ...]:
-    """The physical cores behind `cpus` (default: the usable ones). Unknown CPUs stand alone."""
-    system = root / "sys/devices/system"
+def topology() -> tuple[Core, ...]:
+    """The physical cores behind the usable CPUs. Unknown CPUs stand alone."""
+    system = _ROOT / "sys/devices/system"
     nodes = {
         cpu: int(node.name.removeprefix("node"))
         for node in system.glob("node/node[0-9]*")
         for cpu in parse_cpu_list(read_text(node / "cpulist"))
     }
     cores: dict[int, list[int]] = {}
-    for cpu in sorted(usable_cores() if cpus is None else cpus):
+    for cpu in usable_cores():
         siblings = parse_cpu_list(read_text(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))
         cores.setdefault(min(siblings, default=cpu), []).append(cpu)
-    slow = _efficiency_cpus(root)
+    slow = _efficiency_cpus()
     return tuple(
         Core(key, tuple(own), nodes.get(own[0], 0), own[0] not in slow)
         for key, own in sorted(cores.items())
     )
 
 
-def _efficiency_cpus(root: Path) -> set[int]:
+def _efficiency_cpus() -> set[int]:
     capacities = {
         int(file.parent.name.removeprefix("cpu")): int(text)
-        for file in root.glob("sys/devices/system/cpu/cpu[0-9]*/cpu_capacity")
+        for file in _ROOT.glob("sys/devices/system/cpu/cpu[0-9]*/cpu_capacity")
         if (text := read_text(file)).isdigit()
     }
-    if fast := parse_cpu_list(read_text(root / "sys/devices/cpu_core/cpus")):
-        every = root.glob("sys/devices/system/cpu/cpu[0-9]*")
+    if fast := parse_cpu_list(read_text(_ROOT / "sys/devices/cpu_core/cpus")):
+        every = _ROOT.glob("sys/devices/system/cpu/cpu[0-9]*")
         return {int(cpu.name.removeprefix("cpu")) for cpu in every} - set(fast)
     # Cores of one kind differ a little in capacity, and some Arm chips have three kinds.
     least, most = min(capacities.values(), default=0), max(capacities.values(), default=0)
@@ -123,11 +123,11 @@ def parse_cpu_list(text: str) -> list[int]:
     return [cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)]
 
 
-def cpu_flags(root: Path = _ROOT) -> frozenset[str]:
+def cpu_flags() -> frozenset[str]:
     """The CPU's features, by the Linux kernel's names."""
     if sys.platform == "darwin":
         return _macos_flags()
-    match = re.search(r"(?m)^(?:flags|Features)\s*:(.*)$", read_text(root / "proc/cpuinfo"))
+    match = re.search(r"(?m)^(?:flags|Features)\s*:(.*)$", read_text(_ROOT / "proc/cpuinfo"))
     return frozenset(match[1].split() if match else ())
 
 
@@ -146,8 +146,8 @@ def sysctl(name: str) -> str:
     return output.removeprefix(f"{name}:").strip()
 
 
-def _memory_limits(root: Path) -> Iterator[tuple[Path, int]]:
-    for group in _cgroups("memory", root):
+def _memory_limits() -> Iterator[tuple[Path, int]]:
+    for group in _cgroups("memory"):
         limit = read_text(group / "memory.max") or read_text(group / "memory.limit_in_bytes")
         if limit.isdigit() and int(limit) < 1 << 62:  # In cgroup v1, a huge number means no limit.
             yield group, int(limit)
@@ -162,23 +162,23 @@ def _memory_used(group: Path) -> int:
     return max(0, int(used) - cache)
 
 
-def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and its visible ancestors, in cgroup v1 and v2."""
     own = {}
     for names, path in re.findall(
-        r"(?m)^\d+:([^:\n]*):(.*)$", read_text(root / "proc/self/cgroup")
+        r"(?m)^\d+:([^:\n]*):(.*)$", read_text(_ROOT / "proc/self/cgroup")
     ):
         if not names or controller in names.split(","):
             own["cgroup" if names else "cgroup2"] = PurePosixPath(path)
     mount = r"(?m)^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$"
-    for top, point, kind, options in re.findall(mount, read_text(root / "proc/self/mountinfo")):
+    for top, point, kind, options in re.findall(mount, read_text(_ROOT / "proc/self/mountinfo")):
         if kind not in own or (kind == "cgroup" and controller not in options.split(",")):
             continue
         # A container may have only its own part of the tree mounted.
         path, top = own[kind], _unescape(top)
         visible = path.is_relative_to(top) and ".." not in path.parts
         below = path.relative_to(top) if visible else PurePosixPath()
-        yield from (root / _unescape(point).lstrip("/") / step for step in (below, *below.parents))
+        yield from (_ROOT / _unescape(point).lstrip("/") / step for step in (below, *below.parents))
 
 
 def _unescape(field: str) -> str:

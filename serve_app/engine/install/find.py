@@ -13,7 +13,6 @@ from serve_app.engine.install import choice
 from serve_app.engine.install.folder import Report, engine_in, engines_folder, locked, not_installed
 from serve_app.engine.install.named import VARIABLE, named_engine
 from serve_app.engine.install.sources import (
-    Kind,
     Source,
     Use,
     gpu_use,
@@ -25,9 +24,8 @@ from serve_app.errors import EngineError
 logger = logging.getLogger("drover.engine")
 
 
-def find_engine(*, gpu: bool = False, report: Report | None = None, install: bool = True) -> Binary:
+def find_engine(*, gpu: bool = False, report: Report = logger.info, install: bool = True) -> Binary:
     """The engine for this node. With `install=False`, one that is missing is an error."""
-    report = report or logger.info
     if named := variable(VARIABLE):
         binary = named_engine(named, report, install)
     elif bundle := active_bundle():
@@ -51,14 +49,6 @@ def override() -> str | None:
     if name := next(filter(variable, (VARIABLE, "DROVER_BUNDLE")), None):
         return name
     return "the llama-server on PATH" if shutil.which("llama-server") else None
-
-
-def managed_engine(kind: Kind, *, report: Report = logger.info) -> Binary:
-    """One particular managed CPU build, installed first if need be."""
-    source = Source(kind)
-    if not source.folder.exists() and offline():
-        raise not_installed(f"the {kind} build of llama.cpp", source.folder)
-    return source.install(report)
 
 
 def chosen_engine(use: Use, *, report: Report = logger.info, install: bool = True) -> Binary:

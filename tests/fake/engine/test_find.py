@@ -11,10 +11,10 @@ import pytest
 
 from serve_app.engine.install import debian
 from serve_app.engine.install.export import export_engine
-from serve_app.engine.install.find import find_engine, managed_engine
+from serve_app.engine.install.find import find_engine
 from serve_app.engine.install.folder import MANIFEST, engines_folder, install_once
 from serve_app.errors import EngineError
-from tests.support.installs import conda_channel, isolate, program, stub_installer
+from tests.support.installs import conda_channel, isolate, managed_engine, program, stub_installer
 from tests.support.releases import Machine
 
 STALLED_INSTALLER = """

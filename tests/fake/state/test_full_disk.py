@@ -7,8 +7,9 @@ import tempfile
 
 import pytest
 
-from serve_app.cli.server_record import _folder, announced, records
+from serve_app.cli.server_record import announced, records
 from serve_app.config.model import ModelConfig
+from serve_app.config.temp_folder import usual_temp_folder
 from serve_app.engine.hardware import pinning
 from serve_app.engine.install import archive, debian
 from serve_app.engine.install.folder import work_folder
@@ -122,7 +123,7 @@ def test_cores_that_cannot_be_claimed_leave_the_engine_unpinned(temp_disk, monke
 
 
 def test_commands_find_a_server_on_a_full_disk(temp_disk, monkeypatch):
-    monkeypatch.setattr("serve_app.cli.server_record._folder", _folder)
+    monkeypatch.setattr("serve_app.cli.server_record.usual_temp_folder", usual_temp_folder)
     with announced():
         temp_disk.fill()
         monkeypatch.setattr(tempfile, "tempdir", None)  # As in a new process.

@@ -13,19 +13,20 @@ V2 = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw\n"
 
 
 @pytest.fixture
-def system(tmp_path):
+def system(tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "_ROOT", tmp_path)
+
     def write(files):
         for name, text in files.items():
             path = tmp_path / name.replace("CG", "sys/fs/cgroup")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"{text}\n")
-        return tmp_path
 
     return write
 
 
 def test_the_tightest_of_nested_version_2_limits_holds(system):
-    root = system(
+    system(
         {
             "proc/self/cgroup": "0::/pods/one/app",
             "proc/self/mountinfo": V2,
@@ -40,14 +41,14 @@ def test_the_tightest_of_nested_version_2_limits_holds(system):
             "CG/pods/one/app/memory.max": "max",
         }
     )
-    assert resources.cpu_quota(root) == 1.5
-    assert resources.total_memory(root) == 50 * MIB
-    assert resources.available_memory(root) == 8 * MIB
+    assert resources.cpu_quota() == 1.5
+    assert resources.total_memory() == 50 * MIB
+    assert resources.available_memory() == 8 * MIB
 
 
 def test_version_1_in_a_container_that_sees_only_its_own_group(system):
     mount = "31 25 0:27 /docker/a\\040b /sys/fs/cgroup/{0} ro - cgroup cgroup rw,{0}\n"
-    root = system(
+    system(
         {
             "proc/self/cgroup": "5:cpuset:/x\n4:cpu,cpuacct:/docker/a b/job\n3:memory:/docker/a b",
             "proc/self/mountinfo": "".join(map(mount.format, ["cpuset", "cpu,cpuacct", "memory"])),
@@ -60,42 +61,44 @@ def test_version_1_in_a_container_that_sees_only_its_own_group(system):
             "CG/memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {20 * MIB}",
         }
     )
-    assert resources.cpu_quota(root) == 2
-    assert resources.available_memory(root) == 24 * MIB
+    assert resources.cpu_quota() == 2
+    assert resources.available_memory() == 24 * MIB
 
 
 def test_version_1_without_a_memory_limit(system):
-    root = system(
+    system(
         {
             "proc/self/cgroup": "3:memory:/",
             "proc/self/mountinfo": "31 25 0:27 / /sys/fs/cgroup/memory ro - cgroup x rw,memory",
             "CG/memory/memory.limit_in_bytes": 9223372036854771712,
         }
     )
-    assert resources.total_memory(root) == psutil.virtual_memory().total
+    assert resources.total_memory() == psutil.virtual_memory().total
 
 
-def test_a_system_without_proc_or_sys_has_no_limits(tmp_path):
-    assert resources.cpu_quota(tmp_path) is None
-    assert resources.total_memory(tmp_path) == psutil.virtual_memory().total
-    assert resources.topology([0, 1], tmp_path) == (Core(0, (0,)), Core(1, (1,)))
+def test_a_system_without_proc_or_sys_has_no_limits(system, monkeypatch):
+    monkeypatch.setattr(resources, "usable_cores", lambda: (0, 1))
+    assert resources.cpu_quota() is None
+    assert resources.total_memory() == psutil.virtual_memory().total
+    assert resources.topology() == (Core(0, (0,)), Core(1, (1,)))
 
 
-def test_a_core_keeps_its_id_when_the_mask_hides_its_first_thread(system):
+def test_a_core_keeps_its_id_when_the_mask_hides_its_first_thread(system, monkeypatch):
+    monkeypatch.setattr(resources, "usable_cores", lambda: (0, 4, 7))
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list".format
-    root = system(
+    system(
         {siblings(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)}
         | {"sys/devices/system/node/node0/cpulist": "0-1,4-5"}
         | {"sys/devices/system/node/node1/cpulist": "2-3,6-7"}
     )
-    assert resources.topology([0, 4, 7], root) == (Core(0, (0, 4), 0), Core(3, (7,), 1))
+    assert resources.topology() == (Core(0, (0, 4), 0), Core(3, (7,), 1))
 
 
 @pytest.mark.parametrize("label", ["flags\t\t", "Features\t"])
 def test_cpu_flags_on_x86_and_arm(system, monkeypatch, label):
     monkeypatch.setattr(sys, "platform", "linux")
-    root = system({"proc/cpuinfo": f"processor : 0\nvmx flags : no\n{label}: one two\n"})
-    assert resources.cpu_flags(root) == {"one", "two"}
+    system({"proc/cpuinfo": f"processor : 0\nvmx flags : no\n{label}: one two\n"})
+    assert resources.cpu_flags() == {"one", "two"}
 
 
 def test_macos_needs_no_linux_call(monkeypatch):
@@ -122,11 +125,12 @@ def test_usable_cpus_is_the_lesser_of_mask_and_quota(monkeypatch, quota, expecte
         ([997, 1017, 1024, 1024], "", [1, 1, 1, 1]),
     ],
 )
-def test_efficiency_cores_are_told_apart(system, capacities, intel, fast):
+def test_efficiency_cores_are_told_apart(system, monkeypatch, capacities, intel, fast):
+    monkeypatch.setattr(resources, "usable_cores", lambda: (0, 1, 2, 3))
     name = "sys/devices/system/cpu/cpu{}/cpu_capacity".format
     files = {name(cpu): str(capacity) for cpu, capacity in enumerate(capacities)}
-    root = system(files | {"sys/devices/cpu_core/cpus": intel})
-    assert [core.performance for core in resources.topology(range(4), root)] == fast
+    system(files | {"sys/devices/cpu_core/cpus": intel})
+    assert [core.performance for core in resources.topology()] == fast
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,12 @@ from serve_app.cluster.launcher.local_node import free_port
 from serve_app.engine.build.binary import TOOLS, cpu_features, probe, vector_warning
 from serve_app.engine.hardware import resources
 from serve_app.engine.install.export import export_engine
-from serve_app.engine.install.find import find_engine, managed_engine
+from serve_app.engine.install.find import find_engine
 from serve_app.engine.install.quantize import quantize
 from serve_app.engine.options.arguments import environment
 from serve_app.errors import EngineError
 from tests.support.engines import make_plan
-from tests.support.installs import isolate
+from tests.support.installs import isolate, managed_engine
 
 
 @pytest.fixture(scope="module")

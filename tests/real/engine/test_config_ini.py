@@ -2,8 +2,8 @@ import pytest
 
 from serve_app.engine.build import config_ini
 from serve_app.engine.build.binary import read_version
-from serve_app.engine.install.find import managed_engine
 from tests.released.machine import drover
+from tests.support.installs import managed_engine
 
 TEXT = """\
 ctx-size = 77 ; a comment

@@ -8,11 +8,10 @@ import pytest
 
 from serve_app.engine.build.binary import cpu_features
 from serve_app.engine.install import debian
-from serve_app.engine.install.find import managed_engine
 from serve_app.engine.install.folder import MANIFEST, engines_folder
 from serve_app.errors import EngineError
 from tests.support.apt_mirror import Key, build_deb, publish
-from tests.support.installs import isolate
+from tests.support.installs import isolate, managed_engine
 
 LONG_AGO = "Sun, 02 Jan 2022 00:00:00 UTC"
 
