@@ -13,6 +13,7 @@ from serve_app.api.body import Json
 from serve_app.api.protocol import ApiProtocol, Route
 from serve_app.api.protocols.openai.batches import MAX_REQUESTS
 from serve_app.api.request.leased import work_through
+from serve_app.api.request.periodic import run_with_step
 from serve_app.api.request.service import Service
 from serve_app.batch.entries import InputFile
 from serve_app.batch.index import BatchIndex
@@ -128,17 +129,14 @@ class _Run:
         note = partial(logger.debug, "%s is %s", self._lease.id)
         # No one is there to mend the file, so a model that is unknown fails only its own lines.
         sender = Sender(client, SendLimits(), note, is_rare=lambda _: True)
-        sending = asyncio.create_task(send_pending(index, sender, self._record))
+
+        async def save() -> str | None:
+            await self._save()
+            return await self._stopped()
+
         try:
-            while not (await asyncio.wait([sending], timeout=SAVE_S))[0]:
-                await self._save()
-                if ending := await self._stopped():
-                    return ending
-            sending.result()
-            return None
+            return await run_with_step(send_pending(index, sender, self._record), save, SAVE_S)
         finally:
-            sending.cancel()
-            await asyncio.gather(sending, return_exceptions=True)
             await self._save()
 
     def _record(self, item: BatchItem, reply: BatchReply) -> None:

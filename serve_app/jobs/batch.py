@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from serve_app.api.request.periodic import run_with_step
 from serve_app.batch.entries import open_input
 from serve_app.batch.index import BatchIndex
 from serve_app.batch.items import BatchItem
@@ -33,25 +34,15 @@ class Batch:
     ) -> None:
         """Returns once every item has its line. Raises DroverError if the run has to stop."""
         self.progress.start()
-        client = HttpClient(endpoint, limits.timeout_s)
-        try:
-            async with contextlib.aclosing(client), asyncio.TaskGroup() as group:
-                syncing = group.create_task(self._keep_syncing())
-                sender = Sender(client, limits, note, self._index.is_rare)
-                await send_pending(self._index, sender, self._record)
-                syncing.cancel()
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        async with contextlib.aclosing(HttpClient(endpoint, limits.timeout_s)) as client:
+            sender = Sender(client, limits, note, self._index.is_rare)
+            sending = send_pending(self._index, sender, self._record)
+            await run_with_step(sending, lambda: asyncio.to_thread(self._journal.sync), _SYNC_S)
         self._journal.sync()
 
     def _record(self, item: BatchItem, reply: BatchReply) -> None:
         self._journal.append(result_line(item, reply))
         self.progress.count(item.line, reply)
-
-    async def _keep_syncing(self) -> None:
-        while True:
-            await asyncio.sleep(_SYNC_S)
-            await asyncio.to_thread(self._journal.sync)
 
 
 @contextlib.contextmanager

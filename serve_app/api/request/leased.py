@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from serve_app.api.request.periodic import run_with_step
 from serve_app.database.rows import Lease
 from serve_app.errors import DroverError, StorageDown
 
@@ -50,20 +51,19 @@ async def _next(store: "LeasedStore", most_of_one: int) -> Lease:
 
 
 async def _hold(store: "LeasedStore", lease: Lease, work: Work) -> None:
-    task, pause_s = asyncio.create_task(work(lease)), 0.0
+    async def is_lost() -> bool:
+        with suppress(StorageDown):
+            return not await store.renew(lease)
+        return False
+
+    pause_s = 0.0
     try:
-        while not (await asyncio.wait([task], timeout=RENEW_S))[0]:
-            with suppress(StorageDown):
-                if not await store.renew(lease):
-                    return
-        task.result()
+        await run_with_step(work(lease), is_lost, RENEW_S)
     except Exception as error:
         explained = isinstance(error, DroverError)
         asked_s = getattr(error, "retry_after_s", None) or 0
         pause_s = min(asked_s, LONGEST_PAUSE_S) if asked_s > 60 else PAUSE_S
         logger.warning("%s is put aside: %s", lease.id, error, exc_info=not explained)
     finally:
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
         with suppress(StorageDown):
             await store.release(lease, pause_s)

@@ -18,6 +18,7 @@ from serve_app.api.protocols.openai.responses.renderer import error_event, new_r
 from serve_app.api.protocols.openai.responses.request import ResponseRequest
 from serve_app.api.protocols.openai.responses.turn import Turn
 from serve_app.api.request.leased import work_through
+from serve_app.api.request.periodic import run_with_step
 from serve_app.api.request.service import Service
 from serve_app.api.request.stages import ApiRequest, ResolvedRequest
 from serve_app.database.rows import Lease
@@ -150,17 +151,13 @@ async def _save_stream(store: "ResponseStore", lease: Lease, stream: Stream) -> 
             async for chunk in chunks:
                 unsaved.extend(map(orjson.loads, parser.feed(chunk)))
 
-    reading = asyncio.create_task(read())
-    try:
-        while not (await asyncio.wait([reading], timeout=EVENTS_S))[0]:
-            # The last event is saved together with the response.
-            if events := [each for each in unsaved if each["type"] != "response.completed"]:
-                await store.advance(lease, None, events)
-                del unsaved[: len(events)]
-        reading.result()
-    finally:
-        reading.cancel()
-        await asyncio.gather(reading, return_exceptions=True)
+    async def save() -> None:
+        # The last event is saved together with the response.
+        if events := [each for each in unsaved if each["type"] != "response.completed"]:
+            await store.advance(lease, None, events)
+            del unsaved[: len(events)]
+
+    await run_with_step(read(), save, EVENTS_S)
     await store.advance(lease, unsaved[-1]["response"], unsaved)
 
 
