@@ -164,13 +164,17 @@ def _exit_after_loss(logs: str, cause: str) -> None:
 
 
 def check_ingresses(file: ServeFile, host: str) -> None:
+    """Raises one ConfigError that lists every ingress that could not start."""
+    refusals = []
     for name, ingress in file.ingresses.items():
         try:
             locate_state(ingress.state_dir)
             for fault in check_access(ingress, host).faults():
                 warn(fault)
         except ConfigError as error:
-            raise ConfigError(f"{file.at(name)}: {error}") from None
+            refusals.append(f"{file.at(name)}: {error}")
+    if refusals:
+        raise ConfigError("\n".join(refusals))
 
 
 def _refuse_early(file: ServeFile) -> None:

@@ -230,3 +230,13 @@ def test_a_rayservice_is_read_with_its_own_line_numbers(drover):
     line = text[: text.index(" source:")].count("\n") + 1
     status, printed = drover(text.replace(" source:", " sourse:", 1))
     assert status == 2 and f"c.yaml:{line}: " in printed and "did you mean 'source'" in printed
+
+
+def test_every_ingress_that_would_not_start_is_named(drover):
+    ingresses = "".join(
+        f"- {{name: {name}, route_prefix: /{name}, import_path: 'serve_app:build_ingress', "
+        f"args: {{api_keys_file: {name}.yaml}}}}\n"
+        for name in ("one", "two")
+    )
+    status, said = drover(f"applications:\n{ingresses}")
+    assert status == 0 and "cannot read" in said and "one.yaml" in said and "two.yaml" in said
