@@ -41,7 +41,8 @@ class History:
 
     def _add(self, item: Fields) -> None:
         joins, self._after_summary = self._after_summary, False
-        if self.compacts:
+        # A response that compacted is continued with its trigger, and the item that answered it.
+        if self.compacts and kind_of(item) != "compaction":
             raise item.bad("type", "can't follow a compaction_trigger")
         match kind_of(item):
             case "item_reference":
@@ -49,7 +50,7 @@ class History:
             case "compaction":
                 self.messages = [m for m in self.messages if m["role"] in ("system", "developer")]
                 self._tell(compaction.unpacked(item))
-                self._after_summary = True
+                self._after_summary, self.compacts = True, False
             case "compaction_trigger":
                 self._tell(compaction.ASK)
                 self.compacts = True
@@ -104,8 +105,13 @@ class History:
         self._reply()["tool_calls"].append({"id": item.text("call_id"), "function": function})
 
     def _result(self, item: Fields, content: str | list[Json]) -> None:
-        call = item.text("call_id")
-        self.messages.append({"role": "tool", "tool_call_id": call, "content": content})
+        """Templates want a result next to its call, so what the user said meanwhile follows it."""
+        call, place = item.text("call_id"), len(self.messages)
+        while place and self.messages[place - 1]["role"] == "user":
+            place -= 1
+        if not place or not _awaits_result(self.messages[place - 1]):
+            place = len(self.messages)
+        self.messages.insert(place, {"role": "tool", "tool_call_id": call, "content": content})
 
     def _record(self, item: Fields) -> None:
         """What a built-in tool did in an earlier turn, on another server, is kept as text."""
@@ -123,6 +129,10 @@ class History:
         if isinstance(text := item.need(name), str):
             return [{"type": "text", "text": text}]
         return [_part(part) for part in item.children(name, self._most)]
+
+
+def _awaits_result(message: Json) -> bool:
+    return message["role"] == "tool" or bool(message.get("tool_calls"))
 
 
 def kind_of(item: Fields) -> str:
