@@ -109,11 +109,24 @@ class Session(ABC):
     """What one WebSocket keeps between its requests."""
 
     @abstractmethod
+    def intercept(self, body: Json) -> bool:
+        """Sees each message as it arrives. True if it is no request, and has been dealt with."""
+
+    @abstractmethod
     async def handle(self, request: ApiRequest, body: Json) -> Json | Stream:
         """A stream of server-sent events, each of which goes out as one message."""
 
     @abstractmethod
-    def render_error(self, body: Json, error: DroverError) -> Json: ...
+    def refuse(self, body: Json, error: DroverError) -> Json:
+        """The message for a request that has failed before its stream began."""
+
+    @abstractmethod
+    def follow_up(self) -> Json | None:
+        """Called whenever no request is open. Gives one of the session's own, which runs next."""
+
+    @abstractmethod
+    def notices(self) -> bytes:
+        """Server-sent events that go out now, beside any request's stream."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -1,9 +1,10 @@
 """A route served over a WebSocket. Each message is one request, with a POST's limits and log."""
 
 import asyncio
+from collections import deque
 from contextlib import closing, suppress
-from functools import partial
 
+import orjson
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -56,39 +57,57 @@ class SocketEndpoint:
 class _Conversation:
     def __init__(self, service: Service, path: str, socket: WebSocket, session: Session) -> None:
         self._service, self._socket, self._session = service, socket, session
+        self._limits = service.config.limits
         self._route = Route(path, session.handle)
-        self._waiting: asyncio.Queue[bytes | None] = asyncio.Queue()
-        self._waiting_bytes = 0
-        self._left = asyncio.Event()
+        self._waiting: deque[bytes] = deque()
+        self._arrived, self._left = asyncio.Event(), asyncio.Event()
+        # The reader sends too, and events must go out in the order in which they were numbered.
+        self._sending = asyncio.Lock()
 
     async def run(self) -> None:
         reader = asyncio.create_task(self._read())
         try:
-            with suppress(TimeoutError):
-                while (data := await asyncio.wait_for(self._waiting.get(), IDLE_S)) is not None:
-                    self._waiting_bytes -= len(data)
-                    if not self._left.is_set():
-                        await self._answer(data)
+            with suppress(TimeoutError, OSError):
+                while not self._left.is_set():
+                    await self._step()
             with suppress(RuntimeError, WebSocketDisconnect, OSError):  # The client may be gone.
                 await self._socket.close(1008 if self._left.is_set() else 1000)
         finally:
             reader.cancel()
 
+    async def _step(self) -> None:
+        self._arrived.clear()
+        own = self._session.follow_up()
+        await self._send_notices()
+        if own:
+            await self._answer(orjson.dumps(own), own=True)
+        elif self._waiting:
+            await self._answer(self._waiting.popleft(), own=False)
+        else:
+            await asyncio.wait_for(self._arrived.wait(), IDLE_S)
+
     async def _read(self) -> None:
-        """Reads on during a request, since that is how a hang-up is noticed."""
-        most = self._service.config.limits.max_body
+        """Reads on during a request, for a hang-up and for messages that can't wait."""
         try:
-            while (message := await self._socket.receive())["type"] == "websocket.receive":
-                if self._waiting.qsize() == MOST_WAITING or self._waiting_bytes > most:
-                    break
-                data = message.get("bytes") or (message.get("text") or "").encode()
-                self._waiting_bytes += len(data)
-                self._waiting.put_nowait(data)
+            with suppress(TimeoutError, OSError):
+                while (message := await self._socket.receive())["type"] == "websocket.receive":
+                    data = message.get("bytes") or (message.get("text") or "").encode()
+                    if self._session.intercept(self._parsed(data)):
+                        await self._send_notices()
+                    elif self._has_room():
+                        self._waiting.append(data)
+                    else:
+                        break
+                    self._arrived.set()
         finally:
             self._left.set()
-            self._waiting.put_nowait(None)
+            self._arrived.set()
 
-    async def _answer(self, data: bytes) -> None:
+    def _has_room(self) -> bool:
+        size = sum(map(len, self._waiting))
+        return len(self._waiting) < MOST_WAITING and size <= self._limits.max_body
+
+    async def _answer(self, data: bytes, *, own: bool) -> None:
         unread: list[Message] = [{"type": "http.request", "body": data}]
         parser, whole = EventParser(), False
 
@@ -102,19 +121,33 @@ class _Conversation:
             nonlocal whole
             if message["type"] == "http.response.start":
                 whole = message["status"] != 200
-                return
-            try:
-                for event in [message["body"]] if whole else parser.feed(message["body"]):
-                    await self._socket.send_text(event.decode())
-            except (WebSocketDisconnect, RuntimeError) as error:
-                raise OSError from error
+            elif not whole:
+                await self._send(parser.feed(message["body"]))
+            elif not own:  # The client would take this error for that of its own next request.
+                await self._send([message["body"]])
 
-        endpoint = Endpoint(self._service, self._route, partial(self._render_error, data))
-        await endpoint(self._socket.scope, receive, send)
+        def refuse(error: DroverError) -> Json:
+            return self._session.refuse(self._parsed(data), error)
 
-    def _render_error(self, data: bytes, error: DroverError) -> Json:
+        await Endpoint(self._service, self._route, refuse)(self._socket.scope, receive, send)
+
+    async def _send_notices(self) -> None:
+        async with asyncio.timeout(self._limits.client_timeout_s):
+            await self._send(EventParser().feed(self._session.notices()))
+
+    async def _send(self, events: list[bytes]) -> None:
+        if not events:
+            return
         try:
-            body = parse_body(data, self._service.config.limits)
+            async with self._sending:
+                for event in events:
+                    await self._socket.send_text(event.decode())
+        except (WebSocketDisconnect, RuntimeError) as error:
+            raise OSError from error
+
+    def _parsed(self, data: bytes) -> Json:
+        """Empty for a bad message, which gets its error when its turn comes."""
+        try:
+            return parse_body(data, self._limits)
         except DroverError:
-            body = {}
-        return self._session.render_error(body, error)
+            return {}

@@ -90,6 +90,43 @@ def test_a_conversation_on_a_websocket_is_read_once(api):
         assert cached >= earlier["usage"]["input_tokens"] - 1
 
 
+def read_until(socket, kind):
+    while (event := socket.recv()).type != kind:
+        assert event.type not in ("error", "response.steer.failed"), event
+    return event
+
+
+def test_the_sdk_steers_a_response(api):
+    with api.openai.responses.connect() as socket:
+        socket.response.create(model="chat", input=QUESTION, temperature=0, max_output_tokens=8)
+        socket.response.steer(previous_response_id=socket.recv().response.id, input="Backwards.")
+        first, second = (read_until(socket, "response.completed").response for _ in range(2))
+    assert (second.previous_response_id, second.max_output_tokens) == (first.id, 8)
+    assert second.output_text and second.usage.input_tokens > first.usage.total_tokens
+    assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens - 1
+
+
+def test_a_steer_follows_the_result_of_a_call(api, no_thinking):
+    tool = {"type": "function", "name": "weather"}
+    ask = {"model": "tools", "tools": [tool | {"parameters": SCHEMA}], "max_output_tokens": 60}
+    with api.openai.responses.connect() as socket:
+        create = {"type": "response.create", "input": "Rome?", "tool_choice": tool} | ask
+        socket.send(create | {"temperature": 0, "logit_bias": no_thinking})
+        first = socket.recv().response.id
+        socket.response.steer(previous_response_id=first, input="In Kelvin.")
+        (stub,) = read_until(socket, "response.steer.pending").required_input
+        result = stub.to_dict() | {"output": "Sunny"}
+        socket.response.create(
+            model="tools", previous_response_id=first, input=[result], max_output_tokens=2
+        )
+        assert read_until(socket, "response.completed").response.previous_response_id == first
+    sent = json.loads(api.backend.calls[-1].body)["messages"]
+    assert [(m["role"], m["content"]) for m in sent[2:]] == [
+        ("tool", "Sunny"),
+        ("user", "In Kelvin."),
+    ]
+
+
 def test_the_oldest_turns_give_way_only_when_that_is_asked_for(api):
     history = [*user("a " * 100), {"role": "assistant", "content": "Yes."}] * 8 + user("Hi")
     ask = {"input": history, "instructions": "Be brief.", "max_output_tokens": 1}

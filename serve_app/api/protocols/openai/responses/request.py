@@ -16,6 +16,7 @@ from serve_app.api.protocol import Stream
 from serve_app.api.protocols.openai.responses import compaction
 from serve_app.api.protocols.openai.responses.items import STATELESS, History
 from serve_app.api.protocols.openai.responses.renderer import CompactionRenderer, ResponseRenderer
+from serve_app.api.protocols.openai.responses.steering import Steering
 from serve_app.api.protocols.openai.responses.tools import Tools
 from serve_app.api.request.stages import AdmittedRequest
 from serve_app.config.ingress import IngressConfig
@@ -70,7 +71,12 @@ class ResponseRequest:
         )
 
     async def answer(
-        self, request: AdmittedRequest, keep: Keep, *, stream: bool, lane: Json | None = None
+        self,
+        request: AdmittedRequest,
+        keep: Keep,
+        *,
+        stream: bool,
+        steering: Steering | None = None,
     ) -> Json | Stream:
         """`keep` gets the finished response before the client does, and may change it."""
         chat = await self.chat.prepare(request)
@@ -79,19 +85,21 @@ class ResponseRequest:
         generation: Generation = Prewarm.of(chat) if self.prewarm else chat
         if not stream:
             generation, events = await failover.collect(generation)
-            return await keep(self._renderer(generation, lane).reply(events))
-        renderer = self._renderer(generation, lane)
+            return await keep(self._renderer(generation, steering).reply(events))
+        renderer = self._renderer(generation, steering)
 
         async def chunks() -> AsyncGenerator[bytes, None]:
             async with aclosing(failover.stream(generation, renderer.stream, bytes)) as parts:
                 async for part in parts:
                     yield part
-            yield renderer.completed(await keep(renderer.finish()))
+                    if renderer.steered:
+                        break
+            yield renderer.ended(await keep(renderer.finish()))
 
         return Stream(chunks(), renderer)
 
-    def _renderer(self, generation: Generation, lane: Json | None) -> ResponseRenderer:
-        given = generation, self.repeated, self.tools, lane
+    def _renderer(self, generation: Generation, steering: Steering | None) -> ResponseRenderer:
+        given = generation, self.repeated, self.tools, steering
         if self.compacts:
             return CompactionRenderer(self.chat.body["messages"], *given)
         return ResponseRenderer(*given)
@@ -134,6 +142,14 @@ def _format(fields: Fields) -> Json:
     }
 
 
+def _tool_choice(fields: Fields) -> Json | str:
+    choice: Json | str = fields.get("tool_choice") or "auto"
+    if isinstance(choice, dict) and choice["type"] == "allowed_tools":
+        # A request may leave the mode out, and a response may not.
+        return choice | {"mode": choice.get("mode") or "auto"}
+    return choice
+
+
 def _repeated(fields: Fields) -> Json:
     """Call this once the chat request has checked the values."""
     given = ("instructions", "temperature", "top_p", "max_output_tokens", "prompt_cache_key")
@@ -143,7 +159,7 @@ def _repeated(fields: Fields) -> Json:
         **{name: fields.get(name) or 0 for name in counts},
         "text": {"format": _format(fields), "verbosity": "medium"},
         "reasoning": {"effort": fields.child("reasoning").text("effort") or None, "summary": None},
-        "tool_choice": fields.get("tool_choice") or "auto",
+        "tool_choice": _tool_choice(fields),
         "parallel_tool_calls": fields.flag("parallel_tool_calls", True),
         "metadata": fields.child("metadata").values,
     }
