@@ -3,9 +3,10 @@ import json
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from tests.support.api_clients import turn
+from tests.support.api_clients import turn, user
 from tests.support.fake_script import Cut
 from tests.support.local_api import SCRIPT
+from tests.support.response_sockets import Talk
 from tests.support.waiting import soon
 
 NOT_FOUND = "previous_response_not_found"
@@ -63,3 +64,29 @@ def test_keys_limits_and_origins_hold(serve, tmp_path):
     api.key = "sk-wrong"
     with pytest.raises(InvalidStatus, match="401"):
         api.socket().close()
+
+
+def test_requests_that_are_sent_together_are_answered_in_turn(api):
+    with api.socket() as socket:
+        talk = Talk(socket)
+        for text in ("one", "two"):
+            talk.create(input=text, store=False)
+        assert talk.ended()["id"] != talk.ended()["id"]
+    half = len(talk.events) // 2
+    assert talk.kinds()[:half] == talk.kinds()[half:]
+    assert [body["messages"] for body in api.backend.bodies()] == [user("one"), user("two")]
+
+
+@pytest.mark.parametrize("stores", [False, True])
+def test_what_was_not_stored_ends_with_its_connection_or_a_failure(serve, tmp_path, stores):
+    api = serve(**{"state_dir": str(tmp_path)} if stores else {})
+    with api.socket() as socket:
+        earlier = turn(socket, input="one", store=False)["id"]
+    with api.socket() as socket:
+        failed = turn(socket, input="one", store=False)["id"]
+        assert turn(socket, input=7, previous_response_id=failed)["status"] == 400
+        for gone in (earlier, failed, "resp_none"):
+            event = turn(socket, input="two", store=False, previous_response_id=gone)
+            assert (event["status"], event["error"]["code"]) == (400, NOT_FOUND)
+            assert event["error"]["message"] and event["error"]["param"] == "previous_response_id"
+        assert turn(socket, input="anew", store=False)["status"] == "completed"
