@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from serve_app.config.model import Task
+from serve_app.store.drafting import Drafting, drafting_of
 from serve_app.store.gguf_file import GgufFile
 
 _RANK_POOLING = 4
@@ -16,8 +17,7 @@ class Header:
     task: Task
     trained_context: int | None
     layers: int
-    draft_type: str | None
-    """The `--spec-type` that it needs as a draft. None for a head, which the engine detects."""
+    drafting: Drafting
     uncased_wordpiece: bool
     """True only for BERT files that Drover converted, whose tokenizers are always uncased."""
     file_type: object = None
@@ -42,7 +42,7 @@ def header_of(shards: Sequence[GgufFile]) -> Header:
         task=_task(_number(own, "pooling_type"), tensors, encoder),
         trained_context=_number(own, "context_length") or None,
         layers=_number(own, "block_count"),
-        draft_type=_draft_type(architecture, tensors),
+        drafting=drafting_of(architecture, own, shards),
         uncased_wordpiece=metadata.get("tokenizer.ggml.model") == "bert"
         and "drover.converter_version" in metadata,
         file_type=metadata.get("general.file_type"),
@@ -55,15 +55,6 @@ def _task(pooling: int, tensors: set[str], encoder: bool) -> Task:
     if pooling == _RANK_POOLING or classifier:
         return "rerank"
     return "embed" if pooling or encoder else "generate"
-
-
-def _draft_type(architecture: str, tensors: set[str]) -> str | None:
-    # Newer builds load a draft whose type they can't detect, and then never use it.
-    if architecture == "eagle3":
-        return "draft-eagle3"
-    whole = any(name.startswith("blk.0.") for name in tensors)
-    head = architecture == "dflash" or architecture.endswith("assistant")
-    return "draft-simple" if whole and not head else None
 
 
 def _number(own: dict[str, Any], key: str) -> int:

@@ -127,6 +127,40 @@ def lora():
     )
 
 
+def mtp(whole=False, width=64):
+    """An MTP head for the hybrid model. If `whole`, the file also holds the model."""
+    shape = replace(SHAPES["hybrid"], width=width)
+    sizes = {n: s for n, s in _tensors(shape).items() if whole or not n.startswith("blk.")}
+    norms = (*_norms(shape), "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm")
+    parts = _attention(shape) | _feed_forward(shape) | dict.fromkeys(norms, (width,))
+    parts["nextn.eh_proj"] = (width, 2 * width)
+    sizes |= {f"blk.{shape.layers}.{part}.weight": size for part, size in parts.items()}
+    keys = {"qwen35.block_count": shape.layers + 1, "qwen35.nextn_predict_layers": 1}
+
+    def write(target):
+        metadata = _metadata("mtp", shape) | _tokenizer() | keys
+        _write(target, shape.architecture, metadata, _random(sizes))
+
+    return _once(f"mtp/{'whole' if whole else 'head'}-{width}-F16.gguf", write)
+
+
+def dflash():
+    """A DFlash head for the vision model's text layers."""
+    shape = replace(SHAPES["vision"], architecture="dflash", layers=2, tied=True)
+    sizes = _tensors(shape) | {
+        "fc.weight": (shape.width, 2 * shape.width),
+        "enc.output_norm.weight": (shape.width,),
+    }
+    del sizes["token_embd.weight"]
+
+    def write(target):
+        keys = {"dflash.target_layers": [1, 2], "dflash.block_size": 4}
+        metadata = _metadata("dflash", shape) | _tokenizer() | keys
+        _write(target, "dflash", metadata | {"tokenizer.ggml.mask_token_id": 3}, _random(sizes))
+
+    return _once("dflash/head-F16.gguf", write)
+
+
 def full_size(name, folder):
     """One of FULL_SIZE at Q4_K_M. Its weights are a hole in the file, which takes no disk."""
     shape, target = FULL_SIZE[name], Path(folder) / f"{name}-Q4_K_M.gguf"

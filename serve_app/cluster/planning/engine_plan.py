@@ -17,7 +17,8 @@ from serve_app.engine.install.quantize import quantize
 from serve_app.engine.multinode.group import check_group
 from serve_app.engine.options.arguments import granted_gpus
 from serve_app.engine.options.machine_settings import machine_settings
-from serve_app.engine.options.plan import Plan
+from serve_app.engine.options.plan import Head, Plan
+from serve_app.engine.options.speculation import unused_draft
 from serve_app.engine.process.diagnosis import UNKNOWN_MODEL, explain
 from serve_app.engine.sizing.advice import advice
 from serve_app.engine.sizing.context import Shape
@@ -70,6 +71,8 @@ def unsized(name: str, config: ModelConfig, binary: Binary, model: PreparedModel
     """What the files and this node's GPUs decide, before any memory is counted."""
     header = model.header
     default = min(DEFAULT_CONTEXT, header.trained_context or DEFAULT_CONTEXT)
+    own = header.drafting
+    drafting = model.draft_header.drafting.for_model(own) if model.draft_header else own
     plan = Plan(
         binary=binary,
         config=config,
@@ -80,7 +83,9 @@ def unsized(name: str, config: ModelConfig, binary: Binary, model: PreparedModel
         threads=1,
         mmproj=model.mmproj,
         draft=model.draft,
-        draft_type=model.draft_header.draft_type if model.draft_header else None,
+        draft_type=drafting.spec_type if model.draft else None,
+        draft_detectable=drafting.detectable,
+        head=Head(*drafting.head) if drafting.head else None,
         loras=model.loras,
         weights_bytes=model.size_bytes,
         trained_context=header.trained_context,
@@ -90,7 +95,8 @@ def unsized(name: str, config: ModelConfig, binary: Binary, model: PreparedModel
         uncased_wordpiece=header.uncased_wordpiece,
     )
     plan = replace(plan, gpus=tuple(granted_gpus(plan)))
-    return replace(plan, notes=(*model.notes, *machine_settings(plan, os.environ)))
+    notes = (*model.notes, *machine_settings(plan, os.environ), *unused_draft(plan))
+    return replace(plan, notes=notes)
 
 
 def sizer_for(plan: Plan, report: Callable[[str], None], *, remember: bool = True) -> Sizer:

@@ -7,7 +7,7 @@ from pathlib import Path
 from serve_app.config.home import drover_home
 from serve_app.config.model import Profile
 from serve_app.engine.build.binary import Device, devices
-from serve_app.engine.options import gpu, wordpiece
+from serve_app.engine.options import gpu, speculation, wordpiece
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.options.template import built_in_templates
 from serve_app.engine.options.user_args import refused_variable, split_options, user_options
@@ -168,8 +168,8 @@ def _defaults(plan: Plan, folder: Path) -> Flags:
         # Some models need all the tokens of an image in one batch.
         flags.pop("--batch-size", None)
         flags.pop("--ubatch-size", None)
-    if plan.draft and plan.draft_type and plan.draft_type in plan.binary.help:
-        flags["--spec-type"] = plan.draft_type
+    if kind := speculation.type_to_name(plan):
+        flags["--spec-type"] = kind
     return flags
 
 

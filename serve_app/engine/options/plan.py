@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from serve_app.config.model import ModelConfig, Task
 from serve_app.engine.build.binary import Binary, Device
@@ -38,6 +39,15 @@ class Footprint:
         return self.total if self.unified else self.total - sum(self.devices)
 
 
+class Head(NamedTuple):
+    """Layers that draft tokens from a model's hidden state, such as MTP's."""
+
+    weights: int
+    keys: int
+    values: int
+    """`keys` and `values` are the numbers that it caches for each token."""
+
+
 @dataclass(frozen=True)
 class Plan:
     binary: Binary
@@ -60,7 +70,11 @@ class Plan:
     mmproj: Path | None = None
     draft: Path | None = None
     draft_type: str | None = "draft-simple"
-    """None where the engine can tell it from the file."""
+    """The draft's `--spec-type`. None for a kind that Drover does not know."""
+    draft_detectable: bool = False
+    """Whether a recent engine can tell that from the file."""
+    head: Head | None = None
+    """The one in the draft's file, or with no draft, in the model's own."""
     loras: tuple[Path, ...] = ()
     content_id: str = ""
     """Names the model's content, wherever its files are. Saved prompt caches are keyed by it."""

@@ -3,8 +3,8 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -33,12 +33,21 @@ class Usage(NamedTuple):
     compute: int = 0
 
 
+class Geometry(NamedTuple):
+    """In tokens, as the engine has them after its own rules and any overrides."""
+
+    window: int
+    batch: int
+    context: int
+
+
 @dataclass(frozen=True)
 class Estimator:
     build: Binary
     """The engine itself, or another build where that has no llama-fit-params."""
     remember: bool = True
     """Whether to keep the answers on disk, so that the next start need not ask."""
+    _answers: dict[str, str] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def usage(self, plan: Plan, *, repacked: bool = True) -> dict[str, Usage]:
         """What the model and its caches take, by device. No draft, projector or adapter.
@@ -46,11 +55,7 @@ class Estimator:
         Without `repacked`, it leaves out the weights that the engine copies into a CPU's layout.
         """
         argv = [*self._command(plan, repacked), "--fit-print", "on"]
-        ask = partial(self._run, plan, argv)
-        variables = sorted(item for item in os.environ.items() if item[0].startswith("LLAMA_ARG_"))
-        machine = config_ini.settings(self.build, os.environ), [d.description for d in plan.gpus]
-        question = repr((self.build.build, argv, variables, machine))
-        answer = cached_probe(plan.weights, question, ask) if self.remember else ask()
+        answer = self._once(plan, argv, partial(self._run, plan, argv))
         rows = {
             name: Usage(*(int(size) * _MIB for size in sizes))
             for name, *sizes in _ROW.findall(answer)
@@ -58,6 +63,15 @@ class Estimator:
         if HOST not in rows:
             raise EngineError(f"llama-fit-params printed no figures: {answer[-300:]!r}")
         return rows
+
+    def geometry(self, plan: Plan) -> Geometry:
+        argv = [*self._command(plan), "--fit-print", "on", "--verbose"]
+
+        def ask() -> str:
+            found = dict(re.findall(r": (n_swa|n_ubatch|n_ctx) += (\d+)", self._run(plan, argv)))
+            return " ".join(found.get(name, "0") for name in ("n_swa", "n_ubatch", "n_ctx"))
+
+        return Geometry(*map(int, self._once(plan, argv, ask).split()))
 
     def mapped(self, plan: Plan) -> int:
         """The weights on the host that are read from the file in place."""
@@ -73,15 +87,6 @@ class Estimator:
             return self._run(plan, self._command(plan))
         except EngineError as error:
             return error.message
-
-    def draft_usage(self, plan: Plan, draft: Path) -> dict[str, Usage]:
-        """The draft has the model's context, and cache types of its own."""
-        words: list[str] = []
-        for side in "kv":
-            forms = plan.binary.flags.get(f"-ct{side}d", ())
-            words += [f"-ct{side}", value_of(plan.config.engine_args, *forms) or "f16"]
-        config = plan.config.model_copy(update={"engine_args": ()})
-        return self.usage(replace(plan, weights=draft, config=config, extra_args=tuple(words)))
 
     def offload(self, plan: Plan, margins: Sequence[int]) -> tuple[tuple[str, str], ...]:
         """The engine's choice of layers and experts that leaves this much free on each GPU."""
@@ -102,6 +107,15 @@ class Estimator:
         # Weights that the engine repacks for the CPU would be missing from the figures.
         unpacked = ["--no-repack"] if repacked and "--no-repack" in known else []
         return [str(tool), *(word for option in kept for word in option), *unpacked]
+
+    def _once(self, plan: Plan, argv: Sequence[str], ask: Callable[[], str]) -> str:
+        variables = sorted(item for item in os.environ.items() if item[0].startswith("LLAMA_ARG_"))
+        machine = config_ini.settings(self.build, os.environ), [d.description for d in plan.gpus]
+        question = repr((self.build.build, argv, variables, machine))
+        if question not in self._answers:
+            answer = cached_probe(plan.weights, question, ask) if self.remember else ask()
+            self._answers[question] = answer
+        return self._answers[question]
 
     def _run(self, plan: Plan, argv: Sequence[str]) -> str:
         env = environment(replace(plan, binary=self.build), os.environ)

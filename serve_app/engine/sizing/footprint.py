@@ -1,21 +1,21 @@
 """A replica's whole memory: the engine's figures, and what llama-fit-params leaves out."""
 
 import logging
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
-from serve_app.engine.options import gpu
+from serve_app.engine.options import gpu, speculation
 from serve_app.engine.options.arguments import granted_gpus, value_of
 from serve_app.engine.options.plan import Footprint, Plan
+from serve_app.engine.options.user_settings import UserSettings
+from serve_app.engine.sizing import caches, companions
+from serve_app.engine.sizing.companions import Rows, size_of
 from serve_app.engine.sizing.estimate import HOST, Estimator, Usage, fit_target
 from serve_app.errors import EngineError
 
 logger = logging.getLogger("drover.engine")
 
 _PROGRAM = 128 * 2**20
-_PROJECTOR_BUFFERS = 384 * 2**20
 _CHECKPOINT_BYTES = 2**30
 _FEWEST_CHECKPOINTS, _MOST_CHECKPOINTS = 2, 8
 _FIT_TRIES = 3
@@ -38,7 +38,7 @@ class Meter:
     def measured(self, plan: Plan) -> Plan:
         """The plan with its footprint, and with fewer checkpoints where they are large."""
         config, generates = plan.config, plan.task == "generate"
-        rows = [*self._usage(plan).items(), *self._companions(plan)]
+        rows = list(self._rows(plan))
         weights, kv_cache, compute = map(sum, zip(*(usage for _, usage in rows), strict=True))
         each = min(self._checkpoint, kv_cache // config.slots)
         count = _checkpoint_count(plan, each)
@@ -76,9 +76,11 @@ class Meter:
         """The engine fits to what is free, so this asks again if another process changes that."""
         if not self._estimator or not self._sees_gpus:
             return None
-        beside = list(self._companions(whole))
-        taken = [sum(sum(u) for name, u in beside if name == d.name) for d in whole.gpus]
         try:
+            # The engine fits only what it can build, so the rest is held back from it.
+            built = self._estimator.usage(whole)
+            wanted = zip(whole.footprint.devices, whole.gpus, strict=True)
+            taken = [max(0, size - sum(built.get(device.name, ()))) for size, device in wanted]
             for _ in range(_FIT_TRIES):
                 free = [device.free_bytes for device in granted_gpus(whole)]
                 margins = [max(0, f - r) + t for f, r, t in zip(free, room, taken, strict=True)]
@@ -93,49 +95,58 @@ class Meter:
             logger.warning("%s: its layers are placed as it starts: %s", whole.name, error)
         return None
 
-    def _usage(self, plan: Plan, draft: Path | None = None) -> dict[str, Usage]:
+    def _rows(self, plan: Plan) -> Rows:
+        """Every part of the replica that the engine allocates as it starts, with its device."""
+        head = plan.head if self._estimator and speculation.uses_head(plan) else None
+        # With a head, a recurrent model keeps a state to go back to for each drafted token.
+        snapshots = UserSettings(plan).number("--spec-draft-n-max") if head else 0
+        model = self._usage(plan, snapshots or 0)
+        yield from model.items()
+        yield from companions.files(plan)
+        if head:
+            yield from companions.head(plan, head, max(u.compute for u in model.values()))
+        else:
+            yield from self._draft_usage(plan).items()
+
+    def _draft_usage(self, plan: Plan) -> dict[str, Usage]:
+        if not plan.draft:
+            return {}
+        if self._estimator:
+            with suppress(EngineError):  # A head of an unknown kind can't be built alone.
+                return self._usage(speculation.draft_alone(plan, plan.draft))
+        return _shared_out(plan, Usage(size_of([plan.draft])))
+
+    def _usage(self, plan: Plan, snapshots: int = 0) -> dict[str, Usage]:
         if self._estimator is None:
-            main = plan.weights_bytes - _size([plan.mmproj, plan.draft, *plan.loras])
-            rows = {HOST: Usage(_size([draft]) if draft else main)}
+            own = plan.weights_bytes - size_of([plan.mmproj, plan.draft, *plan.loras])
+            rows = {HOST: Usage(own)}
         else:
             seen = plan if self._sees_gpus else _on_cpu(plan)
-            ask = self._estimator
-            rows = ask.draft_usage(seen, draft) if draft else ask.usage(seen)
-        if self._sees_gpus or not plan.gpus:
-            return rows
-        total = sum(device.total_bytes for device in plan.gpus)
-        return {HOST: Usage()} | {
-            device.name: Usage(*(size * device.total_bytes // total for size in rows[HOST]))
-            for device in plan.gpus
-        }
-
-    def _companions(self, plan: Plan) -> Iterable[tuple[str, Usage]]:
-        first = plan.gpus[0].name if plan.gpus else HOST
-        yield first, Usage(_size(plan.loras))
-        if plan.mmproj:
-            place = HOST if "--no-mmproj-offload" in plan.config.engine_args else first
-            yield place, Usage(_size([plan.mmproj]), compute=_PROJECTOR_BUFFERS)
-        if plan.draft:
-            rows = {first: Usage(_size([plan.draft]))}
-            # A head for speculative decoding can't be built without its model.
-            with suppress(EngineError):
-                rows = self._usage(replace(plan, offload=Plan.offload), plan.draft)
-            yield from rows.items()
+            rows = caches.usage(self._estimator, seen, snapshots)
+        return rows if self._sees_gpus else _shared_out(plan, rows[HOST])
 
     def _checkpoint_size(self, plan: Plan) -> int:
-        """A checkpoint copies the part of a slot that does not grow: its windows and its state."""
+        """A checkpoint copies the windows and the state of a slot, and those of its draft.
+
+        They are the part of its cache that does not grow with the context.
+        """
         config = plan.config.model_copy(update={"slots": 1, "total_context": None})
-        short, long = (
-            sum(u.kv_cache for u in self._usage(replace(plan, config=config, context=n)).values())
-            for n in (_LONG, 2 * _LONG)
-        )
-        return max(0, 2 * short - long)
+
+        def cache(context: int) -> int:
+            one = replace(plan, config=config, context=context)
+            draft = {} if speculation.uses_head(one) else self._draft_usage(one)
+            return sum(usage.kv_cache for usage in (*self._usage(one).values(), *draft.values()))
+
+        return max(0, 2 * cache(_LONG) - cache(2 * _LONG))
 
 
 def conversation_bytes(plan: Plan) -> int:
     """What the prompt cache needs for one full slot, its checkpoints and its tokens."""
-    footprint = plan.footprint
-    return (footprint.kv_cache + footprint.checkpoints) // plan.config.slots * 101 // 100 + 2**21
+    footprint, slots = plan.footprint, plan.config.slots
+    # A unified `total_context` is a pool, and one conversation may fill it.
+    pooled = plan.config.total_context is not None and UserSettings(plan).switch("--kv-unified")
+    cache = footprint.kv_cache // (1 if pooled else slots)
+    return (cache + footprint.checkpoints // slots) * 101 // 100 + 2**21
 
 
 def _checkpoint_count(plan: Plan, size: int) -> int:
@@ -162,5 +173,10 @@ def _on_cpu(plan: Plan) -> Plan:
     return replace(plan, config=config, gpus=())
 
 
-def _size(files: Iterable[Path | None]) -> int:
-    return sum(file.stat().st_size for file in files if file)
+def _shared_out(plan: Plan, whole: Usage) -> dict[str, Usage]:
+    """Divides figures that were not taken on the plan's GPUs between them, by their sizes."""
+    total = sum(device.total_bytes for device in plan.gpus)
+    return {HOST: Usage() if plan.gpus else whole} | {
+        device.name: Usage(*(size * device.total_bytes // total for size in whole))
+        for device in plan.gpus
+    }

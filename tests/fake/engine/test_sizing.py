@@ -172,6 +172,11 @@ def test_the_default_prompt_cache_holds_a_conversation_where_memory_allows(plan)
     assert plan(4, context=1024).config.prompt_cache == 512 * MIB
 
 
+def test_one_conversation_may_fill_a_unified_pool(plan):
+    assert 1 * GIB < plan(4, total_context=32768).config.prompt_cache < 1.1 * GIB
+    assert 4 * GIB < plan(4, total_context=32768, more="-kvu").config.prompt_cache < 4.1 * GIB
+
+
 def test_a_total_context_of_zero_is_the_trained_length_or_what_fits(plan):
     assert flags(plan(4, total_context=0), "--ctx-size") == ("0",)
     assert flags(plan(4, total_context=0, memory=10 * GIB), "--ctx-size") == (str(27 * 1024),)

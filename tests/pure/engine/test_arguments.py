@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -5,8 +6,9 @@ import pytest
 from serve_app.engine.build.binary import Binary, Device, parse_flags, without_integrated
 from serve_app.engine.options import gpu
 from serve_app.engine.options.arguments import arguments, environment, value_of
+from serve_app.engine.options.speculation import unused_draft
 from serve_app.engine.options.template import template_source
-from serve_app.engine.options.user_args import check_engine_args
+from serve_app.engine.options.user_args import check_engine_args, split_options
 from serve_app.errors import ConfigError
 from tests.support.engines import make_plan
 
@@ -189,6 +191,29 @@ def test_the_planned_offload_gives_way_to_the_users():
 
 def test_the_engine_is_left_to_detect_a_draft_head():
     assert "--spec-type" not in argv(plan={"draft": Path("/d"), "draft_type": None})
+
+
+def test_a_type_is_named_only_where_neither_the_engine_nor_the_user_gives_one(monkeypatch):
+    more = "-md,   --model-draft FNAME\n--spec-type none,draft-mtp\n   (env: LLAMA_ARG_SPEC_TYPE)\n"
+    old, new = build(more), replace(build(more), build="0.7.0 (build 11669, commit a)")
+
+    def named(binary, detectable=True, **config):
+        plan = {"draft": Path("/d"), "draft_type": "draft-mtp", "draft_detectable": detectable}
+        args = argv(binary, plan=plan, **config)
+        return [option[1] for option in split_options(args) if option[0] == "--spec-type"]
+
+    assert (named(new), named(new, False), named(old)) == ([], ["draft-mtp"], ["draft-mtp"])
+    assert named(old, engine_args="--spec-type ngram-mod") == ["ngram-mod"]
+    monkeypatch.setenv("LLAMA_ARG_SPEC_TYPE", "ngram-mod")
+    assert named(old) == []
+
+
+def test_a_spec_type_that_leaves_the_draft_out_gets_a_note():
+    def notes(words):
+        return unused_draft(make_plan(NEW, plan={"draft": Path("/d")}, engine_args=words))
+
+    assert "add draft-simple to its list" in notes("--spec-type ngram-mod")[0]
+    assert notes("") == notes("--spec-type ngram-mod,draft-simple") == ()
 
 
 def test_vulkan_is_held_to_the_grant():

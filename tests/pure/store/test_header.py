@@ -47,15 +47,42 @@ def test_task(tmp_path, arch, own, tensors, task):
     assert model(tmp_path, arch, own, tensors).header.task == task
 
 
+FIRST, MTP = "blk.0.attn_q.weight", "blk.5.nextn.eh_proj.weight"
+
+
 @pytest.mark.parametrize(
-    ("arch", "tensors", "kind"),
+    ("arch", "tensors", "kind", "detectable"),
     [
-        ("llama", None, "draft-simple"),
-        ("qwen35", ["blk.0.attn_q.weight", "blk.5.nextn.eh_proj.weight"], "draft-simple"),
-        ("qwen35", ["token_embd.weight", "blk.5.nextn.eh_proj.weight"], None),
-        ("dflash", None, None),
-        ("eagle3", None, "draft-eagle3"),
+        ("llama", None, "draft-simple", False),
+        ("qwen35", [FIRST, MTP], "draft-mtp", True),
+        ("qwen35", ["token_embd.weight", MTP], "draft-mtp", True),
+        ("dflash", None, "draft-dflash", True),
+        ("dflash", [FIRST, "markov_w1.weight"], "draft-dspark", True),
+        ("eagle3", None, "draft-eagle3", False),
+        ("gemma4-assistant", None, "draft-mtp", False),
+        ("unheard-of", ["fc.weight"], None, False),
     ],
 )
-def test_a_draft_is_given_a_type_only_where_the_engine_cannot_tell(tmp_path, arch, tensors, kind):
-    assert model(tmp_path, arch, tensors=tensors).header.draft_type == kind
+def test_a_drafts_type_and_whether_the_engine_can_tell(tmp_path, arch, tensors, kind, detectable):
+    drafting = model(tmp_path, arch, tensors=tensors).header.drafting
+    assert (drafting.spec_type, drafting.detectable) == (kind, detectable)
+
+
+def test_a_smaller_model_with_mtp_layers_drafts_as_a_whole(tmp_path):
+    small = model(tmp_path, "qwen35", tensors=[FIRST, MTP]).header.drafting
+    large = model(tmp_path, "qwen35", {"embedding_length": 4096}).header.drafting
+    assert small.for_model(small) == small
+    assert (small.for_model(large).spec_type, small.for_model(large).head) == ("draft-simple", None)
+
+
+@pytest.mark.parametrize(
+    ("own", "cached"),
+    [
+        ({}, (128, 128)),
+        ({"attention.head_count_kv": [0, 0, 0, 0, 0, 4]}, (256, 256)),
+        ({"attention.key_length": 576, "attention.key_length_mla": 192}, (1152, 0)),
+    ],
+)
+def test_what_mtp_layers_take(tmp_path, own, cached):
+    drafting = model(tmp_path, "qwen35", own, [FIRST, MTP]).header.drafting
+    assert drafting.head == (32 * 64 * 4, *cached)

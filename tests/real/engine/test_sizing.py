@@ -2,9 +2,11 @@
 
 import logging
 import re
+from functools import partial
 
 import pytest
 
+from serve_app.engine.options.arguments import arguments, value_of
 from serve_app.engine.options.gpu import OVERHEAD
 from serve_app.engine.options.machine_settings import machine_settings
 from serve_app.engine.sizing.advice import advice
@@ -15,6 +17,7 @@ from tests.support.gguf_files import write_gguf
 from tests.support.sizing import GIB, MIB, planned, sizer
 
 VERBOSE = "--log-verbosity 4"
+NARROW_WINDOW = "--override-kv gemma3.attention.sliding_window=int:128"
 
 
 def allocated(caplog, what):
@@ -42,6 +45,55 @@ async def test_the_engine_allocates_the_cache_that_was_planned(engine, log, shap
     assert bool(plan.footprint.checkpoints) == (shape in ("sliding", "hybrid"))
 
 
+@pytest.mark.parametrize(
+    ("shape", "more", "args"),
+    [
+        ("sliding", f"-kvu {NARROW_WINDOW}", {}),
+        ("sliding", f"-kvu {NARROW_WINDOW} -ub 64", {"total_context": 768}),
+        ("sliding", f"-kvu {NARROW_WINDOW} --no-kv-unified", {}),
+        ("sliding", f"-kvu {NARROW_WINDOW} --swa-full", {"context": 512}),
+        ("sliding", f"{NARROW_WINDOW} --swa-full -ctk q8_0", {"context": 512}),
+        ("hybrid", "--kv-unified", {}),
+        (
+            "hybrid",
+            "-ctk q4_0 -ctv q4_0 -ctkd q8_0 -ctvd f32",
+            {"draft": "vision", "context": "16k"},
+        ),
+        ("vision", f"-kvu {NARROW_WINDOW} -ctvd q8_0", {"draft": "sliding"}),
+        ("vision", f"--swa-full {NARROW_WINDOW} -ub 64", {"draft": "sliding", "context": 512}),
+    ],
+)
+async def test_engine_args_that_change_the_cache_are_counted(each_engine, log, shape, more, args):
+    size = {} if "total_context" in args else {"context": 768}
+    args = size | {"slots": 3, "mmproj": False} | args
+    if "draft" in args:
+        args["draft"] = str(shapes.path(args["draft"]))
+    plan = planned(each_engine, shapes.path(shape), engine_args=f"{VERBOSE} {more}", **args)
+    async with running(plan):
+        pass
+    assert plan.footprint.kv_cache == pytest.approx(allocated(log, "(?:KV|RS)"), rel=0.05)
+
+
+def test_a_variable_counts_as_its_flag_does(engine, monkeypatch):
+    def cache(words=""):
+        return planned(engine, shapes.path("sliding"), engine_args=words).footprint.kv_cache
+
+    split, unified = cache(), cache("-kvu")
+    monkeypatch.setenv("LLAMA_ARG_KV_UNIFIED", "1")
+    assert cache() == unified < split == cache("-no-kvu")
+
+
+def test_files_that_only_engine_args_names_count(engine, tmp_path):
+    def weights(words=""):
+        return planned(engine, shapes.path("dense"), slots=2, engine_args=words).footprint.weights
+
+    lora, small = shapes.lora(), tmp_path / "small"
+    small.write_bytes(bytes(1000))
+    words = f"--lora-scaled {lora}:0.5,{lora}:1 --control-vector {small} -lcs {small}"
+    words += f" --control-vector-scaled {small}:-1 --control-vector {tmp_path}/absent"
+    assert weights(words) - weights() == 2 * lora.stat().st_size + 4 * 1000
+
+
 def test_a_sliding_window_is_counted_for_each_slot(each_engine):
     plan = planned(each_engine, shapes.path("sliding"), slots=8, engine_args="-ub 512")
     assert plan.footprint.kv_cache == 7552 * MIB
@@ -64,6 +116,15 @@ def test_the_projector_the_draft_and_adapters_count(engine):
     assert adapted.weights - plain.weights == shapes.lora().stat().st_size
     seeing, blind = footprint("vision"), footprint("vision", mmproj=False)
     assert seeing.weights - blind.weights == shapes.projector().stat().st_size
+
+
+async def test_a_checkpoint_holds_the_drafts_state_too(engine, log):
+    file = shapes.path("hybrid")
+    plan = planned(engine, file, draft=str(file), slots=1, engine_args=f"{VERBOSE} -ctxcp 3")
+    async with running(plan) as supervisor:
+        await ask(supervisor, chat("one two three " * 20))
+    size = float(re.findall(r"created context checkpoint .* size = ([\d.]+) MiB", log.text)[0])
+    assert plan.footprint.checkpoints == pytest.approx(3 * size * MIB, rel=0.05)
 
 
 def test_weights_that_are_repacked_count_and_a_smaller_quantisation_is_named(engine, tmp_path):
@@ -103,6 +164,55 @@ async def test_a_whole_model_as_a_draft_is_used(each_engine, chat_gguf):
     async with running(plan) as supervisor:
         reply = await ask(supervisor, chat("Count to ten.", max_tokens=12))
     assert reply["timings"]["draft_n_accepted"] > 0
+
+
+async def speculation(plan, log):
+    """Drover's `--spec-type` and the types that the engine used. Checks the plan's cache too."""
+    async with running(plan) as supervisor:
+        reply = await ask(supervisor, chat("Count to ten.", max_tokens=8, ignore_eos=True))
+    assert reply["timings"]["draft_n"] > 0
+    assert plan.footprint.kv_cache == pytest.approx(allocated(log, "(?:KV|RS)"), rel=0.05)
+    used = re.findall(r"adding speculative implementation '(.+)'", log.text)
+    return value_of(arguments(plan, plan.weights.parent), "--spec-type"), set(used)
+
+
+@pytest.mark.parametrize(
+    ("model", "draft", "more", "named", "used"),
+    [
+        ("hybrid", shapes.mtp, "", None, {"draft-mtp"}),
+        ("hybrid", partial(shapes.mtp, True), "--spec-draft-n-max 5 -kvu", None, {"draft-mtp"}),
+        ("vision", shapes.dflash, "-ctkd q8_0", None, {"draft-dflash"}),
+        ("hybrid", shapes.mtp, "--spec-default", "draft-mtp", {"draft-mtp", "ngram-mod"}),
+        ("hybrid", partial(shapes.mtp, True, 32), "", "draft-simple", {"draft-simple"}),
+        (
+            "hybrid",
+            partial(shapes.mtp, True),
+            "--spec-type draft-simple",
+            "draft-simple",
+            {"draft-simple"},
+        ),
+    ],
+    ids=["mtp", "mtp-in-a-model", "dflash", "with-n-grams", "too-narrow", "the-users-choice"],
+)
+async def test_the_engine_detects_a_head_where_it_can(engine, log, model, draft, more, named, used):
+    args = {"context": "16k", "slots": 2, "mmproj": False, "engine_args": f"{VERBOSE} {more}"}
+    plan = planned(engine, shapes.path(model), draft=str(draft()), **args)
+    assert await speculation(plan, log) == (named, used)
+
+
+async def test_a_build_that_detects_no_head_is_told_its_type(log):
+    args = {"draft": str(shapes.mtp()), "slots": 1, "engine_args": VERBOSE}
+    plan = planned(assets.binary("conda-forge"), shapes.path("hybrid"), **args)
+    assert (await speculation(plan, log))[1] == {"draft-mtp"}
+
+
+async def test_a_models_own_mtp_layers_count_once_they_are_used(each_engine, log):
+    args = {"context": "16k", "slots": 1}
+    words = f"{VERBOSE} --spec-type draft-mtp"
+    plan = planned(each_engine, shapes.mtp(True), engine_args=words, **args)
+    assert await speculation(plan, log) == ("draft-mtp", {"draft-mtp"})
+    unused = planned(each_engine, shapes.mtp(True), **args).footprint
+    assert unused.weights < plan.footprint.weights and unused.kv_cache < plan.footprint.kv_cache
 
 
 async def test_an_unknown_architecture_points_to_an_upgrade(engine, tmp_path):
@@ -170,3 +280,17 @@ def test_experts_are_the_first_to_leave_a_full_gpu(gpu_engine):
     plan = planned(gpu_engine, shapes.path("experts"), gpus=share(whole, room), **args)
     assert dict(plan.offload)["-ngl"] == "49" and "exps=CPU" in dict(plan.offload)["-ot"]
     assert room * 0.8 < plan.footprint.devices[0] <= room
+
+
+@pytest.mark.parametrize(("more", "part"), [("-nkvo", 0), ("-devd none", 0.5), ("-ngld 0", 0.5)])
+async def test_a_drafts_cache_is_counted_where_the_engine_puts_it(gpu_engine, log, more, part):
+    file = shapes.path("vision")
+    # A short context keeps the warm-up short, and with f32 its cache is still a whole MiB.
+    words = f"{VERBOSE} -ctk f32 -ctv f32 -ctkd f32 -ctvd f32 {more}"
+    args = {"gpus": 1, "context": 256, "slots": 1, "mmproj": False, "engine_args": words}
+    plan = planned(gpu_engine, file, draft=str(file), **args)
+    async with running(plan):
+        pass
+    assert allocated(log, "Vulkan0 +KV") == plan.footprint.kv_cache * part
+    alone = planned(gpu_engine, file, **args).footprint.devices[0]
+    assert plan.footprint.devices[0] == (alone if part else 2 * alone)
