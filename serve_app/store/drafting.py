@@ -18,12 +18,12 @@ class Drafting:
     head: tuple[int, int, int] | None
     """The bytes of its drafting layers, and the keys and values that they cache for a token."""
     whole: bool
-    """Whether it has a model's first layer, and not only those that follow the last."""
+    """Whether it is a model that can run by itself."""
     width: int
 
     def for_model(self, model: "Drafting") -> "Drafting":
         """A small model's MTP layers can't read a wider model's state, so it drafts as a whole."""
-        if self.spec_type == _MTP and self.detectable and self.whole and self.width != model.width:
+        if self.head and self.whole and self.width != model.width:
             return replace(self, spec_type=_SIMPLE, detectable=False, head=None)
         return self
 
@@ -45,14 +45,14 @@ def drafting_of(architecture: str, own: Mapping[str, Any], shards: Sequence[Gguf
 
     if architecture == "dflash":
         kind = "draft-dspark" if markov in sizes else "draft-dflash"
-        return Drafting(kind, (markov in sizes) == (markov in first), head(layers), whole, width)
+        return Drafting(kind, (markov in sizes) == (markov in first), head(layers), False, width)
     if mtp in sizes:
         count = _largest(own, "nextn_predict_layers") or 1
         return Drafting(_MTP, mtp in first, head(count), whole, width)
     if architecture == "eagle3":
-        return Drafting("draft-eagle3", False, head(layers), whole, width)
+        return Drafting("draft-eagle3", False, head(layers), False, width)
     if architecture.endswith("assistant"):  # Gemma's MTP head, which reads its model's cache.
-        return Drafting(_MTP, False, head(0), whole, width)
+        return Drafting(_MTP, False, head(0), False, width)
     return Drafting(_SIMPLE if whole else None, False, None, whole, width)
 
 

@@ -72,6 +72,11 @@ def unsized(name: str, config: ModelConfig, binary: Binary, model: PreparedModel
     header = model.header
     default = min(DEFAULT_CONTEXT, header.trained_context or DEFAULT_CONTEXT)
     own = header.drafting
+    if own.head and not own.whole:
+        raise ConfigError(
+            f"{model.weights.name} is a head for speculative decoding, which can't run alone; "
+            "set `source` to its model, and `draft` to this file"
+        )
     drafting = model.draft_header.drafting.for_model(own) if model.draft_header else own
     plan = Plan(
         binary=binary,

@@ -215,6 +215,12 @@ async def test_a_models_own_mtp_layers_count_once_they_are_used(each_engine, log
     assert unused.weights < plan.footprint.weights and unused.kv_cache < plan.footprint.kv_cache
 
 
+@pytest.mark.parametrize("head", [shapes.mtp, shapes.dflash])
+def test_a_head_is_refused_as_a_model(engine, head):
+    with pytest.raises(ConfigError, match="can't run alone; set `source` to its model"):
+        planned(engine, head())
+
+
 async def test_an_unknown_architecture_points_to_an_upgrade(engine, tmp_path):
     file, advised = write_gguf(tmp_path / "m.gguf", arch="llama99"), "arch.*drover engine upgrade"
     with pytest.raises(ConfigError, match=advised):
