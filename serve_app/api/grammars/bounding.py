@@ -5,8 +5,9 @@ import time
 from contextlib import suppress
 from functools import lru_cache
 
-from serve_app.api.grammars.cost import MOST_WAYS, ways
+from serve_app.api.grammars.cost import ways
 from serve_app.api.grammars.lookahead import Lookahead
+from serve_app.api.grammars.matcher import MOST_WAYS
 from serve_app.api.grammars.reader import read
 from serve_app.api.grammars.rules import Grammar, TooCostly
 from serve_app.api.grammars.sharing import shared
@@ -15,15 +16,24 @@ from serve_app.api.grammars.writer import write
 FEW_WAYS = 128
 """These cost an engine less than a token of a small model does."""
 _RETRY_SECONDS = 2.0
+_LONGEST_CACHED = 100_000
 
 
 def ways_in(text: str) -> float:
     """Of the grammar as it is. Infinite if it is above any limit."""
+    return _cached_ways(text) if len(text) < _LONGEST_CACHED else _ways(text)
+
+
+def _ways(text: str) -> float:
     try:
         grammar = read(text)
         return ways(grammar, Lookahead(grammar))
     except TooCostly:
         return math.inf
+
+
+# An agent sends the same tools at every turn.
+_cached_ways = lru_cache(maxsize=256)(_ways)
 
 
 # Clients send the same grammar again and again.

@@ -9,12 +9,9 @@ from collections import Counter, deque
 from collections.abc import Iterable
 
 from serve_app.api.grammars.lookahead import Lookahead
+from serve_app.api.grammars.matcher import MOST_PATHS, MOST_WAYS, Matcher, Stack
 from serve_app.api.grammars.rules import Grammar, Symbol, TooCostly, split_sets
 
-MOST_WAYS = 1200
-"""Above the 1,001 values that a range of numbers is listed as."""
-_MOST_PATHS = 10_000
-"""Within one token, an engine does not notice that two ways have met again."""
 _LONG_TOKEN = 32
 _MOST_HEIGHT = 500
 _MOST_SCANNED = 100_000_000
@@ -25,9 +22,6 @@ _DEEPEST_SEARCH = 24
 _SEARCH_STEPS = 300_000
 _MOST_UNEXPLAINED = 64
 """More matches of one text than this, in a search that did not end, may be growing still."""
-
-_Stack = int
-"""Its place in `_Search._stacks`. The empty one is 0."""
 
 
 def ways(grammar: Grammar, lookahead: Lookahead) -> int:
@@ -84,44 +78,31 @@ def _at_starts(lookahead: Lookahead, weights: dict[Symbol, int]) -> int:
     return _checked(widest)
 
 
-class _Search:
+class _Search(Matcher):
     """Feeds an engine's matcher the texts that keep most ways open, for a bounded time.
 
     Ambiguity can't be decided in general, so this starts from every rule that may have some.
     """
 
     def __init__(self, lookahead: Lookahead, weights: dict[Symbol, int]) -> None:
-        self._weights, self._steps = weights, 0
-        self._code: list[Symbol | None] = [None]
-        """All alternatives in a row, with None after each."""
-        self._recursive = [False]
-        self._entries: dict[Symbol, list[int]] = {}
-        for name, rule in lookahead.rules.items():
-            self._entries[name] = []
-            for option in rule:
-                self._entries[name].append(len(self._code))
-                self._code += (*option, None)
-                self._recursive += [name in lookahead.recursive] * (len(option) + 1)
-        self._stacks = [(0, 0, 0, 0)]
-        """The top's place in the code, the stack below, its deepest nesting, and its likeness."""
-        self._numbers: dict[tuple[int, _Stack], _Stack] = {}
-        self._opened: dict[_Stack, list[tuple[Symbol, _Stack]]] = {}
+        super().__init__(lookahead.rules)
+        self._weights, self._recursive = weights, lookahead.recursive
+        self._nesting, self._likeness = [0], [0]
+        """For each stack: the most times that it is within one rule, and what it counts as."""
         self._seen: set[int] = set()
 
     def widest(self, starts: Iterable[Symbol]) -> int:
-        nearest = deque(
-            frozenset(self._push(place, 0) for place in self._entries[name])
-            for name in sorted(starts, reverse=True)
-        )
-        crowded: list[tuple[int, int, frozenset[_Stack]]] = []
+        nearest = deque(map(self.start, sorted(starts, reverse=True)))
+        self._note_stacks()
+        crowded: list[tuple[int, int, frozenset[Stack]]] = []
         widest = most_stacks = turn = 0
-        while (nearest or crowded) and self._steps < _SEARCH_STEPS:
+        while (nearest or crowded) and self.steps < _SEARCH_STEPS:
             # Turns alternate, so that neither many dull texts nor one endless one take them all.
             turn += 1
             use_crowded = crowded and (turn % 2 or not nearest)
             stacks = heapq.heappop(crowded)[2] if use_crowded else nearest.popleft()
-            self._steps += 1 + len(stacks)
-            likeness = hash(tuple(sorted(self._stacks[each][3] for each in stacks)))
+            self.steps += 1 + len(stacks)
+            likeness = hash(tuple(sorted(self._likeness[each] for each in stacks)))
             if likeness in self._seen:
                 continue
             self._seen.add(likeness)
@@ -135,82 +116,58 @@ class _Search:
             raise TooCostly("can match the same text in too many ways")
         return MOST_WAYS if nearest else widest
 
-    def _following(self, stacks: frozenset[_Stack]) -> tuple[int, list[frozenset[_Stack]]]:
+    def _following(self, stacks: frozenset[Stack]) -> tuple[int, list[frozenset[Stack]]]:
         """How many ways are open, and the stacks after each character that could come."""
-        paths = [way for stack in stacks for way in self._open(stack)]
-        if len(paths) > _MOST_PATHS:
+        paths = [way for stack in stacks for way in self.open(stack)]
+        if len(paths) > MOST_PATHS:
             raise TooCostly("can match the same text in too many ways")
+        self._note_stacks()
         distinct = set(paths)
         count = _checked(sum(self._weights[characters] for characters, _ in distinct))
-        by_set: dict[Symbol, list[_Stack]] = {}
+        by_set: dict[Symbol, list[Stack]] = {}
         for characters, after in paths:
             by_set.setdefault(characters, []).append(after)
         following = []
         for characters, found in split_sets(by_set):
-            self._steps += len(found) + len(by_set) // 16
-            if self._steps > 2 * _SEARCH_STEPS:
+            self.steps += len(found) + len(by_set) // 16
+            if self.steps > 2 * _SEARCH_STEPS:
                 raise TooCostly("takes too long to check")
             if len(after_it := frozenset(found)) < len(found):
                 self._try_run(found, characters & -characters)
-            if max(self._stacks[each][2] for each in after_it) <= _DEEPEST_SEARCH:
+            if max(self._nesting[each] for each in after_it) <= _DEEPEST_SEARCH:
                 following.append(after_it)
         return count, following
 
-    def _try_run(self, stacks: list[_Stack], character: Symbol) -> None:
+    def _try_run(self, stacks: list[Stack], character: Symbol) -> None:
         """Long tokens are mostly runs of one character, along which paths can multiply."""
         counts = Counter(stacks)
         for _ in range(_LONG_TOKEN):
             before, counts, paths = counts, Counter(), 0
             for stack, count in before.items():
-                opened = self._open(stack)
+                opened = self.open(stack)
                 paths += count * len(opened)
-                self._steps += 1 + len(opened) // 4
+                self.steps += 1 + len(opened) // 4
                 for characters, after in opened:
                     if characters & character:
                         counts[after] += count
-            if paths > _MOST_PATHS * _LONG_TOKEN // 4:
+            if paths > MOST_PATHS * _LONG_TOKEN // 4:
                 raise TooCostly("can match the same text in too many ways")
             if not counts:
                 return
 
-    def _open(self, start: _Stack) -> list[tuple[Symbol, _Stack]]:
-        """The sets of characters that may come next, each with the stack that it leaves."""
-        if start not in self._opened:
-            found, seen, waiting = [], {0}, [start]
-            while waiting:
-                if (stack := waiting.pop()) in seen:
-                    continue
-                seen.add(stack)
-                if len(seen) > _MOST_PATHS:
-                    raise TooCostly(f"leaves over {MOST_WAYS:,} ways open at once")
-                place, below, _, _ = self._stacks[stack]
-                symbol, after = self._code[place], self._push(place + 1, below)
-                assert symbol is not None
-                if symbol < 0:
-                    waiting += [self._push(entry, after) for entry in self._entries[symbol]]
-                else:
-                    found.append((symbol, after))
-            self._steps += len(seen)
-            self._opened[start] = found
-        return self._opened[start]
+    def _note_stacks(self) -> None:
+        for place, below in self.frames[len(self._nesting) :]:
+            nesting, under = self._nesting[below], self._likeness[below]
+            if self.owners[place] in self._recursive:
+                # Stacks that differ only deep in a recursion count as alike, so the search ends.
+                nesting, under = max(nesting, self._times(place, below)), self.frames[below][0]
+            self._nesting.append(nesting)
+            self._likeness.append(hash((place, under)))
 
-    def _push(self, place: int, below: _Stack) -> _Stack:
-        if self._code[place] is None:
-            return below
-        if (key := (place, below)) not in self._numbers:
-            self._numbers[key] = len(self._stacks)
-            under, _, depth, likeness = self._stacks[below]
-            # Stacks that differ only deep within a recursion count as alike, so the search ends.
-            likeness = hash((place, under if self._recursive[place] else likeness))
-            if self._recursive[place]:
-                depth = max(depth, self._times(place, below))
-            self._stacks.append((place, below, depth, likeness))
-        return self._numbers[key]
-
-    def _times(self, place: int, stack: _Stack) -> int:
+    def _times(self, place: int, stack: Stack) -> int:
         times = frames = 0
         while stack:
-            top, stack, _, _ = self._stacks[stack]
+            top, stack = self.frames[stack]
             times, frames = times + (top == place), frames + 1
-        self._steps += frames // 16
+        self.steps += frames // 16
         return times

@@ -3,15 +3,13 @@
 from bisect import bisect_right
 from dataclasses import replace
 
+from serve_app.api.grammars.matcher import Matcher, Stack
 from serve_app.api.grammars.reader import read
 from serve_app.api.grammars.rules import Alternative, Grammar, Malformed, TooCostly
 from serve_app.api.grammars.writer import write
 
 _MOST_STEPS = 2_000_000
 """A few seconds' work."""
-
-_Stacks = frozenset[Alternative]
-"""For each way to read the text so far, the symbols that have yet to match."""
 
 
 def remainder(grammar: str, text: str) -> str:
@@ -23,41 +21,36 @@ def remainder(grammar: str, text: str) -> str:
     moved = ~len(parsed.rules)
     rules = [
         [tuple(moved if symbol == ~0 else symbol for symbol in option) for option in rule]
-        for rule in (sorted(_Matcher(parsed).after(text)), *parsed.rules[1:], parsed.rules[0])
+        for rule in (sorted(_after(parsed, text)), *parsed.rules[1:], parsed.rules[0])
     ]
     return write(replace(parsed, rules=rules))
 
 
-class _Matcher:
-    def __init__(self, grammar: Grammar) -> None:
-        self._grammar = grammar
-        self._steps = 0
+def _after(grammar: Grammar, text: str) -> set[Alternative]:
+    """For each way to read the text, the symbols that have yet to match."""
+    matcher = Matcher({~number: rule for number, rule in enumerate(grammar.rules)})
+    stacks = matcher.start(~0)
+    # Inside a string, nearly every character leads back to the same state.
+    known: dict[tuple[frozenset[Stack], int], frozenset[Stack]] = {}
+    for character in text:
+        span = bisect_right(grammar.spans, ord(character)) - 1
+        if (stacks, span) not in known:
+            after: set[Stack] = set()
+            for stack in stacks:
+                ways = matcher.open(stack)
+                after.update(left for characters, left in ways if characters >> span & 1)
+                _spend(matcher, 1 + len(ways))
+            known[stacks, span] = frozenset(after)
+        if not (stacks := known[stacks, span]):
+            raise Malformed("does not allow the text that was sent")
+    found = set()
+    for stack in stacks:
+        found.add(symbols := matcher.symbols(stack))
+        _spend(matcher, len(symbols))
+    return found
 
-    def after(self, text: str) -> _Stacks:
-        stacks: _Stacks = frozenset({(~0,)})
-        # Inside a string, nearly every character leads back to the same state.
-        known: dict[tuple[_Stacks, int], _Stacks] = {}
-        for character in text:
-            span = bisect_right(self._grammar.spans, ord(character)) - 1
-            if (stacks, span) not in known:
-                known[stacks, span] = self._step(stacks, span)
-            if not (stacks := known[stacks, span]):
-                raise Malformed("does not allow the text that was sent")
-        return stacks
 
-    def _step(self, stacks: _Stacks, span: int) -> _Stacks:
-        seen, waiting, after = set(), list(stacks), set()
-        while waiting:
-            stack = waiting.pop()
-            self._steps += 1 + len(stack) // 16
-            if self._steps > _MOST_STEPS:
-                raise TooCostly("reads the text that was sent in too many ways")
-            if not stack or stack in seen:
-                continue
-            seen.add(stack)
-            symbol, rest = stack[0], stack[1:]
-            if symbol < 0:
-                waiting += [option + rest for option in self._grammar.rules[~symbol]]
-            elif symbol >> span & 1:
-                after.add(rest)
-        return frozenset(after)
+def _spend(matcher: Matcher, steps: int) -> None:
+    matcher.steps += steps
+    if matcher.steps > _MOST_STEPS:
+        raise TooCostly("reads the text that was sent in too many ways")

@@ -7,7 +7,7 @@ import orjson
 
 from serve_app.api.body import Json
 from serve_app.api.grammars.bounding import bounded, ways_in
-from serve_app.api.grammars.cost import MOST_WAYS
+from serve_app.api.grammars.matcher import MOST_WAYS
 from serve_app.api.grammars.reader import read
 from serve_app.api.grammars.rules import TooCostly
 from serve_app.api.grammars.writer import write
