@@ -1,5 +1,6 @@
 """Rewrites the rules for objects and arrays into the forms that an engine enforces."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,34 +26,23 @@ class Containers:
 
     def fit_object(self, schema: Json) -> list[Schema] | None:
         """Changes the schema in place. Or else it returns the alternatives that replace it."""
-        rest, patterns = schema.get("additionalProperties"), schema.get("patternProperties", {})
-        required, properties = schema.get("required", []), dict(schema.get("properties", {}))
-        names, unlisted = (
-            schema.get("propertyNames", True),
-            [n for n in required if n not in properties],
-        )
-        if patterns:
-            if properties or rest is False or len(patterns) > 1:
-                self._report.note("patternProperties", list(patterns))
-            if not properties:
-                rest = {"anyOf": list(patterns.values())}
-        rest = self._rewrite(rest) if isinstance(rest, dict) else rest
+        required, properties = schema.get("required", []), schema.get("properties", {})
+        rest = self._other_values(schema)
+        unlisted = [name for name in required if name not in properties]
         if rest is False and unlisted:
             self._report.note("required", unlisted)
-        value, closed = rest if isinstance(rest, dict) else ANYTHING, False
-        if isinstance(names, dict) and rules_in(names) == {"$ref"}:
-            names = self._document.definitions[names["$ref"]]
-        if isinstance(names, dict) and (keys := values_in(names)) and not properties:
-            unlisted, closed = [*unlisted, *(key for key in keys if isinstance(key, str))], True
-            names = rules_in(names) <= {"type", "enum", "const"}
-        if names not in (True, {}, {"type": "string"}):
-            self._report.note("propertyNames", schema["propertyNames"])
+        allowed = self._allowed_names(schema)
+        unlisted += allowed or ()
         # An engine writes only the properties that are listed.
         rewritten = {name: self._rewrite(inner) for name, inner in properties.items()}
         if unlisted:
             self._budget.spend(len(unlisted) / 4)
-            rewritten |= dict.fromkeys(unlisted, copied := self._shared(value))
-            rest = False if closed else copied if isinstance(rest, dict) else rest
+            value = self._shared(rest if isinstance(rest, dict) else ANYTHING)
+            rewritten |= dict.fromkeys(unlisted, value)
+            if allowed is not None:
+                rest = False
+            elif isinstance(rest, dict):
+                rest = value
         if any(rewritten[name] is False for name in required):
             return []
         kept = {name: inner for name, inner in rewritten.items() if inner is not False}
@@ -62,13 +52,40 @@ class Containers:
             schema["properties"] = kept
         if rest is not None:
             schema["additionalProperties"] = rest
-        most = len(kept) if rest is False or (kept and rest is None) else float("inf")
-        if schema.get("minProperties", 0) > len(set(required)):
+        closed = rest is False or (kept and rest is None)
+        self._note_counts(schema, len(set(required)), len(kept) if closed else math.inf)
+        self._pass_over(schema, "unevaluatedProperties")
+        return None
+
+    def _other_values(self, schema: Json) -> Schema | None:
+        """The rewritten rule for properties that are not listed, if there is one."""
+        rest: Schema | None = schema.get("additionalProperties")
+        if patterns := schema.get("patternProperties"):
+            if schema.get("properties") or rest is False or len(patterns) > 1:
+                self._report.note("patternProperties", list(patterns))
+            if not schema.get("properties"):
+                rest = {"anyOf": list(patterns.values())}
+        return self._rewrite(rest) if isinstance(rest, dict) else rest
+
+    def _allowed_names(self, schema: Json) -> list[str] | None:
+        """Those that `propertyNames` lists, for an object with no `properties`."""
+        rule = schema.get("propertyNames", True)
+        if isinstance(rule, dict) and rules_in(rule) == {"$ref"}:
+            rule = self._document.definitions[rule["$ref"]]
+        names, enforced = None, rule in (True, {}, {"type": "string"})
+        if isinstance(rule, dict) and (keys := values_in(rule)) and not schema.get("properties"):
+            names = [key for key in keys if isinstance(key, str)]
+            enforced = rules_in(rule) <= {"type", "enum", "const"}
+        if not enforced:
+            self._report.note("propertyNames", schema["propertyNames"])
+        return names
+
+    def _note_counts(self, schema: Json, least: int, most: float) -> None:
+        """An engine writes between `least` and `most` properties, whatever the rules say."""
+        if schema.get("minProperties", 0) > least:
             self._report.note("minProperties", schema["minProperties"])
         if schema.get("maxProperties", most) < most:
             self._report.note("maxProperties", schema["maxProperties"])
-        self._pass_over(schema, "unevaluatedProperties")
-        return None
 
     def fit_array(self, schema: Json) -> list[Schema] | None:
         if schema.get("uniqueItems") and schema.get("maxItems", 2) > 1:
