@@ -45,7 +45,14 @@ class Scores(BaseModel):
     best: float | None = Field(ge=-1, le=1)
 
 
-PYDANTIC = {model.__name__: model.model_json_schema() for model in (Owner, Route, Scores)}
+class Order(BaseModel):
+    price: float = Field(gt=0)
+    latitude: float = Field(ge=-90, le=-45.5)
+    fee: float = Field(ge=0.5, multiple_of=0.25)
+    note: str = Field(max_length=10_000)
+
+
+PYDANTIC = {model.__name__: model.model_json_schema() for model in (Owner, Route, Scores, Order)}
 _VALUES = [None, True, False, 0, 1, 2, 2.5, "a", "b", [], [1], {}, {"a": 1}]
 _LEAVES = [
     *({"type": kind} for kind in ("boolean", "null", ["boolean", "null"])),
@@ -61,6 +68,21 @@ _RULES = [
     *({"minimum": 2}, {"exclusiveMaximum": 2}, {"minLength": 2}, {"minItems": 1}, {"const": 1}),
     *({"enum": ["a", True, 2]}, {"properties": {"a": {"type": "boolean"}}}, True, False),
 ]
+
+
+def random_range(rng):
+    """Some number meets it."""
+    low, high = sorted(
+        round(rng.uniform(-1, 1) * 10 ** rng.randint(0, 5), rng.randint(0, 3)) * rng.randint(0, 1)
+        for _ in "12"
+    )
+    step = rng.choice([None, None, None, None, 0.01, 0.25, 5, 3, 1.5])
+    limits = {
+        rng.choice(["minimum", "exclusiveMinimum"]): low,
+        rng.choice(["maximum", "exclusiveMaximum"]): round(high + 7 * (step or 0.001), 3),
+    }
+    kept = dict(rng.sample(sorted(limits.items()), rng.choice([1, 2, 2])))
+    return {"type": "number"} | kept | ({"multipleOf": step} if step else {})
 
 
 def random_schema(rng, depth=2):

@@ -6,22 +6,8 @@ from serve_app.api.body import Json
 from serve_app.api.parsing.constraints import within_limits
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.schemas.fitting import Fitted, Fitter
-from serve_app.api.schemas.keywords import LIMITS
+from serve_app.api.schemas.report import Report
 from serve_app.errors import BadRequest
-
-# OpenAI's strict mode takes these, and a model that was told of them seldom breaks them. So they
-# are served, and the finished reply is checked.
-_CHECKED = {
-    *LIMITS,
-    "multipleOf",
-    "pattern",
-    "minLength",
-    "maxLength",
-    "maxItems",
-    "format",
-    "precision",
-    "complexity",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,20 +36,18 @@ def read_format(fields: Fields) -> Format | None:
         return None
     param = "response_format" if "response_format" in fields else "json_schema"
     with within_limits(param):
-        fitted = Fitter().fit(schema)
+        fitted = Fitter().fit(schema, strict=strict)
     if fitted.report.lost:
         raise _refusal(fitted.report.lost[0], "leave it out", param)
-    screen_rules(fitted, fields, param, strict=strict)
+    screen_rules(fitted.report, fields, param)
     return Format(fitted, strict, param)
 
 
-def screen_rules(fitted: Fitted, fields: Fields, param: str, *, strict: bool) -> None:
-    """Refuses what a strict schema can't be held to, and else names what is not enforced."""
-    report = fitted.report
-    if not strict:
-        fields.ignored.update(f"schema.{name}" for name in report.unenforced)
-    elif rules := report.lost + [r for n, r in report.unenforced.items() if n not in _CHECKED]:
+def screen_rules(report: Report, fields: Fields, param: str) -> None:
+    """Refuses what a strict schema can't be held to, and names what is not enforced as it is."""
+    if report.strict and (rules := [*report.lost, *report.unguaranteed.values()]):
         raise _refusal(rules[0], "turn 'strict' off", param)
+    fields.ignored.update(f"schema.{name}" for name in report.narrowed.union(report.unenforced))
 
 
 def _refusal(rule: str, remedy: str, param: str) -> BadRequest:

@@ -52,13 +52,13 @@ def read_tools(fields: Fields, most: int, *, has_format: bool = False) -> Tools:
         function = dict(tool["function"])
         is_strict = function.pop("strict")
         fitted = fitter.fit(
-            function["parameters"], shown=True, enforced=bool(affording), patterns=is_strict
+            function["parameters"], shown=True, enforced=bool(affording), strict=is_strict
         )
         if affording:
             fitted = replace(fitted, schema=affording.tool(fitted.schema, fitted.report))
         offered.append(tool | {"function": function | {"parameters": fitted.schema}})
-        if mode != "required":
-            screen_rules(fitted, fields, "tools", strict=is_strict)
+        if affording:
+            screen_rules(fitted.report, fields, "tools")
         if is_strict:
             strict[function["name"]] = fitted.document
     return Tools(offered, allowed, mode == "required", strict)
@@ -75,8 +75,8 @@ def call_schema(fields: Fields, tools: list[Json], *, several: bool) -> Json:
             parameters = _NO_PARAMETERS
         elif parameters.keys().isdisjoint(("anyOf", "oneOf", "allOf", "$ref")):
             parameters = parameters | {"type": "object"}
-        fitted = fitter.fit(parameters)
-        screen_rules(fitted, fields, "tools", strict=function["strict"])
+        fitted = fitter.fit(parameters, strict=function["strict"])
+        screen_rules(fitted.report, fields, "tools")
         definitions[f"tool{index}"] = _moved(fitted.schema, place)
         calls.append(
             {

@@ -1,7 +1,6 @@
 """Keeps fitted schemas from holding an engine up, by another grammar or by fewer rules."""
 
 import time
-from functools import lru_cache
 
 import orjson
 
@@ -12,15 +11,13 @@ from serve_app.api.grammars.reader import read
 from serve_app.api.grammars.rules import TooCostly
 from serve_app.api.grammars.writer import write
 from serve_app.api.schemas.containers import ANYTHING
-from serve_app.api.schemas.estimate import MOST_WORK, estimate
+from serve_app.api.schemas.estimate import MOST_WORK, estimate, reading_work
 from serve_app.api.schemas.gbnf import as_grammar
 from serve_app.api.schemas.keywords import add_remark, remarks_in
+from serve_app.api.schemas.ranges import with_ranges
 from serve_app.api.schemas.report import Report
 
 _SEARCH_SECONDS = 2.0
-_LONGEST_CACHED = 100_000
-# An agent sends the same tools at every turn.
-_cached_ways = lru_cache(maxsize=128)(ways_in)
 
 
 class Affording:
@@ -32,8 +29,10 @@ class Affording:
 
     def constraint(self, schema: Json) -> Json:
         """The engine's field that holds a whole reply to the schema. Raises TooCostly."""
-        if self._takes(schema):
-            return {"json_schema": schema}
+        if (ranged := with_ranges(schema)) and ranged is not schema:
+            self._work -= reading_work(ranged)
+        if ranged and self._takes(schema, digits=True):
+            return {"json_schema": ranged}
         text = as_grammar(schema)
         cheap = bounded(text)
         # An engine refuses some nested repeats, and takes them unrolled.
@@ -47,7 +46,9 @@ class Affording:
         for name, rule in properties.items():
             found = estimate(schema, self._deadline, rule)
             if found.ways > MOST_WAYS or found.work > self._work / 2:
-                report.note("complexity", name)
+                # Libraries write recursions that are costly, and OpenAI's strict mode takes them.
+                note = report.leave_to_check if found.recurs else report.note
+                note("complexity", f"the parameter {name}, unless a call is required")
                 properties[name] = _described(rule)
             elif found.recurs:
                 recursive.append(name)
@@ -57,27 +58,23 @@ class Affording:
             return simpler
         # Beside another parameter's union, a recursion needs a search, for which time may be up.
         for name in recursive:
-            report.note("complexity", name)
+            report.leave_to_check("complexity", name)
             properties[name] = _described(properties[name])
         if recursive and self._takes(simpler := schema | {"properties": properties}):
             return simpler
         raise TooCostly("has too many alternatives or optional properties")
 
-    def _takes(self, schema: Json) -> bool:
+    def _takes(self, schema: Json, *, digits: bool = False) -> bool:
         found = estimate(schema, self._deadline)
         if found.work > self._work:
             return False
         if found.ways > MOST_WAYS and (
-            time.thread_time() > self._deadline or _searched(schema) > MOST_WAYS
+            time.thread_time() > self._deadline
+            or ways_in(as_grammar(schema, digits=digits)) > MOST_WAYS
         ):
             return False
         self._work -= found.work
         return True
-
-
-def _searched(schema: Json) -> float:
-    text = as_grammar(schema)
-    return _cached_ways(text) if len(text) < _LONGEST_CACHED else ways_in(text)
 
 
 def _described(rule: Json) -> Json:

@@ -26,7 +26,7 @@ from serve_app.api.schemas.keywords import (
 )
 from serve_app.api.schemas.negation import UNSOLVED, opposites
 from serve_app.api.schemas.nodes import UNBOUNDED
-from serve_app.api.schemas.patterns import lengths
+from serve_app.api.schemas.patterns import both, lengths
 from serve_app.api.schemas.validation import Validator
 
 _COUNTED = {"string": "Length", "array": "Items", "object": "Properties"}
@@ -202,6 +202,8 @@ def _both_rules(name: str, a: Json, b: Json) -> Json:
         return {name: list(dict.fromkeys(first + second))}
     if name == "multipleOf":
         return {name: numbers.common_multiple(first, second)}
+    if name == "pattern" and (pattern := both(first, second)):
+        return {name: pattern}
     if name == "propertyNames":
         return {name: _all(first, second)}
     if name.startswith(("max", "exclusiveMax")):

@@ -15,6 +15,7 @@ from serve_app.api.schemas.keywords import (
     HOLD_NAMED,
     HOLD_ONE,
     RULES,
+    STATES,
     TYPES,
     Schema,
     add_remark,
@@ -22,6 +23,7 @@ from serve_app.api.schemas.keywords import (
 from serve_app.api.schemas.references import References, scope_of
 
 _LAYOUT = frozenset({"$schema", "$id", "$anchor", "$dynamicAnchor", "$defs", "definitions"})
+_LEFT_OUT = _LAYOUT | {STATES}
 _OLDER = frozenset(
     {"additionalItems", "dependencies", "dependentRequired", "nullable", "$dynamicRef"}
     | {"$recursiveRef", "items", "exclusiveMinimum", "exclusiveMaximum"}
@@ -77,7 +79,7 @@ class Document:
         read: Json = {}
         notes = []
         for name, value in (schema if _OLDER.isdisjoint(schema) else _modern(schema)).items():
-            if name in _LAYOUT or (value is None and name in RULES and name != "const"):
+            if name in _LEFT_OUT or (value is None and name in RULES and name != "const"):
                 continue
             if isinstance(value, str | list):
                 self._budget.spend(len(value) / (200 if isinstance(value, str) else 4))

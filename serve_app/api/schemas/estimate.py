@@ -6,25 +6,25 @@ Most schemas are far below the limits, and so need no closer look.
 import math
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import orjson
 
 from serve_app.api.body import Json
 from serve_app.api.grammars.bounding import ways_in
-from serve_app.api.schemas.gbnf import MOST_IN_ORDER, kinds_of, string_rule
+from serve_app.api.schemas.gbnf import MOST_IN_ORDER, kinds_of, needs_digits, string_rule
+from serve_app.api.schemas.patterns import IN_BLOCKS
 from serve_app.api.schemas.references import follow
 
 MOST_WORK = 3_000_000
 """Roughly the microseconds that an engine takes to make and load a request's grammar."""
 _PER_RULE, _PER_PAIR, _PER_BYTE, _PER_COPIED_BYTE = 6, 8, 0.2, 0.015
 _LONGEST_PATH = 2000
-_WAYS = {"value": 30, "string": 8, "integer": 20, "number": 8}
+_WAYS = {"value": 30, "string": 8, "integer": 20, "number": 8, "digits": 80, "blocks": 40}
 _BLANKS = 3
 """The ways in which white space can begin, or be left out."""
-_LONGEST_CACHED = 10_000
 _POINTER = re.compile(rb'"\$ref":"[^"]*"')
 _BOUND = re.compile(r"([0-9]+),?\}")
 
@@ -39,15 +39,19 @@ class Estimate:
 
 def estimate(root: Json, deadline: float, part: Json | None = None) -> Estimate:
     """Of `root`, or of one part of it. Patterns are searched until the thread's `deadline`."""
-    walk, text = _Walk(root, deadline), orjson.dumps(root if part is None else part)
+    walk, own = _Walk(root, deadline), root if part is None else part
     try:
-        ways = walk.ways(root if part is None else part, 0)
+        ways = walk.ways(own, 0)
     except RecursionError:
         return Estimate(math.inf, math.inf)  # An engine's own stack could overflow too.
-    # An engine copies the whole schema to follow each reference.
-    copies = len(set(_POINTER.findall(text)) | walk.reached.keys())
-    work = walk.work + len(text) * (_PER_BYTE + copies * _PER_COPIED_BYTE)
+    work = walk.work + reading_work(own, walk.reached)
     return Estimate(math.inf if walk.recurs and walk.forks else ways, work, walk.recurs)
+
+
+def reading_work(schema: Json, reached: Iterable[bytes] = ()) -> float:
+    """An engine copies the whole schema to follow each reference."""
+    text = orjson.dumps(schema)
+    return len(text) * (_PER_BYTE + len({*_POINTER.findall(text), *reached}) * _PER_COPIED_BYTE)
 
 
 class _Walk:
@@ -109,16 +113,14 @@ class _Walk:
             return _BLANKS + max([self.ways(each, path + 5) for each in items])
         if kind == "string" and "pattern" in schema:
             self.work += sum(map(int, _BOUND.findall(schema["pattern"]))) * _PER_RULE
+            if IN_BLOCKS.fullmatch(schema["pattern"]):
+                return _WAYS["blocks"]
             if time.thread_time() > self._deadline:
                 return math.inf
-            text = f"root ::= {string_rule(schema)}"
-            return _cached_ways(text) if len(text) < _LONGEST_CACHED else ways_in(text)
+            return ways_in(f"root ::= {string_rule(schema)}")
         if kind == "string":
             self.work += schema.get("maxLength", 0) * _PER_RULE + schema.get("minLength", 0)
-        return _WAYS.get(kind, 2)
-
-
-_cached_ways = lru_cache(maxsize=1024)(ways_in)
+        return _WAYS.get("digits" if needs_digits(schema, kind) else kind, 2)
 
 
 def _tag(schema: Json) -> tuple[str, bytes] | None:

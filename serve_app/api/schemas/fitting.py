@@ -1,34 +1,29 @@
 """Rewrites JSON schemas so that an engine does not hang on them, refuse them or ignore them."""
 
 import math
-import sys
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache, partial
+from functools import partial
 
 from serve_app.api.body import Json
 from serve_app.api.schemas import numbers
 from serve_app.api.schemas.budget import Budget
 from serve_app.api.schemas.cases import Cases
 from serve_app.api.schemas.choices import gather
+from serve_app.api.schemas.digits import Range, Unspellable, range_of
 from serve_app.api.schemas.document import Document
-from serve_app.api.schemas.gbnf import FORMATS
+from serve_app.api.schemas.gbnf import kinds_of, needs_digits
 from serve_app.api.schemas.keywords import LIMITS, types_in
-from serve_app.api.schemas.patterns import MOST_REPEATS, is_exact, spelled_out
+from serve_app.api.schemas.patterns import MOST_REPEATS
 from serve_app.api.schemas.report import Report
+from serve_app.api.schemas.strings import MOST_COUNTED, Strings
 from serve_app.api.schemas.structure import Structure
 from serve_app.api.schemas.validation import Validator
 
-_COUNTS = {"Length": 1999, "Items": MOST_REPEATS}
+_COUNTS = {"Length": MOST_COUNTED, "Items": MOST_REPEATS}
 _NUMBER_RULES = (*LIMITS, "multipleOf")
+_MOST_LISTED = 101
 _LARGEST_INTEGER = 2**63 - 2
-_BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_HOST = r"[A-Za-z0-9]+((-+|\.)[A-Za-z0-9]+)*"
-_FORMAT_PATTERNS = {
-    "email": rf"^[\w+-]+(\.[\w+-]+)*@{_HOST}\.[A-Za-z]{{2,}}$",
-    "hostname": f"^{_HOST}$",
-    "ipv4": rf"^{_BYTE}(\.{_BYTE}){{3}}$",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,21 +40,23 @@ class Fitter:
 
     def __init__(self) -> None:
         self._budget = Budget()
-        self._pattern_characters = 50_000
-        self._listed_numbers = 10_000
+        self._strings = Strings()
+        self._digit_rules = 10_000
+        self._spellable: dict[Range, bool] = {}
         self._cases = 20_000
         self._validator = Validator(seconds=0.25)
 
     def fit(
-        self, schema: Json, *, shown: bool = False, enforced: bool = True, patterns: bool = True
+        self, schema: Json, *, shown: bool = False, enforced: bool = True, strict: bool = False
     ) -> Fitted:
-        """If `patterns` is false, they are described but not enforced. Raises TooBig."""
-        document, report = Document(schema, self._budget), Report(shown, enforced)
+        """See `Report` for the options. Raises TooBig."""
+        document, report = Document(schema, self._budget), Report(shown, enforced, strict)
         gather(document, self._budget, shown=shown)
         report.unenforced |= document.malformed
+        report.unguaranteed |= document.malformed
         report.lost += [document.malformed[n] for n in ("type", "$ref") if n in document.malformed]
         cases = Cases(document, self._validator, self._cases)
-        finish = partial(self._finish, report=report, patterns=patterns)
+        finish = partial(self._finish, report=report)
         fitted = Structure(document, cases, self._budget, report, finish).rewritten()
         self._cases = cases.budget
         # A schema that needed no change keeps its text, and so its place in prompt caches.
@@ -67,35 +64,13 @@ class Fitter:
         in_order = dict.fromkeys(name for name in schema if name in fitted) | fitted
         return Fitted(in_order, document, report)
 
-    def _finish(self, schema: Json, report: Report, patterns: bool) -> None:
+    def _finish(self, schema: Json, report: Report) -> None:
         if schema.get("enum") == []:
             report.lose(schema, "enum")
         _fit_counts(schema, report)
-        self._fit_string(schema, report, patterns)
+        self._strings.fit(schema, report)
         if schema.keys() & _NUMBER_RULES:
             self._fit_number(schema, report)
-
-    def _fit_string(self, schema: Json, report: Report, wanted: bool) -> None:
-        """An engine follows one rule only: a pattern, or else a format, or else the lengths."""
-        lengths = int(schema.get("minLength", 0)), int(schema.get("maxLength", sys.maxsize))
-        form, pattern = schema.get("format"), schema.get("pattern")
-        if pattern is None:
-            if form in FORMATS:
-                for name in schema.keys() & {"minLength", "maxLength"}:
-                    report.note(name, schema[name])
-            elif form in _FORMAT_PATTERNS and not report.shown and lengths == (0, sys.maxsize):
-                schema["pattern"] = _format_pattern(form)
-            return
-        self._pattern_characters -= len(pattern) + 10 if wanted else 0
-        if not wanted:
-            report.drop(schema, "pattern")
-        elif self._pattern_characters < 0 or not (spelling := spelled_out(pattern, *lengths)):
-            report.lose(schema, "pattern")
-        else:
-            if not is_exact(pattern, *lengths):
-                report.note("pattern", pattern)
-            report.describe(schema, "pattern", pattern)
-            schema["pattern"] = spelling
 
     def _fit_number(self, schema: Json, report: Report) -> None:
         kinds = types_in(schema)
@@ -104,36 +79,58 @@ class Fitter:
         if not numbers.has_room(schema, kind) or (kind == "integer" and not _fit_range(schema)):
             report.lose(schema, *given)
             return
-        if kind == "integer":
-            given = ["multipleOf"] if schema.get("multipleOf", 1) != 1 else []
-        # The model would have to read such a list in a tool's schema.
-        may_list = given and not report.shown and self._listed_numbers > 0
-        if may_list and (found := numbers.listed(schema, kind)):
-            self._listed_numbers -= len(found)
-            if "multipleOf" not in schema:
-                report.note("precision", len(found))
-            others = sorted(kinds - {"number", "integer"})
-            rest = {name: schema.pop(name) for name in list(schema)} | {"type": others}
-            schema |= {"anyOf": [{"enum": found}, rest]} if others else {"enum": found}
-        else:
-            for name in given:
-                report.note(name, schema[name])
+        wanted = [each for each in kinds_of(schema) if needs_digits(schema, each)]
+        if not wanted:
+            return
+        if report.shown:
+            _fit_shown_number(schema, kind, report)
+            return
+        if "multipleOf" in schema and not self._can_spell(schema, wanted):
+            report.drop(schema, "multipleOf")
+        if kind == "number" and not self._can_spell(schema, wanted):
+            for name in schema.keys() & LIMITS:
+                report.drop(schema, name)
+
+    def _can_spell(self, schema: Json, kinds: list[str]) -> bool:
+        ranges = [range_of(schema, kind) for kind in kinds]
+        for each in [each for each in ranges if each not in self._spellable]:
+            try:
+                self._spellable[each] = bool(each.spelled(self._counted))
+            except Unspellable:
+                self._spellable[each] = False
+        return all(self._spellable[each] for each in ranges)
+
+    def _counted(self, _: str) -> str:
+        self._digit_rules -= 1
+        if self._digit_rules < 0:
+            raise Unspellable
+        return "rule"
 
 
-@cache
-def _format_pattern(form: str) -> str | None:
-    return spelled_out(_FORMAT_PATTERNS[form])
+def _fit_shown_number(schema: Json, kind: str, report: Report) -> None:
+    """The model reads a tool's schema, so a short list is all that can hold its numbers."""
+    may_list = report.guaranteed and schema.get("type") == kind
+    if may_list and (found := numbers.listed(schema, kind, _MOST_LISTED)):
+        schema["enum"] = found
+        return
+    for name in _NUMBER_RULES if kind == "number" else ["multipleOf"]:
+        if name in schema:
+            report.leave_to_check(name, schema[name])
 
 
 def _fit_counts(schema: Json, report: Report) -> None:
-    """Removes length and item limits that are impossible or too large."""
+    """Removes length and item limits that are impossible, and item limits that are too large."""
     for what, largest in _COUNTS.items():
         low, high = f"min{what}", f"max{what}"
         least, most = schema.get(low, 0), schema.get(high, math.inf)
         if not 0 <= least <= min(most, largest):
             report.lose(schema, *(name for name in (low, high) if name in schema))
-        elif high in schema and most > largest:
-            report.drop(schema, high)
+    if schema.get("maxItems", 0) > MOST_REPEATS:
+        if report.guaranteed:
+            schema["maxItems"] = MOST_REPEATS
+            report.narrowed.add("maxItems")
+        else:
+            report.drop(schema, "maxItems")
 
 
 def _fit_range(schema: Json) -> bool:

@@ -8,11 +8,12 @@ import orjson
 
 from serve_app.api.body import Json
 from serve_app.api.grammars.writer import literal
+from serve_app.api.schemas.digits import Range, range_of
+from serve_app.api.schemas.keywords import LIMITS, STATES
 from serve_app.api.schemas.references import follow
 
 MOST_IN_ORDER = 300
 """Beyond this many, an object's optional properties may come in any order."""
-_MOST_DIGITS = 19
 _LONGEST_SHARED = 12
 """A name that is not listed must part from the listed ones within this many characters."""
 _COMMON = r"""
@@ -34,19 +35,22 @@ time ::= minute ":" [0-5] [0-9] ("." [0-9]{3})? ("Z" | [+-] minute)
 date-time ::= date "T" time
 uuid ::= [0-9a-fA-F]{8} ("-" [0-9a-fA-F]{4}){3} "-" [0-9a-fA-F]{12}
 """
-FORMATS = ("date", "time", "date-time", "uuid")
-"""Those that an engine knows."""
+FORMATS = {"date": (10, 10), "time": (9, 18), "date-time": (20, 29), "uuid": (36, 36)}
+"""Those that an engine knows, with the shortest and longest that it writes."""
 _QUOTE = r'"\""'
 _PLAIN_TEXT = re.compile(r"\[[^\]]*\]|\{[^}]*\}|([^\[{()|*+?]+)")
 
 
-def as_grammar(schema: Json) -> str:
-    return _Writer(schema).text()
+def as_grammar(schema: Json, *, digits: bool = True) -> str:
+    """Without `digits`, numbers have only the rules that an engine knows."""
+    return _Writer(schema, digits).text()
 
 
 class _Writer:
-    def __init__(self, root: Json) -> None:
-        self._root = root
+    def __init__(self, root: Json, digits: bool) -> None:
+        self._root, self._digits = root, digits
+        self._ranges: dict[Range, str] = {}
+        self._automata: dict[str, str] = {}
         self._rules: dict[str, str] = {}
         """Names by their text. Equal parts get one name, so that they can be shared."""
         self._pointers: dict[str, str] = {}
@@ -59,6 +63,7 @@ class _Writer:
             target = follow(self._root, pointer.split("/")[1:])
             lines.append(f"{self._pointers[pointer]} ::= {self._value(target)}")
         lines += [f"{name} ::= {text}" for text, name in self._rules.items()]
+        lines += [rules.replace("@", name) for rules, name in self._automata.items()]
         return "\n".join(lines) + _COMMON
 
     def _rule(self, text: str) -> str:
@@ -85,14 +90,21 @@ class _Writer:
             return self._object(schema)
         if kind == "array":
             return self._array(schema)
+        if kind == "string" and STATES in schema:
+            name = self._automata.setdefault(schema[STATES], f"a{len(self._automata)}-")
+            return self._rule(f"{_QUOTE} {name}0 {_QUOTE}")
         if kind == "string":
             return self._rule(string_rule(schema))
-        if kind == "integer" and ("minimum" in schema or "maximum" in schema):
-            most = 10**_MOST_DIGITS - 1
-            low, high = int(schema.get("minimum", -most)), int(schema.get("maximum", most))
-            options = [f'"-" {each}' for each in _between(max(1, -high), -low)]
-            return self._rule(" | ".join(options + _between(max(0, low), high)))
+        if self._digits and needs_digits(schema, kind):
+            return self._number(range_of(schema, kind))
+        if kind == "integer" and (limits := {n: schema[n] for n in LIMITS if n in schema}):
+            return self._number(range_of(limits, kind))
         return kind
+
+    def _number(self, numbers: Range) -> str:
+        if numbers not in self._ranges:
+            self._ranges[numbers] = numbers.spelled(lambda text: f" {self._rule(text)} ").strip()
+        return self._ranges[numbers]
 
     def _array(self, schema: Json) -> str:
         if "prefixItems" in schema:
@@ -154,12 +166,22 @@ class _Writer:
 def kinds_of(schema: Json) -> list[str]:
     """The types that an engine writes for a schema with no union, reference or list of values."""
     if kinds := schema.get("type"):
-        return [kinds] if isinstance(kinds, str) else list(dict.fromkeys(kinds))
+        kinds = [kinds] if isinstance(kinds, str) else kinds
+        return [kind for kind in dict.fromkeys(kinds) if kind != "integer" or "number" not in kinds]
     if "properties" in schema or "additionalProperties" in schema:
         return ["object"]
     if "items" in schema or "prefixItems" in schema:
         return ["array"]
     return ["string" if "pattern" in schema else "value"]
+
+
+def needs_digits(schema: Json, kind: str) -> bool:
+    """Whether it has a rule for this type of number that an engine does not know."""
+    if "enum" in schema or "const" in schema:
+        return False
+    if kind == "integer":
+        return bool(schema.get("multipleOf", 1) != 1)
+    return kind == "number" and not schema.keys().isdisjoint((*LIMITS, "multipleOf"))
 
 
 def string_rule(schema: Json) -> str:
@@ -178,17 +200,3 @@ def string_rule(schema: Json) -> str:
 
 def _constant(value: Any) -> str:
     return literal(orjson.dumps(value).decode())
-
-
-def _between(low: int, high: int) -> list[str]:
-    """The numbers from `low`, which is not negative, as runs that end in any digits."""
-    options = []
-    while low <= high:
-        free = 0
-        while low and low % 10 ** (free + 1) == 0 and low + 10 ** (free + 1) <= high + 1:
-            free += 1
-        start, first = divmod(low // 10**free, 10)
-        count = min(10 - first, (high + 1 - low) // 10**free)
-        options.append(f'"{start or ""}" [{first}-{first + count - 1}] [0-9]{{{free}}}')
-        low += count * 10**free
-    return options

@@ -31,6 +31,8 @@ COMBINING = frozenset(
 """The rules that apply other schemas to the same value."""
 RULES = frozenset({"type", "enum", "const", *TYPE_OF_RULE, *COMBINING})
 """Any other keyword is only a remark."""
+STATES = "$states"
+"""In a fitted schema, the rules of a string that only a grammar of Drover's own can hold."""
 
 HOLD_ONE = frozenset(
     {"not", "if", "then", "else", "items", "contains", "propertyNames", "additionalProperties"}

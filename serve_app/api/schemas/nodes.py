@@ -1,6 +1,7 @@
 """The tree of a parsed regular expression."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from serve_app.api.schemas.characters import Ranges
@@ -33,7 +34,8 @@ class Anchor(Node):
 
 
 class LookAround(Node):
-    """A look-ahead or look-behind. A grammar can't enforce one, so its content is not kept."""
+    def __init__(self, body: Node, *, negative: bool, behind: bool = False) -> None:
+        self.body, self.negative, self.behind = body, negative, behind
 
 
 class Unsupported(Node):
@@ -73,3 +75,13 @@ class Repeat(Node):
         self.fixed_length = most == 0 or (
             body.fixed_length and (least == most or body.min_length == 0)
         )
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    match node:
+        case Sequence(items=children) | Alternatives(branches=children):
+            for child in children:
+                yield from walk(child)
+        case Repeat(body=body) | LookAround(body=body):
+            yield from walk(body)

@@ -1,13 +1,10 @@
-"""Rules for numbers. An engine keeps integers in a range, and knows no other such rule."""
+"""Exact arithmetic on the rules for numbers."""
 
 import math
 from fractions import Fraction
 
 from serve_app.api.body import Json
 from serve_app.api.schemas.keywords import LIMITS
-
-MOST_LISTED = 1001
-_COARSEST_STEP = Fraction(1, 100)
 
 
 def multiples(schema: Json, step: Fraction) -> tuple[float, float]:
@@ -23,20 +20,19 @@ def multiples(schema: Json, step: Fraction) -> tuple[float, float]:
 
 
 def has_room(schema: Json, kind: str) -> bool:
-    low, high = multiples(schema, _step(schema, kind) or _fine_step(schema))
+    low, high = multiples(schema, step_of(schema, kind) or _fine_step(schema))
     return low <= high
 
 
-def listed(schema: Json, kind: str) -> list[float] | None:
-    """The numbers that meet the rules, if they are few, or a fine enough choice of them."""
-    step = _step(schema, kind) or _fine_step(schema)
-    low, high = multiples(schema, step)
-    if not (-(10**15) < low * step <= high * step < 10**15 and high - low < MOST_LISTED):
+def listed(schema: Json, kind: str, most: int) -> list[float] | None:
+    """The multiples that meet the rules, if there are no more than `most`."""
+    if not (step := step_of(schema, kind)):
         return None
-    numbers = [count * step for count in range(int(low), int(high) + 1)]
-    whole: list[float] = [int(number) for number in numbers if number.denominator == 1]
-    # A model that has written "4." must be able to end with "4.0".
-    return whole + [float(number) for number in numbers if kind != "integer"]
+    low, high = multiples(schema, step)
+    if high - low >= most or max(-low, high) * step > 10**9:
+        return None
+    found = [count * step for count in range(int(low), int(high) + 1)]
+    return [int(number) if number.denominator == 1 else float(number) for number in found]
 
 
 def common_multiple(first: float, second: float) -> float:
@@ -44,21 +40,15 @@ def common_multiple(first: float, second: float) -> float:
     return math.lcm(a.numerator, b.numerator) / math.gcd(a.denominator, b.denominator)
 
 
-def _step(schema: Json, kind: str) -> Fraction | None:
+def step_of(schema: Json, kind: str) -> Fraction | None:
     step = exact(schema["multipleOf"]) if "multipleOf" in schema else None
     return Fraction(step.numerator if step else 1) if kind == "integer" else step
 
 
 def _fine_step(schema: Json) -> Fraction:
-    """A power of ten, a hundredth at most, that cuts the range into up to 1,000 steps."""
-    lows = [exact(schema[name]) for name in LIMITS[:2] if name in schema]
-    highs = [exact(schema[name]) for name in LIMITS[2:] if name in schema]
-    if not (lows and highs):
-        return _COARSEST_STEP
-    if (width := min(highs) - max(lows)) <= 0:
-        return Fraction(1, max(lows).denominator)
-    power = math.ceil(math.log10(width.numerator) - math.log10(width.denominator) - 1e-9)
-    return min(Fraction(10) ** (power - 3), _COARSEST_STEP)
+    """One that has a multiple on each limit, and between any two."""
+    limits = [exact(schema[name]).denominator for name in LIMITS if name in schema]
+    return Fraction(1, 2 * math.lcm(*limits))
 
 
 def exact(number: float) -> Fraction:

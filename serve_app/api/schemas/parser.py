@@ -121,8 +121,8 @@ class _Parser:
         self._verbose = outer
         if not self._take(")"):
             raise self._error("unclosed group")
-        if opening["look"]:
-            return [LookAround()]
+        if look := opening["look"]:
+            return [LookAround(Sequence(items), negative="!" in look, behind="<" in look)]
         if opening["unsupported"]:
             return [Unsupported()]
         return items if opening[0] == "(?:" else [Sequence(items)]

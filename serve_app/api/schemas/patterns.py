@@ -4,7 +4,8 @@ The engines know no shorthand such as \\d, need both anchors, and match the JSON
 instead of its value.
 """
 
-from collections.abc import Iterator
+import math
+import re
 
 from serve_app.api.schemas.characters import EVERYTHING, complement, spell_set
 from serve_app.api.schemas.nodes import (
@@ -17,6 +18,7 @@ from serve_app.api.schemas.nodes import (
     Repeat,
     Sequence,
     Unsupported,
+    walk,
 )
 from serve_app.api.schemas.parser import parse
 
@@ -29,6 +31,8 @@ _MOST_POSITIONS = 5000
 _MOST_EMPTY_POSITIONS = 12
 _LONGEST_PATTERN = 5000
 _ANY_TEXT = spell_set(EVERYTHING) + "*"
+IN_BLOCKS = re.compile(r"\^([^{]+)\{\d+\}\(\1\{\d+\}\)\{0,\d+\}\1\{0,\d+\}\$")
+"""What `in_blocks` writes. It leaves few ways open, which a search would take long to show."""
 
 
 def spelled_out(pattern: str, shortest: int = 0, longest: int = UNBOUNDED) -> str | None:
@@ -50,7 +54,7 @@ def spelled_out(pattern: str, shortest: int = 0, longest: int = UNBOUNDED) -> st
 def is_exact(pattern: str, shortest: int = 0, longest: int = UNBOUNDED) -> bool:
     """Whether the spelling of a pattern that has one allows no more than these three rules do."""
     tree = _limit_length(parse(pattern), shortest, longest)
-    before = list(_nodes(tree))
+    before = list(walk(tree))
     bounds = [node.most for node in before if isinstance(node, Repeat)]
     if tree.min_length < shortest or _longest(tree) > longest:
         return False
@@ -68,14 +72,36 @@ def lengths(pattern: str) -> tuple[int, int]:
     return tree.min_length, _longest(tree)
 
 
-def _nodes(node: Node) -> Iterator[Node]:
-    yield node
-    match node:
-        case Sequence(items=children) | Alternatives(branches=children):
-            for child in children:
-                yield from _nodes(child)
-        case Repeat(body=body):
-            yield from _nodes(body)
+def in_blocks(pattern: str, shortest: int, longest: int) -> str | None:
+    """The spelling of one repeated character set, if its bound is too large to count in one go.
+
+    It may stop a little short, and stops at 250,000.
+    """
+    match parse(pattern).items:
+        case [
+            Anchor(starts_anchored=True),
+            Repeat(body=Sequence(items=[CharacterSet() as characters])) as repeat,
+            Anchor(ends_anchored=True),
+        ] if MOST_REPEATS < (most := min(repeat.most, longest)) < UNBOUNDED:
+            least, one = max(repeat.least, shortest), _spell(characters)
+            room = min(most - least, MOST_REPEATS**2)
+            blocks = max(1, math.ceil(room / MOST_REPEATS))
+            size = room // blocks
+            return f"^{one}{{{least}}}({one}{{{size}}}){{0,{blocks - 1}}}{one}{{0,{size}}}$"
+    return None
+
+
+def nests_repeats(pattern: str) -> bool:
+    """Whether a pattern that has a spelling repeats a part that varies in length."""
+    repeats = (node for node in walk(parse(pattern)) if isinstance(node, Repeat))
+    return any(node.most > 1 and not node.body.fixed_length for node in repeats)
+
+
+def both(first: str, second: str) -> str | None:
+    """One pattern for the strings that match both. None if either may not be put in a group."""
+    if re.search(r"\(\?[a-zP(]|\(\?<\w|\\[1-9]", first + second):
+        return None
+    return rf"^(?=[\s\S]*(?:{first}))[\s\S]*(?:{second})"
 
 
 def _longest(node: Node, *, whole: bool = True) -> int:

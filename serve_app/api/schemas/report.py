@@ -17,12 +17,27 @@ class Report:
     """Whether the model reads the schema, as it does a tool's."""
     enforced: bool = True
     """Whether an engine makes a grammar of it. With a required call, a tool's is only shown."""
+    strict: bool = False
     unenforced: dict[str, str] = field(default_factory=dict)
     """Keywords that a reply may break, each with an example."""
+    unguaranteed: dict[str, str] = field(default_factory=dict)
+    """Those for which a strict schema is refused. The others are left to the check of the reply."""
+    narrowed: set[str] = field(default_factory=set)
+    """Keywords that hold a reply to less than they allow."""
     lost: list[str] = field(default_factory=list)
     """Rules without which a reply would hardly ever be right."""
 
+    @property
+    def guaranteed(self) -> bool:
+        """Whether a rule is worth a narrower or less readable form."""
+        return self.strict and self.enforced
+
     def note(self, name: str, rule: Any) -> None:
+        if name not in self.unguaranteed:
+            self.unguaranteed[name] = _written(name, rule)[:_LONGEST_NOTE]
+        self.leave_to_check(name, rule)
+
+    def leave_to_check(self, name: str, rule: Any) -> None:
         if name not in self.unenforced:
             self.unenforced[name] = _written(name, rule)[:_LONGEST_NOTE]
 

@@ -252,7 +252,7 @@ def test_a_random_schemas_grammar_accepts_only_what_the_fitted_schema_does():
     rng, matched = random.Random(0), 0
     for _ in range(160):
         fitted = Fitter().fit(random_schema(rng))
-        if fitted.report.unenforced.keys() - {"precision"}:
+        if fitted.report.unenforced:
             continue
         schema = fitted.schema
         for value, matches in zip(values, accepted(as_grammar(schema), *values), strict=True):

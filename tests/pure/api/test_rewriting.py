@@ -42,7 +42,7 @@ def test_a_rewritten_schema_accepts_nothing_new_and_is_refused_only_if_nothing_m
         assert not any(f'"{name}"' in text for name in ("oneOf", "allOf", "not", "if"))
         if fitted.report.lost:
             assert not any(map(given.is_valid, VALUES)), schema
-        elif fitted.report.unenforced.keys() <= {"precision"}:
+        elif not fitted.report.unenforced:
             exact += 1
             accepted = filter(Draft202012Validator(fitted.schema).is_valid, VALUES)
             assert all(map(given.is_valid, accepted)), schema
@@ -143,7 +143,6 @@ def closed(name):
             "patternProperties",
         ),
         ({"type": "string", "enum": ["x", None]}, None, "enum"),
-        ({"type": "number", "minimum": 0, "maximum": 1}, 0.005, "precision"),
     ],
 )
 def test_what_an_author_meant_can_still_be_written(schema, meant, name):

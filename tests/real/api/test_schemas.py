@@ -8,7 +8,7 @@ from jsonschema.validators import validator_for
 
 from tests.support.api_clients import CHAT, error_of, events_in, user
 from tests.support.grammars import words
-from tests.support.schemas import PYDANTIC, ZOD, random_schema
+from tests.support.schemas import PYDANTIC, ZOD, random_range, random_schema
 
 FLAG = {"type": "boolean"}
 ITEM = {"properties": {"ok": FLAG}, "required": ["ok"]}
@@ -40,8 +40,7 @@ def test_random_schemas(write):
     rng, checked = random.Random(1), 0
     for seed in range(20):
         response = write(schema := random_schema(rng), seed=seed)
-        named = response.headers.get("x-drover-ignored", "schema.precision")
-        if "no value meets" not in response.text and named == "schema.precision":
+        if "no value meets" not in response.text and "x-drover-ignored" not in response.headers:
             validator_for(schema)(schema).validate(written(response))
             checked += 1
     assert checked >= 14
@@ -85,11 +84,48 @@ def test_tools_whose_schemas_engines_refuse(api, rule, choice):
     assert api.whole(CHAT, **ask, tools=tools, tool_choice=choice).choices
 
 
+def test_random_ranges_hold_in_the_engines_own_grammar(api, write):
+    rng = random.Random(2)
+    ranges = [each for each in (random_range(rng) for _ in range(12)) if "multipleOf" not in each]
+    ranges += [{"type": "number", "minimum": 1e20}, {"type": "integer", "multipleOf": 25}]
+    rule = {"type": "array", "prefixItems": ranges, "items": False}
+    schema = {"properties": {"x": rule}, "required": ["x"]}
+    ask = {"strict": True, "seed": 1, "max_tokens": 400}
+    found = written(write(schema, **ask))
+    assert len(found["x"]) == len(ranges)
+    validator_for(schema)(schema).validate(found)
+    assert "json_schema" in json.loads(api.backend.calls[-1].body)
+
+
+def test_a_model_reasons_before_a_required_call_with_a_range(api):
+    price = {"type": "number", "exclusiveMinimum": -7.25, "maximum": -7.2}
+    function = {"name": "f", "parameters": {"properties": {"p": price}, "required": ["p"]}}
+    ask = {"model": "tools", "messages": user("Hi"), "max_tokens": 90, "temperature": 0}
+    ask |= {"chat_template_kwargs": {"think": True}, "thinking_budget_tokens": 3}
+    reply = api.whole(CHAT, **ask, tools=[{"function": function}], tool_choice="required")
+    message = reply.choices[0].message
+    assert message.reasoning_content
+    assert -7.25 < json.loads(message.tool_calls[0].function.arguments)["p"] <= -7.2
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"type": "integer", "minimum": 1000, "multipleOf": 7},
+        {"type": "string", "pattern": r"^(?!.*aa)(?=.*\d)[a\d]{3,5}$"},
+        {"type": "string", "allOf": [{"pattern": "^[a-c]{2,4}$"}, {"pattern": "b$"}]},
+        {"type": "string", "pattern": r"^[ab]+(-[ab]+)*@[ab]\.c$", "minLength": 8, "maxLength": 70},
+    ],
+)
+def test_rules_that_take_an_automaton(write, rule):
+    schema = {"properties": {"x": rule}, "required": ["x"]}
+    validator_for(schema)(schema).validate(written(write(schema, strict=True, seed=1)))
+
+
 def test_a_reply_that_breaks_a_strict_schema_is_an_error(api, write):
-    schema = {"type": "array", "prefixItems": [{"type": "number", "minimum": 1e40}]}
-    ask = {"logit_bias": {"]": 100, "e": -100, "E": -100}, "temperature": 0}
-    lax = write(schema, **ask)
-    assert (written(lax)[0] < 1e40, lax.headers["x-drover-ignored"]) == (True, "schema.minimum")
+    schema = {"type": "array", "prefixItems": [FLAG]}
+    ask = {"stop": ["]"], "temperature": 0}
+    assert write(schema, **ask).status_code == 200
     assert error_of(write(schema, strict=True, **ask), 400)["code"] == "schema_violation"
     streamed = write(schema, strict=True, stream=True, **ask).text
     assert ("schema_violation" in streamed, "[DONE]" in streamed) == (True, False)
