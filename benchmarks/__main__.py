@@ -21,7 +21,16 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out"))
     parser.add_argument("--against", metavar="COMMIT", help="run it too, in alternating rounds")
+    parser.add_argument(
+        "--rival",
+        nargs=2,
+        metavar=("NAME", "COMMAND"),
+        help="another server for the parts throughput and footprint: `COMMAND PORT GGUF ENGINE` "
+        "must serve the model as `chat`, with 4 slots of 4096 tokens and a thread for each core",
+    )
+    parser.add_argument("--rival-prefix", default="", metavar="PATH", help="its path before /v1")
     options = parser.parse_args()
+    users_env = dict(os.environ)  # A rival must not get Drover's settings for Ray.
     os.environ.update(QUIET)  # Before Ray is imported.
     from benchmarks import (
         earlier,
@@ -47,6 +56,7 @@ def main():
         "rounds": options.rounds,
     }
     results, parts = Results(), options.parts
+    rival = options.rival and rivals.Installed(*options.rival, options.rival_prefix, users_env)
     for number in range(options.rounds):
         print(f"Round {number + 1} of {options.rounds}", flush=True)
         if set(parts) & set(ON_ONE_CLUSTER):
@@ -62,6 +72,8 @@ def main():
                     on_drover.batch(results, cluster)
                 if "relay" in parts:
                     on_drover.relay(results, cluster)
+        if rival and "throughput" in parts:
+            throughput.beside(results, rival)
         if "limits" in parts:
             with on_drover.drover_cluster() as cluster:
                 limits.on_a_cluster(results, cluster)
@@ -72,7 +84,7 @@ def main():
             with on_drover.drover_cluster() as cluster:
                 on_drover.several_nodes(results, cluster)
         if "footprint" in parts:
-            footprint.measure(results, options.against)
+            footprint.measure(results, options.against, rival)
         if "sharing" in parts:
             sharing.measure(results)
         if "recovery" in parts:

@@ -12,22 +12,24 @@ import httpx
 import psutil
 import yaml
 
-from benchmarks import earlier
+from benchmarks import earlier, load
 from serve_app.cluster.launcher.local_node import free_port
-from tests.support.api_clients import CHAT, user
 from tests.support.cluster import BIN, ROOT, ingress_app, model_app
 
 SETTLE_S, IDLE_S = 20, 20
 """The first includes the start of a spare worker."""
 
 
-def measure(results, revision):
-    ours = _one_model(results, "Drover", ROOT)
+def measure(results, revision, rival):
+    ours, others = _one_model(results, "Drover", _served(ROOT)), {}
     if revision:
         with earlier.checked_out(revision) as folder:
-            theirs = _one_model(results, f"Drover, at {revision}", folder)
+            others[revision] = _one_model(results, f"Drover, at {revision}", _served(folder))
+    if rival:
+        others[rival.name] = _one_model(results, rival.name, rival.served())
+    for other, theirs in others.items():
         for name, value in ours.items():
-            results.add(f"{name}, over {revision}'s", "Drover", value / theirs[name])
+            results.add(f"{name}, over {other}'s", "Drover", value / theirs[name])
 
 
 def many_models(results, counts=(5, 50, 200), folder=ROOT):
@@ -46,8 +48,8 @@ def many_models(results, counts=(5, 50, 200), folder=ROOT):
         results.add(name, "Drover", idle[count] / idle[counts[0]])
 
 
-def _one_model(results, server, folder):
-    with _served(folder) as (launcher, _, first_answer_s):
+def _one_model(results, server, served):
+    with served as (launcher, _, first_answer_s):
         cpu, memory = _idle(launcher)
     for name, share in cpu.most_common():
         print(f"    {name:<44}{share:6.2f}% {memory[name]:6.0f} MB")
@@ -74,21 +76,10 @@ def _served(source, others=()):
         quiet = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         with psutil.Popen(command, cwd=folder, env=env, **quiet) as launcher:
             try:
-                _first_answer(launcher, url)
+                load.first_answer(launcher, url)
                 yield launcher, url, time.perf_counter() - began
             finally:
                 launcher.terminate()
-
-
-def _first_answer(launcher, url):
-    body = {"model": "chat", "messages": user("Hello"), "max_tokens": 1}
-    with httpx.Client(trust_env=False, timeout=900) as http:
-        while launcher.poll() is None:
-            with contextlib.suppress(httpx.TransportError):
-                if http.post(url + CHAT, json=body).is_success:
-                    return
-            time.sleep(0.1)
-    raise RuntimeError("drover serve ended before it answered")
 
 
 def _idle(launcher):

@@ -7,9 +7,10 @@ import time
 from dataclasses import dataclass
 
 import aiohttp
+import httpx
 import orjson
 
-from tests.support.api_clients import user
+from tests.support.api_clients import CHAT, user
 from tests.support.cluster import KEY
 
 
@@ -107,6 +108,18 @@ async def idle_first_token_ms(target, requests=150):
 async def first_token_s(target):
     async with session() as http:
         return (await chat(http, target, user("Hello"), 1)).first_token_s
+
+
+def first_answer(launcher, url):
+    """Waits until a server that is starting answers for the model `chat`."""
+    body = {"model": "chat", "messages": user("Hello"), "max_tokens": 1}
+    with httpx.Client(trust_env=False, timeout=900) as http:
+        while launcher.poll() is None:
+            with contextlib.suppress(httpx.TransportError):
+                if http.post(url + CHAT, json=body).is_success:
+                    return
+            time.sleep(0.1)
+    raise RuntimeError(f"{launcher.args[0]} ended before it answered")
 
 
 async def delivered_percent(target, streams, rate, lead_s=2, seconds=5):

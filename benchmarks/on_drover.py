@@ -38,13 +38,19 @@ def deployed(cluster, app):
 
 
 @contextlib.contextmanager
-def frozen(cluster):
-    """An idle Ray takes CPU time, which must not count against a rival."""
+def suspended(processes):
     with contextlib.ExitStack() as thaw:
-        for process in psutil.Process(cluster.head.process.pid).children(recursive=True):
+        for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.suspend()
                 thaw.callback(process.resume)
+        yield
+
+
+@contextlib.contextmanager
+def frozen(cluster):
+    """An idle Ray takes CPU time, which must not count against a rival."""
+    with suspended(psutil.Process(cluster.head.process.pid).children(recursive=True)):
         yield
     cluster.details()  # Its backlog is not part of the next turn.
 

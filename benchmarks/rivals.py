@@ -3,21 +3,29 @@
 import asyncio
 import contextlib
 import os
+import shlex
 import subprocess
 import tempfile
+import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 import psutil
 import rattler
 
-from benchmarks.load import Target
+from benchmarks.load import Target, first_answer
 from serve_app.cluster.launcher.local_node import free_port
 from serve_app.config.home import drover_home
+from tests.support import assets
 from tests.support.waiting import until
 
 OLLAMA = drover_home() / "benchmarks" / "ollama"
 OLLAMAS = {"Ollama": {}, "Ollama, 4 parallel": {"OLLAMA_NUM_PARALLEL": "4"}}
+
+
+def family(process):
+    return [process, *process.children(recursive=True)]
 
 
 def _answers(url):
@@ -33,10 +41,10 @@ def _server(command, env, health):
         until(lambda: _answers(health))
         yield
     finally:
-        family = [process, *process.children(recursive=True)]
-        for member in family:
+        members = family(process)
+        for member in members:
             member.kill()
-        psutil.wait_procs(family, timeout=2)
+        psutil.wait_procs(members, timeout=2)
 
 
 @contextlib.contextmanager
@@ -46,6 +54,35 @@ def bare(command, env=None, model="any"):
     url = f"http://127.0.0.1:{port}"
     with _server([*command, "--host", "127.0.0.1", "--port", str(port)], env, f"{url}/health"):
         yield Target(url, model)
+
+
+@dataclass(frozen=True)
+class Installed:
+    """A server of the user's choice. Its command must stay in the foreground."""
+
+    name: str
+    command: str
+    prefix: str
+    env: dict
+
+    @contextlib.contextmanager
+    def served(self):
+        """Its process, its URL, and the seconds to its first answer."""
+        port = free_port()
+        given = [str(port), assets.gguf(assets.CHAT), assets.binary().path]
+        url, began = f"http://127.0.0.1:{port}{self.prefix}", time.perf_counter()
+        command = [*shlex.split(self.command), *given]
+        launcher = psutil.Popen(command, env=self.env, stdout=subprocess.DEVNULL)
+        try:
+            first_answer(launcher, url)
+            yield launcher, url, time.perf_counter() - began
+        finally:
+            if launcher.poll() is None:
+                members = family(launcher)
+                launcher.terminate()
+                for straggler in psutil.wait_procs(members, timeout=30)[1]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        straggler.kill()
 
 
 def install_ollama():

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import os
+import time
+from functools import partial
 
 import psutil
 
 from benchmarks import load, rivals
-from benchmarks.on_drover import deployed, frozen
+from benchmarks.on_drover import deployed, drover_cluster, frozen, suspended
 from tests.support import assets
 from tests.support.cluster import model_app
 
@@ -37,12 +39,37 @@ def measure(results, cluster):
                     _turn(results, cluster, drover, others, setting, (clients, count, tokens))
 
 
-def _turn(results, cluster, drover, others, setting, work):
-    def rate(server, target):
-        found = asyncio.run(load.tokens_per_second(target, *work))
-        results.add(f"tokens/s, {setting}", server, found)
-        return found
+def beside(results, rival):
+    """The rival starts first, since one built on Ray may refuse to start beside a cluster."""
+    with (
+        rival.served() as (launcher, url, _),
+        drover_cluster() as cluster,
+        deployed(cluster, model_app("chat", cpus=os.cpu_count(), context=4096)) as drover,
+        _bare_twin(cluster, "chat") as twin,
+    ):
+        for clients, count in [(1, 3), (4, 4)] * TURNS:
+            setting = f"135M, beside {rival.name}, concurrency {clients}"
+            rate = partial(_rate, results, setting, (clients, count, 64))
+            with suspended(rivals.family(launcher)):
+                ours = rate("Drover", drover)
+                with frozen(cluster):
+                    bare = rate("llama-server", twin)
+            with frozen(cluster):
+                time.sleep(1)  # The rival's backlog is not part of its turn.
+                theirs = rate(rival.name, load.Target(url, "chat"))
+            for server, found in (("Drover", ours), (rival.name, theirs)):
+                results.add(f"tokens/s over llama-server's, {setting}", server, found / bare)
+            results.add(f"Drover's tokens/s over the other's, {setting}", rival.name, ours / theirs)
 
+
+def _rate(results, setting, work, server, target):
+    found = asyncio.run(load.tokens_per_second(target, *work))
+    results.add(f"tokens/s, {setting}", server, found)
+    return found
+
+
+def _turn(results, cluster, drover, others, setting, work):
+    rate = partial(_rate, results, setting, work)
     ours = rate("Drover", drover)
     for server, target in others.items():
         if work[0] == 4 or server == "llama-server":
