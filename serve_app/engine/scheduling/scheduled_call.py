@@ -40,12 +40,14 @@ _CACHE = re.compile(rb'("prompt_progress": ?\{[^}]*"cache": ?)\d+')
 class ScheduledCall:
     """Joins the queue when it is made. After `start`, iterating gives the body of the reply."""
 
-    def __init__(self, call: Call, queue: SlotQueue, unread: int) -> None:
+    def __init__(
+        self, call: Call, queue: SlotQueue, unread: int, *, cuttable: bool = False
+    ) -> None:
         self._call, self._queue = call, queue
         live = call.streamed and not (call.buffered or call.background)
         self.job = Job(call.flow, call.share, call.slots, call.streamed, call.resumed, live, unread)
-        self.cuttable = False
-        """Set it if the prompt can be read in pieces."""
+        self.cuttable = cuttable
+        """Whether the prompt can be read in pieces."""
         self.cached_between: tuple[int, int] | None = None
         """The least and the most of the prompt that the engine holds, by its last report."""
         self._moved = asyncio.Event()
