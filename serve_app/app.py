@@ -1,6 +1,5 @@
 """The two builders that a Serve config names. All of Serve's settings are chosen here."""
 
-import os
 from typing import Any
 
 import ray
@@ -8,7 +7,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from serve_app.cluster.ray_compat.gcs import HEAD_RESOURCE
-from serve_app.cluster.ray_compat.start_worker import NO_GRPC_PROXY
+from serve_app.cluster.ray_compat.start_worker import NO_GRPC_PROXY, one_loop
 from serve_app.cluster.scaling import preload
 from serve_app.cluster.scaling.autoscaling import ingress_scaling, model_scaling
 from serve_app.cluster.state.serve_details import MARK
@@ -20,8 +19,6 @@ from serve_app.engine.options.user_args import check_engine_args
 from serve_app.errors import ConfigError
 from serve_app.store.source import parse_source
 
-# Neither deployment ever blocks its loop, so Serve's extra threads would only add latency.
-_ONE_LOOP = ("RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP")
 _ROUTER: dict[str, Any] = {
     "request_router_class": "serve_app.cluster.routing.by_name:CacheRouter",
     "initial_backoff_s": 0.01,
@@ -133,6 +130,6 @@ def _lifecycle(drain_timeout_s: float) -> dict[str, Any]:
 def _runtime_env() -> dict[str, Any]:
     # A deployment's own runtime_env replaces its application's, which is the one this runs in.
     inherited = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
-    ours = {name: os.environ.get(name, "0") for name in _ONE_LOOP} | NO_GRPC_PROXY
+    ours = one_loop() | NO_GRPC_PROXY
     env = inherited | {"env_vars": inherited.get("env_vars", {}) | ours}
     return env | {"env_vars": env["env_vars"] | preload.variables(env)}

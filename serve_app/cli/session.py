@@ -140,9 +140,11 @@ def serving(
         note.update(address=gcs.address(), doing="starting Ray Serve")
         if remembered:
             kv.put(records.REMEMBERED, str(remembered_path()))
-        launch = stack.enter_context(
-            launched(file, report, lambda: signals.count > 1, shared=not node)
-        )
+        only_ours = len(file.apps) == len(file.ingresses) + len(file.models)
+        with node.only_drover() if node and only_ours else contextlib.nullcontext():
+            launch = stack.enter_context(
+                launched(file, report, lambda: signals.count > 1, shared=not node)
+            )
         try:
             note.update(state="running", doing="", url=launch.url, key=gcs_store.local_secret())
             yield launch

@@ -10,13 +10,13 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Self
 
 from serve_app.cluster.ray_compat.disk import why_full
 from serve_app.cluster.ray_compat.processes import end_session
-from serve_app.cluster.ray_compat.start_worker import NO_GRPC_PROXY, SOCKET_VARIABLE
+from serve_app.cluster.ray_compat.start_worker import FOLDER_VARIABLE, NO_GRPC_PROXY, ONLY_DROVER
 from serve_app.config.temp_folder import temporary_folder, usual_temp_folder, writing_temp
 from serve_app.errors import DroverError
 
@@ -107,11 +107,11 @@ class LocalNode:
         self._stopped, self._stopping = False, threading.Lock()
         self._cleanup = contextlib.ExitStack()
         folder = self._private_folder()
-        self._log = folder / "node.log"
+        self._log, self._only_drover = folder / "node.log", folder / ONLY_DROVER
         inherited = {
-            k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", SOCKET_VARIABLE)
+            k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", FOLDER_VARIABLE)
         }
-        defaults = _DEFAULTS | fast_serve(folder) | {SOCKET_VARIABLE: str(folder / "fork.sock")}
+        defaults = _DEFAULTS | fast_serve(folder) | {FOLDER_VARIABLE: str(folder)}
         module = "serve_app.cluster.ray_compat.node"
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
@@ -146,6 +146,15 @@ class LocalNode:
             raise DroverError("Ray did not start: " + "\n".join(last))
         vars(self).update(json.loads(line))
         return self
+
+    @contextlib.contextmanager
+    def only_drover(self) -> Iterator[None]:
+        """While no code of a user's starts here, Serve's own workers can start sooner."""
+        self._only_drover.touch()
+        try:
+            yield
+        finally:
+            self._only_drover.unlink(missing_ok=True)
 
     def when_lost(self, tell: Callable[[str], None]) -> None:
         """If the node ends by itself, `tell` gets the cause in a thread, once nothing is left."""

@@ -1,7 +1,7 @@
-"""Starts a private node's workers as copies of one process that has done their slow imports.
+"""Starts a private node's workers as copies of a process that has done their slow imports.
 
 Serve takes seven workers to answer a first request, and each would spend over a second on the
-same imports. The raylet runs `start_worker.py`, which hands its command over to this server.
+same imports. The raylet runs `start_worker.py`, which hands its command over to a server here.
 """
 
 import contextlib
@@ -21,8 +21,7 @@ import psutil
 from serve_app.cluster.ray_compat import imports, speedups, start_worker
 from serve_app.cluster.ray_compat.workers import module_times
 
-# Not Serve itself, which reads settings that differ from worker to worker as it is imported.
-_PRELOADED = (
+_FOR_ALL = (
     "aiohttp",
     "fastapi",
     "grpc",
@@ -36,36 +35,62 @@ _PRELOADED = (
     "serve_app.cluster.planning.engine_plan",
     "serve_app.engine.supervisor",
 )
+# Serve reads its settings as it is imported, so only some workers can share these.
+_WITH_SERVE = (
+    "ray.serve._private.controller",
+    "serve_app.app",
+    "serve_app.cluster.deployments.ingress",
+    "serve_app.cluster.deployments.replica",
+)
 
 
 def start() -> dict[str, str]:
     """Returns the node's settings for using it. Call it before this process has other threads."""
-    path = os.environ.get(start_worker.SOCKET_VARIABLE)
-    if not path or sys.platform != "linux" or not speedups.enabled():
+    folder = os.environ.get(start_worker.FOLDER_VARIABLE)
+    if not folder or sys.platform != "linux" or not speedups.enabled():
         return {}
-    listener = socket.create_server(path, family=socket.AF_UNIX)
+    plain, with_serve = (
+        socket.create_server(f"{folder}/{name}", family=socket.AF_UNIX)
+        for name in (start_worker.PLAIN, start_worker.WITH_SERVE)
+    )
     parent_ended, held = os.pipe()
     if os.fork() == 0:
         os.close(held)
-        _become_worker(_serve(listener, parent_ended))
-    listener.close()
+        _become_worker(_serve(_divide(plain, with_serve), parent_ended))
+    plain.close()
+    with_serve.close()
     os.close(parent_ended)
     return {"setup_worker_path": start_worker.__file__}
 
 
-def _serve(listener: socket.socket, parent_ended: int) -> dict[str, Any]:
-    """Returns only in a copy, with the request that it was made for."""
+def _divide(plain: socket.socket, with_serve: socket.socket) -> socket.socket:
+    """Returns in both servers, each with its imports done and with its own socket."""
     # The node's pipes to the launcher must close when the node does.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    _preload(_FOR_ALL)
+    # A worker begins with more imports, in which frequent collections would find nothing.
+    gc.set_threshold(20_000)
+    if os.fork():
+        with_serve.close()
+        return plain
+    plain.close()
+    os.environ.update(start_worker.one_loop())
+    _preload(_WITH_SERVE)
+    return with_serve
+
+
+def _preload(names: tuple[str, ...]) -> None:
     with imports.lean():
-        for name in _PRELOADED:
+        for name in names:
             try:
                 importlib.import_module(name)
             except ImportError as error:
                 print(f"Workers start without {name}: {error}", flush=True)
-    # A worker begins with more imports, in which frequent collections would find nothing.
-    gc.set_threshold(20_000)
+
+
+def _serve(listener: socket.socket, parent_ended: int) -> dict[str, Any]:
+    """Returns only in a copy, with the request that it was made for."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     sources = module_times("")
     while parent_ended not in select.select([listener.fileno(), parent_ended], [], [])[0]:

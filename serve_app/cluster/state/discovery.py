@@ -41,6 +41,7 @@ class Poller:
     def __init__(self) -> None:
         self._stamp: int | None = None
         self._details: Details = {}
+        self._guarded: object = None
         self._read_at = 0.0
         self._records: dict[str, bytes] | None = None
         self._state = ClusterState()
@@ -51,7 +52,9 @@ class Poller:
         if stamp is None or stamp != self._stamp or now - self._read_at > _KEPT_S:
             self._details = serve_details(timeout_s)
             # The stamp changes with the controller's process, too.
-            controller.guard_proxies(timeout_s)
+            if (process := self._details.get("controller_info")) != self._guarded:
+                controller.guard_proxies(timeout_s)
+                self._guarded = process
             self._stamp, self._read_at, self._records = stamp, now, None
         if hurry or found != self._records or _depends_on_time(self._state):
             self._state = _state(self._details, gcs_store.parse(found), nodes())

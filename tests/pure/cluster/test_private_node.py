@@ -10,7 +10,14 @@ from ray._private.runtime_env.context import RuntimeEnvContext
 
 from serve_app.cluster.ray_compat.dashboard import forward_on_demand
 from serve_app.cluster.ray_compat.in_controller import pause_s
-from serve_app.cluster.ray_compat.start_worker import forkable
+from serve_app.cluster.ray_compat.start_worker import (
+    ONLY_DROVER,
+    PLAIN,
+    WITH_SERVE,
+    forkable,
+    one_loop,
+    server_for,
+)
 
 
 def command(language="PYTHON", **context):
@@ -38,6 +45,18 @@ def test_a_worker_is_forked_with_its_own_arguments_and_variables():
 )
 def test_a_worker_that_needs_more_starts_in_rays_own_way(needs):
     assert forkable(command(**needs)) is None
+
+
+def test_only_workers_of_drover_and_of_serve_get_serve_ready_made(tmp_path):
+    ours = one_loop() | {"_DROVER_WORKER_ENV": "digest"}
+    unmarked, users, changed = {}, one_loop(), ours | {"RAY_SERVE_LOG_ENCODING": "JSON"}
+
+    def servers():
+        return [server_for(env, tmp_path).name for env in (ours, unmarked, users, changed)]
+
+    assert servers() == [WITH_SERVE, PLAIN, PLAIN, PLAIN]
+    (tmp_path / ONLY_DROVER).touch()
+    assert servers() == [WITH_SERVE, WITH_SERVE, PLAIN, PLAIN]
 
 
 def test_the_control_loop_slows_while_nothing_changes():

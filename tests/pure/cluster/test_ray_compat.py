@@ -22,7 +22,7 @@ from serve_app.cluster.ray_compat import (
     speedups,
     workers,
 )
-from serve_app.cluster.ray_compat.start_worker import SOCKET_VARIABLE
+from serve_app.cluster.ray_compat.start_worker import FOLDER_VARIABLE
 from serve_app.cluster.scaling import preload, spare_worker
 from serve_app.cluster.scaling.autoscaling import model_scaling
 from serve_app.cluster.state.records import WORKER_ENV_VARIABLE
@@ -195,7 +195,7 @@ def warnings(monkeypatch, caplog):
 
 async def test_speed_ups_turn_off_with_one_line_on_another_ray(monkeypatch, warnings):
     monkeypatch.setattr(ray, "__version__", "2.99.0")
-    monkeypatch.setenv(SOCKET_VARIABLE, "unused.sock")
+    monkeypatch.setenv(FOLDER_VARIABLE, "unused")
     monkeypatch.setattr(controller, "_client", lambda: pytest.fail("the controller was called"))
     for _ in range(2):
         assert preload.variables({}) == {}
