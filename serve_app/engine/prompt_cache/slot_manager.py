@@ -134,7 +134,8 @@ class SlotManager:
         undisturbed = not self._unassigned_running and unassigned_ended == self._unassigned_ended
         if still_reading and undisturbed and (read := _PROCESSED.search(last_event)):
             # A paused prompt comes back to this slot. It is incomplete, so it is never saved.
-            tokens = int(read[1])
+            # The engine goes on for a batch after a hang-up, even if it has reported nothing read.
+            tokens = max(1, int(read[1]))
             known = {key: min(tokens, round(size // 4 * part)) for key, part in prefixes.items()}
             slot.cached = CachedPrompt(known, tokens, time.monotonic())
         if exchange.status != 200 or not exchange.pieces or still_reading:

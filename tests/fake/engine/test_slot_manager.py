@@ -1,8 +1,13 @@
 import asyncio
 import os
+from types import SimpleNamespace
 
 import pytest
 
+from serve_app.engine.calls import json_object
+from serve_app.engine.process.client import Exchange
+from serve_app.engine.prompt_cache.kv_store import KvStoreClient
+from serve_app.engine.prompt_cache.slot_manager import SlotManager
 from tests.support.engines import (
     ask,
     cached,
@@ -58,6 +63,21 @@ async def test_interleaved_conversations_keep_their_slots(serve, entries):
         for name in "bca":
             assert await cached(supervisor, follow_up(name, system="Be brief.")) > 300
         assert not entries()
+
+
+@pytest.mark.parametrize("processed", [0, 128])
+async def test_a_prompt_that_was_hung_up_on_comes_back_to_its_slot(fake, tmp_path, processed):
+    plan = make_plan(fake, slots=3, kv_store=str(tmp_path))
+    store, call = KvStoreClient(plan, b"model"), chat(document("a"))
+    manager, request = (
+        SlotManager(SimpleNamespace(plan=plan, folder=tmp_path), store),
+        json_object(call.body),
+    )
+    first = await manager.assign(call, request, cut := Exchange())
+    cut.tail = b'\ndata: {"prompt_progress":{"processed":%d}}\n\n' % processed
+    cut.close()
+    assert (await manager.assign(call, request, Exchange())).slot == first.slot
+    await store.close()
 
 
 async def test_another_question_on_the_same_document_is_restored(serve):
