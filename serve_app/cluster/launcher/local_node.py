@@ -57,6 +57,7 @@ _DEFAULTS = {
     "RAY_report_worker_backlog_interval_ms": "5000",
     "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "2",
     "REPORTER_UPDATE_INTERVAL_MS": "30000",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "30",
     # Ray would keep an idle worker for each CPU, of a kind that no replica can use.
     "RAY_prestart_worker_first_driver": "0",
     "RAY_num_workers_soft_limit": "0",
