@@ -20,6 +20,7 @@ from serve_app.engine.hardware import resources
 from serve_app.engine.install.gpus import usable_gpus
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.sizing.advice import advice
+from serve_app.engine.sizing.companions import missing_adapters
 from serve_app.errors import ConfigError, DroverError
 from serve_app.store.preview import other_quants
 
@@ -72,6 +73,8 @@ def _sized(name: str, config: ModelConfig) -> tuple[Plan, Plan, dict[str, Any]]:
         remedy = advice(sizer, least, other_quants(config)) if too_large else None
     if config.gpus > gpus:
         problem = f"it asks for gpus: {config.gpus:g} of this machine's {gpus}; sized for the CPU"
+    elif missing := missing_adapters(least):
+        problem = f"`engine_args` names {missing[0]}, which can't be read here"
     elif config.cpus > cpus:
         problem = f"it asks for cpus: {config.cpus:g} of this machine's {cpus:g}"
     grown, _ = memory.settled(least, [])

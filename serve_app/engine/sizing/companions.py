@@ -1,5 +1,6 @@
 """What an engine loads beside its model and llama-fit-params can't build, by device."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -44,6 +45,10 @@ def head(plan: Plan, shape: Head, compute: int) -> Rows:
     tokens = pooled or plan.config.kv_tokens(plan.context)
     cache = tokens * (shape.keys * keys + shape.values * values) // 32
     yield place if user.switch("--kv-offload", default=True) else HOST, Usage(kv_cache=cache)
+
+
+def missing_adapters(plan: Plan) -> list[Path]:
+    return [path for path in _adapters(UserSettings(plan)) if not os.access(path, os.R_OK)]
 
 
 def size_of(paths: Iterable[Path | None]) -> int:

@@ -60,6 +60,12 @@ def test_a_config_is_printed_whole_even_if_a_model_does_not_fit(tmp_path, embed_
     assert (embed["context"], embed["slots"], embed["memory"]["prompt_cache"]) == (512, 4, 0)
 
 
+def test_a_missing_adapter_is_named(tmp_path, chat_gguf):
+    flags = f"--lora-scaled {tmp_path}/gone.gguf:0.5"
+    file = config(tmp_path, model_app("chat", source=str(chat_gguf), engine_args=flags))
+    assert f"{tmp_path}/gone.gguf" in plan(file, "--json", code=1)["chat"]["problem"]
+
+
 def test_models_that_fit_only_apart_are_pointed_out(tmp_path, fake_env, monkeypatch):
     monkeypatch.setenv("DROVER_LLAMA_SERVER", fake_env["DROVER_LLAMA_SERVER"])
     apps = [
