@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from serve_app.config.model import DEFAULT_CONTEXT, ModelConfig
 from serve_app.engine.build.binary import Binary, vector_warning
@@ -115,11 +116,8 @@ def sizer_for(plan: Plan, report: Callable[[str], None], *, remember: bool = Tru
             sizer.overflow(plan.context, plan.config.slots)
             return sizer
         except EngineError as error:
-            why = (
-                explain(error.message)
-                or explain(asked.failure(plan))
-                or error.message.partition("\n")[0]
-            )
+            causes = map(explain, chain([error.message], asked.failures(plan)))
+            why = next(filter(None, causes), error.message.partition("\n")[0])
             if why == UNKNOWN_MODEL and build == plan.binary:
                 raise ConfigError(f"{plan.weights.name}: {why}") from None
             # If anything else is at fault, the engine's own start explains that best.

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from serve_app.errors import EngineError
 
 HOST = "Host"
 _MIB = 2**20
+_LOG_TRIES = 3
 _ROW = re.compile(r"(?m)^(\w+) (\d+) (\d+) (\d+) *$")
 # These would hide the answer, or change from call to call without changing it.
 _LEFT_OUT = re.compile(r"--log-.*|-v|--verbos.*|-lv|-t|--threads|--fit|-fit")
@@ -81,12 +82,13 @@ class Estimator:
             return 0
         return self.usage(plan, repacked=False)[HOST].weights
 
-    def failure(self, plan: Plan) -> str:
-        """The log of a model that it can't build. With --fit-print it aborts, and may lose that."""
-        try:
-            return self._run(plan, self._command(plan))
-        except EngineError as error:
-            return error.message
+    def failures(self, plan: Plan) -> Iterator[str]:
+        """Logs of a model that it can't build. It aborts, and may lose the lines that say why."""
+        for _ in range(_LOG_TRIES):
+            try:
+                yield self._run(plan, self._command(plan))
+            except EngineError as error:
+                yield error.message
 
     def offload(self, plan: Plan, margins: Sequence[int]) -> tuple[tuple[str, str], ...]:
         """The engine's choice of layers and experts that leaves this much free on each GPU."""
