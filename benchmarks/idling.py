@@ -8,7 +8,7 @@ import time
 from benchmarks import load, rivals
 from benchmarks.conversations import LongConversation
 from benchmarks.on_drover import deployed, frozen
-from tests.support import assets
+from tests.support import assets, shapes
 from tests.support.cluster import model_app
 from tests.support.waiting import until
 
@@ -48,19 +48,25 @@ def _beside_ollama(results, cluster):
 
 
 def _auto_context(results, cluster):
+    """Beside 4,096 tokens without huge pages, which is how the first release woke."""
     half = LAZY | {"cpus": os.cpu_count() / 2, "replicas": (1, 1), "scaling": None}
-    with (
-        deployed(cluster, model_app("fixed", **half)) as fixed,
-        deployed(cluster, model_app("auto", **half | {"context": "auto"})) as auto,
-    ):
-        for _ in range(TURNS):
-            waits = []
-            for target in (auto, fixed):
-                _reach(cluster, "auto", "asleep")
-                _reach(cluster, "fixed", "asleep")
-                waits.append(asyncio.run(load.first_token_s(target)))
-            name = "waking with `context: auto`, over 4,096 tokens"
-            results.add(name, "Drover", waits[0] / waits[1])
+    # The second has hardly any weights, so its wake is all KV cache.
+    for trained, source in (("8k", assets.CHAT), ("256k", str(shapes.path("dense")))):
+        plain = half | {"source": source, "env": {"GLIBC_TUNABLES": ""}}
+        with (
+            deployed(cluster, model_app("fixed", **plain)) as fixed,
+            deployed(
+                cluster, model_app("auto", source=source, **half | {"context": "auto"})
+            ) as auto,
+        ):
+            for _ in range(TURNS):
+                waits = []
+                for target in (auto, fixed):
+                    _reach(cluster, "auto", "asleep")
+                    _reach(cluster, "fixed", "asleep")
+                    waits.append(asyncio.run(load.first_token_s(target)))
+                name = f"waking with `context: auto`, over 4,096 tokens, trained for {trained}"
+                results.add(name, "Drover", waits[0] / waits[1])
 
 
 def _reload(results, ollamas):

@@ -75,6 +75,8 @@ def environment(plan: Plan, environ: Mapping[str, str]) -> dict[str, str]:
         "CUDA_CACHE_MAXSIZE": str(4 * 2**30),
         # An engine that aborts would run a debugger, whose output buries the cause.
         "GGML_NO_BACKTRACE": "1",
+        # With huge pages, the KV cache is cleared in under half the time.
+        **({} if plan.config.gpus else {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}),
         **environ,
         **plan.binary.env,
         # Ray sets this from the CPU grant, which may exceed the quota; BLAS libraries follow it.

@@ -13,6 +13,8 @@ from serve_app.engine.sizing.footprint import Meter, conversation_bytes
 
 # What a model that is too large for its share may take of the node. Ray and the system need some.
 _MOST_OF_NODE = 0.8
+_SMALL_MODEL = 2 * 2**30
+"""In bytes of weights, which is up to about 3B parameters."""
 
 
 class Sizer:
@@ -29,12 +31,15 @@ class Sizer:
         fewest = 1 if config.slots_may_fall else config.slots
         limits = Limits(partial(self._over_share, cached=True), self._over_share, self._over_node)
         trained = plan.trained_context or DEFAULT_CONTEXT
-        most = config.slots
-        wakes = config.sleep_after_s or not config.min_replicas
-        if wakes and not plan.gpus and trained <= (tokens := most * DEFAULT_CONTEXT):
-            # Clearing the KV cache is most of a small model's wake, so it does not grow.
-            most = max(fewest, min(most, tokens // trained))
-        return choose(trained, CONTEXTS[plan.task], range(fewest, most + 1), limits)
+        wanted, most = CONTEXTS[plan.task], config.slots
+        if (config.sleep_after_s or not config.min_replicas) and not plan.gpus:
+            # Clearing the KV cache is most of a small model's wake, so it grows only as it must.
+            tokens = most * DEFAULT_CONTEXT
+            weights = self._whole(Shape(plan.context, most)).footprint.weights
+            if trained <= tokens or (plan.task == "generate" and weights < _SMALL_MODEL):
+                trained = min(trained, max(tokens, wanted.enough))
+                most = max(fewest, min(most, tokens // trained))
+        return choose(trained, wanted, range(fewest, most + 1), limits)
 
     def sized(self, shape: Shape) -> Plan:
         plan = self._within_node() if self.plan.config.total_context == 0 else self._whole(shape)
