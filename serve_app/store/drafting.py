@@ -19,11 +19,12 @@ class Drafting:
     """The bytes of its drafting layers, and the keys and values that they cache for a token."""
     whole: bool
     """Whether it is a model that can run by itself."""
-    width: int
+    body: tuple[int, int]
+    """The width and the number of the layers before any MTP layers."""
 
     def for_model(self, model: "Drafting") -> "Drafting":
-        """A small model's MTP layers can't read a wider model's state, so it drafts as a whole."""
-        if self.head and self.whole and self.width != model.width:
+        """A model's MTP layers can't read another model's state, so it drafts as a whole."""
+        if self.head and self.whole and self.body != model.body:
             return replace(self, spec_type=_SIMPLE, detectable=False, head=None)
         return self
 
@@ -36,6 +37,8 @@ def drafting_of(architecture: str, own: Mapping[str, Any], shards: Sequence[Gguf
     # The engine looks only in the first shard.
     first = {tensor.name for tensor in shards[0].tensors}
     mtp, markov = f"blk.{layers - 1}.nextn.eh_proj.weight", "markov_w1.weight"
+    mtp_layers = _largest(own, "nextn_predict_layers") or int(mtp in sizes)
+    body = width, layers - mtp_layers
 
     def head(count: int) -> tuple[int, int, int]:
         starts = tuple(f"blk.{n}." for n in range(max(0, layers - count), layers))
@@ -45,15 +48,14 @@ def drafting_of(architecture: str, own: Mapping[str, Any], shards: Sequence[Gguf
 
     if architecture == "dflash":
         kind = "draft-dspark" if markov in sizes else "draft-dflash"
-        return Drafting(kind, (markov in sizes) == (markov in first), head(layers), False, width)
+        return Drafting(kind, (markov in sizes) == (markov in first), head(layers), False, body)
     if mtp in sizes:
-        count = _largest(own, "nextn_predict_layers") or 1
-        return Drafting(_MTP, mtp in first, head(count), whole, width)
+        return Drafting(_MTP, mtp in first, head(mtp_layers), whole, body)
     if architecture == "eagle3":
-        return Drafting("draft-eagle3", False, head(layers), False, width)
+        return Drafting("draft-eagle3", False, head(layers), False, body)
     if architecture.endswith("assistant"):  # Gemma's MTP head, which reads its model's cache.
-        return Drafting(_MTP, False, head(0), False, width)
-    return Drafting(_SIMPLE if whole else None, False, None, whole, width)
+        return Drafting(_MTP, False, head(0), False, body)
+    return Drafting(_SIMPLE if whole else None, False, None, whole, body)
 
 
 def _cached(own: Mapping[str, Any], width: int) -> tuple[int, int]:

@@ -76,6 +76,20 @@ def test_a_smaller_model_with_mtp_layers_drafts_as_a_whole(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("own", "kind"),
+    [
+        ({"block_count": 5}, "draft-mtp"),
+        ({"nextn_predict_layers": 1}, "draft-mtp"),
+        ({"block_count": 40}, "draft-simple"),
+    ],
+    ids=["without-them", "with-only-their-key", "deeper"],
+)
+def test_mtp_layers_suit_a_model_as_wide_only_if_it_is_as_deep(tmp_path, own, kind):
+    draft = model(tmp_path, "qwen35", tensors=[FIRST, MTP]).header.drafting
+    assert draft.for_model(model(tmp_path, "qwen35", own).header.drafting).spec_type == kind
+
+
+@pytest.mark.parametrize(
     ("own", "cached"),
     [
         ({}, (128, 128)),
