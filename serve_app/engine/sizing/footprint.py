@@ -1,6 +1,7 @@
 """A replica's whole memory: the engine's figures, and what llama-fit-params leaves out."""
 
 import logging
+from bisect import bisect_left
 from contextlib import suppress
 from dataclasses import replace
 
@@ -92,8 +93,27 @@ class Meter:
                 if steady and all(map(int.__le__, plan.footprint.devices, room)):
                     return plan
         except EngineError as error:
+            # The engine fits nothing beside flags such as --cpu-moe and --override-tensor.
+            with suppress(EngineError):
+                return self._by_layers(whole, room)
             logger.warning("%s: its layers are placed as it starts: %s", whole.name, error)
         return None
+
+    def _by_layers(self, whole: Plan, room: list[int]) -> Plan:
+        """The most layers that fit, where the server would give up too and load them all."""
+        free = [device.free_bytes for device in whole.gpus]
+        # Such flags are often tuned to fill a whole GPU, with no allowance left for the driver.
+        if whole.config.gpus >= 1 and all(map(int.__le__, whole.footprint.devices, free)):
+            return whole
+
+        def with_layers(count: int) -> Plan:
+            offload = (("--n-gpu-layers", str(count)), ("--fit", "off"))
+            return self.measured(replace(whole, offload=offload))
+
+        def too_many(count: int) -> bool:
+            return any(map(int.__gt__, with_layers(count).footprint.devices, room))
+
+        return with_layers(bisect_left(range(1, whole.layers + 1), True, key=too_many))
 
     def _rows(self, plan: Plan) -> Rows:
         """Every part of the replica that the engine allocates as it starts, with its device."""

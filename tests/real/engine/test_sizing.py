@@ -300,3 +300,24 @@ async def test_a_drafts_cache_is_counted_where_the_engine_puts_it(gpu_engine, lo
     assert allocated(log, "Vulkan0 +KV") == plan.footprint.kv_cache * part
     alone = planned(gpu_engine, file, **args).footprint.devices[0]
     assert plan.footprint.devices[0] == (alone if part else 2 * alone)
+
+
+@pytest.mark.parametrize("own", ["--cpu-moe", "-ot ffn_up=CPU"])
+async def test_a_users_own_placement_of_tensors_stays_within_the_grant(gpu_engine, log, own):
+    args = {"context": 4096, "slots": 2, "mmproj": False, "engine_args": f"{VERBOSE} {own}"}
+    whole = planned(gpu_engine, shapes.path("vision"), gpus=1, **args)
+    room = whole.footprint.devices[0] - 6 * MIB
+    plan = planned(gpu_engine, shapes.path("vision"), gpus=share(whole, room), **args)
+    async with running(plan):
+        pass
+    assert re.search("offloaded [1-4]/5 layers", log.text)
+    assert allocated(log, r"Vulkan0 +\w+") <= room
+
+
+def test_a_users_own_placement_may_fill_a_whole_gpu(gpu_engine):
+    args = {"gpus": 1, "slots": 1, "engine_args": "--cpu-moe"}
+    full = planned(gpu_engine, shapes.path("experts"), context="16k", **args)
+    assert full.footprint.devices[0] > full.gpus[0].free_bytes - OVERHEAD
+    assert dict(full.offload)["--n-gpu-layers"] == "999" and "may not start" in full.notes[0]
+    part = planned(gpu_engine, shapes.path("experts"), context="32k", **args)
+    assert 0 < int(dict(part.offload)["--n-gpu-layers"]) < 48 and part.footprint.spilled
