@@ -11,6 +11,8 @@ from serve_app.errors import ConfigError
 
 # The engine listens on a socket file, so it has no use for these.
 _HARMLESS = {"--port", "--reuse-port"}
+# Only a server that is given no model reads these.
+_HARMLESS |= {"--models-dir", "--models-preset", "--models-max", "--models-autoload"}
 
 
 def machine_settings(plan: Plan, environ: Mapping[str, str]) -> tuple[str, ...]:

@@ -245,6 +245,15 @@ async def test_a_machines_config_file_is_shown_or_refused(engine, chat_gguf, tmp
         assert "hunter2" not in str(caught.value)
 
 
+async def test_a_machines_router_settings_do_no_harm(engine, chat_gguf, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (file := tmp_path / "llama.cpp/config.ini").parent.mkdir()
+    file.write_text("models-dir = /no\nmodels-preset = /no\nmodels-max = 2\nmodels-autoload = 0\n")
+    plan = planned(engine, chat_gguf, context=256, slots=1)
+    async with running(plan) as supervisor:
+        assert content(await ask(supervisor, chat("Hello"))) and not plan.notes
+
+
 @pytest.fixture
 def gpu_engine(monkeypatch):
     for name, value in lavapipe.environment().items():
