@@ -20,6 +20,7 @@ from serve_app.api.schemas.keywords import (
     Schema,
     add_remark,
 )
+from serve_app.api.schemas.names import RuleNames
 from serve_app.api.schemas.references import References, scope_of
 
 _LAYOUT = frozenset({"$schema", "$id", "$anchor", "$dynamicAnchor", "$defs", "definitions"})
@@ -42,6 +43,7 @@ class Document:
         self.malformed: dict[str, str] = {}
         """The keywords that were left out, each with an example."""
         self._references = References(schema)
+        self._names = RuleNames()
         self._pointers: dict[int, str] = {}
         self._waiting: list[tuple[str, Any, Any]] = []
         # The model reads a tool's schema, so the client's own definitions keep their names.
@@ -62,9 +64,8 @@ class Document:
         if id(target) not in self._pointers:
             # The engines undo no escapes in a pointer, and can't follow a bare `#`.
             name = re.sub(r"[^\w.-]", "-", name[:200], flags=re.ASCII)
-            pointer = f"#/{self.folder}/{name if name.strip('-') else 'whole-schema'}"
-            while pointer in self.definitions:
-                pointer += f"-{len(self.definitions)}"
+            name = self._names.claim(name if name.strip("-") else "whole-schema")
+            pointer = f"#/{self.folder}/{name}"
             self._pointers[id(target)], self.definitions[pointer] = pointer, True
             self._waiting.append((pointer, target, scope))
         return self._pointers[id(target)]

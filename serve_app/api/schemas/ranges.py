@@ -59,7 +59,8 @@ class _Ranges:
     def rewritten(self, schema: Any) -> Any:
         if not isinstance(schema, dict):
             return schema
-        if STATES in schema:
+        # Some builds take a property of this name for a reference, and refuse the schema.
+        if STATES in schema or "$ref" in schema.get("properties", ()):
             raise Unspellable
         copy = dict(schema)
         for name, held in schema.items():

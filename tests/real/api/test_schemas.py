@@ -97,6 +97,21 @@ def test_random_ranges_hold_in_the_engines_own_grammar(api, write):
     assert "json_schema" in json.loads(api.backend.calls[-1].body)
 
 
+def near(number):
+    return {"type": "number", "minimum": number + 0.25, "maximum": number + 0.26}
+
+
+def having(properties, **more):
+    return {"type": "object", "properties": properties, "required": list(properties)} | more
+
+
+def test_ranges_hold_whatever_their_properties_and_definitions_are_called(write):
+    named = {"a": having({"b": near(1)}), "a_b": near(2), "c-d": near(3), "c.d": near(4)}
+    properties = {name: {"$ref": f"#/$defs/{name}"} for name in named} | {"价格": near(5)}
+    for schema in (having(properties, **{"$defs": named}), having({"$ref": near(6)})):
+        validator_for(schema)(schema).validate(written(write(schema, temperature=0)))
+
+
 def test_a_model_reasons_before_a_required_call_with_a_range(api):
     price = {"type": "number", "exclusiveMinimum": -7.25, "maximum": -7.2}
     function = {"name": "f", "parameters": {"properties": {"p": price}, "required": ["p"]}}
