@@ -1,6 +1,7 @@
 """What every kind of generation keeps track of, across however many engines it takes."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -42,6 +43,8 @@ class Generation(ABC):
         self.sent = 0
         """Tokens of this attempt whose text has gone to the client."""
         self.timings: Json | None = None
+        self.rewritten: Counter[int] = Counter()
+        """Each choice's tokens in tool calls that were written a second time."""
         self._earlier = 0
         """Tokens that earlier attempts sent."""
         self._reported: int | None = None
@@ -185,6 +188,7 @@ class Generation(ABC):
         if self._cached_at_first is not None:
             record.cached_tokens = min(record.cached_tokens, self._cached_at_first)
         record.generated_tokens = self._earlier + (self._reported or self.sent)
+        record.generated_tokens += self.rewritten.total()
         return {
             "prompt_tokens": record.prompt_tokens,
             "completion_tokens": record.generated_tokens,

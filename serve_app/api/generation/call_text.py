@@ -47,6 +47,14 @@ async def prefill(sent: Sent, render: Render) -> Json:
     return message | {template.field: text + calls if text else calls.lstrip()}
 
 
+async def has_tags(name: str, render: Render) -> bool:
+    """Whether the template writes a call's arguments in some other form than JSON."""
+    # Some templates take only ids of nine characters.
+    template = _Template(render, "content", [SentCall("123456789", name, "")])
+    prompt = await template.prompt([{_MORE: "0"}])
+    return _MORE in prompt and not _JSON_MARK.search(prompt)
+
+
 @dataclass(frozen=True, slots=True)
 class _Template:
     render: Render

@@ -53,6 +53,8 @@ class ChatGeneration(Generation):
         self._arguments: dict[tuple[int, int], list[str]] = {}
         self._openings: dict[int, tuple[str, str]] = {}
         """The id and the name of each call that the engine parsed."""
+        self._last_finished = 0
+        self._tokens: dict[int, int] = {}
 
     def feed(self, event: Json, out: list[Json]) -> None:
         for choice in event.get("choices") or ():
@@ -74,6 +76,12 @@ class ChatGeneration(Generation):
                 self._choice(event, choice, out)
         if usage := event.get("usage"):
             self.report(event, usage)
+            # A choice's usage follows its finish reason, and does not say whose it is.
+            self._tokens[self._last_finished] = usage.get("completion_tokens", 0)
+
+    def tokens_of(self, choice: int) -> int:
+        """What a finished choice has used of `max_tokens`."""
+        return self._earlier + self._tokens.get(choice, self.sent) + self.rewritten[choice]
 
     def finish(self, out: list[Json]) -> None:
         self._choice({}, {"index": 0, "finish_reason": "length"}, out)
@@ -181,7 +189,7 @@ class ChatGeneration(Generation):
             if scores and self.top_logprobs is not None:
                 out[-1]["logprobs"] = logprobs.for_chat(scores, self.top_logprobs)
         if reason:
-            self.finished += 1
+            self.finished, self._last_finished = self.finished + 1, index
             out.append({"index": index, "delta": {}, "finish_reason": reason})
 
     def _check(self, strict: StrictSchemas, index: int, delta: Json, reason: str | None) -> None:

@@ -1,9 +1,9 @@
 """A chat request in OpenAI's form, which is the engine's too. Other protocols translate to it."""
 
+import asyncio
 import json
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -13,16 +13,22 @@ from serve_app.api.generation.chat import ChatGeneration
 from serve_app.api.generation.filters import CallReader
 from serve_app.api.generation.resume import spells_control_token
 from serve_app.api.generation.strict import StrictSchemas
-from serve_app.api.grammars.remainder import remainder
-from serve_app.api.grammars.rules import Malformed, TooCostly
+from serve_app.api.generation.tagged import is_tagged
 from serve_app.api.parsing import chat_options, media, sampling
-from serve_app.api.parsing.constraints import for_schema, read_grammar
+from serve_app.api.parsing.constraints import constrained_chat, for_schema, read_grammar
 from serve_app.api.parsing.conversation import is_prefilled, read_messages
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.parsing.formats import Format, read_format
-from serve_app.api.parsing.tools import Tools, call_or_answer_schema, call_schema, read_tools
+from serve_app.api.parsing.tools import (
+    Tools,
+    call_or_answer_schema,
+    call_schema,
+    held_tools,
+    read_tools,
+)
 from serve_app.api.request import prefixes
 from serve_app.api.request.stages import AdmittedRequest, EngineRequest
+from serve_app.api.schemas.document import Document
 from serve_app.config.ingress import IngressConfig
 from serve_app.errors import BadRequest
 
@@ -36,6 +42,7 @@ class ChatRequest:
     stops: Sequence[str]
     cache_key: str
     strict: StrictSchemas | None
+    held_if_tagged: list[tuple[Json, Document]]
     drops_history: bool = False
 
     @classmethod
@@ -54,8 +61,11 @@ class ChatRequest:
             # For 0 alternatives, some builds give no scores at all.
             body["n_probs"] = max(1, top)
         if "json_schema" in body:
-            _add_schema(body, form.param if form and not tools.forced else "tools")
-        return cls(body, top, reader, stops, fields.text("prompt_cache_key"), _strict(form, tools))
+            param = form.param if form and not tools.forced else "tools"
+            constraint = for_schema(body.pop("json_schema"), param)
+            body = constrained_chat(body, constraint)
+        cache_key = fields.text("prompt_cache_key")
+        return cls(body, top, reader, stops, cache_key, _strict(form, tools), tools.held_if_tagged)
 
     async def count_tokens(self, request: AdmittedRequest) -> int:
         body = self._for_model(request)
@@ -67,6 +77,10 @@ class ChatRequest:
         body = prompt_size.fitted_chat(request, body, drops_history=self.drops_history)
         if "json_schema" in body and is_prefilled(body["messages"]):
             await _check_prefill(request, body["messages"][-1])
+        if self.strict and self.held_if_tagged and await is_tagged(request, body["tools"]):
+            fields = Fields({}, ignored=request.ignored)
+            held = await asyncio.to_thread(held_tools, fields, self.held_if_tagged)
+            return replace(self, strict=self.strict.holding(held))._generation(request, body)
         return self._generation(request, body)
 
     def _for_model(self, request: AdmittedRequest) -> Json:
@@ -111,25 +125,11 @@ async def _check_prefill(request: AdmittedRequest, message: Json) -> None:
         )
 
 
-def _add_schema(body: Json, param: str) -> None:
-    body |= for_schema(body.pop("json_schema"), param)
-    if "json_schema" in body:
-        schema = {"name": "reply", "schema": body["json_schema"]}
-        body["response_format"] = {"type": "json_schema", "json_schema": schema}
-    elif not is_prefilled(body["messages"]):
-        # A grammar leaves no room for reasoning or a template's marks. The engine puts those into
-        # the prompt if it continues an answer, though not an empty one.
-        body["messages"] = [*body["messages"], {"role": "assistant", "content": "\n"}]
-        body |= {"continue_final_message": True, "add_generation_prompt": False, "echo": False}
-    elif isinstance(begun := body["messages"][-1]["content"], str) and begun.strip():
-        # An engine begins a grammar at its root. After prose, that is right.
-        with suppress(Malformed, TooCostly):
-            body["grammar"] = remainder(body["grammar"], begun.lstrip())
-
-
 def _strict(form: Format | None, tools: Tools) -> StrictSchemas | None:
     answer = form.fitted.document if form and form.strict else None
-    return StrictSchemas(answer, tools.strict) if answer or tools.strict else None
+    if answer or tools.strict or tools.held:
+        return StrictSchemas(answer, tools.strict, tools.held)
+    return None
 
 
 def _add_tools(fields: Fields, body: Json, tools: Tools) -> Callable[[], CallReader] | None:

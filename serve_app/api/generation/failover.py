@@ -7,6 +7,7 @@ from dataclasses import replace
 from serve_app.api.body import Json
 from serve_app.api.generation import resume
 from serve_app.api.generation.base import Generation
+from serve_app.api.generation.held_calls import HeldCalls
 from serve_app.api.generation.sent import Overlap
 from serve_app.api.request.engine_errors import (
     REPLACEMENT,
@@ -44,11 +45,14 @@ async def stream(
     generation: Generation, encode: Callable[[list[Json]], bytes], ending: Callable[[], bytes]
 ) -> AsyncGenerator[bytes, None]:
     """The client's stream: one piece for each that the engine sends. A cut one is continued."""
+    held = HeldCalls.of(generation)
     try:
         async with aclosing(_Attempts(generation, whole=False).batches()) as batches:
             async for events in batches:
-                if data := encode(events):
+                if data := encode(held.feed(events) if held else events):
                     yield data
+        if held and (data := encode(await held.rest(collect))):
+            yield data
         if data := ending():
             yield data
     finally:
@@ -61,10 +65,13 @@ async def collect(generation: Generation) -> tuple[Generation, list[Json]]:
     try:
         async for events in attempts.batches():
             attempts.collected += events
+        first_token_s, events = attempts.first_token_s(), attempts.collected
+        if held := HeldCalls.of(attempts.generation):
+            events = held.feed(events) + await held.rest(collect)
     finally:
         attempts.generation.usage()
-    request.record.first_token_s = attempts.first_token_s()
-    return attempts.generation, attempts.collected
+    request.record.first_token_s = first_token_s
+    return attempts.generation, events
 
 
 class _Attempts:

@@ -1,11 +1,13 @@
 """What holds a reply to a form: a grammar or a schema, within what an engine can afford."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from serve_app.api.body import Json
 from serve_app.api.grammars.bounding import bounded
+from serve_app.api.grammars.remainder import remainder
 from serve_app.api.grammars.rules import Malformed, TooCostly
+from serve_app.api.parsing.conversation import is_prefilled
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.schemas.affording import Affording
 from serve_app.api.schemas.budget import MOST_BYTES, TooBig
@@ -32,6 +34,24 @@ def for_schema(schema: Json, param: str) -> Json:
     """The engine's field for a fitted schema."""
     with within_limits(param):
         return Affording().constraint(schema)
+
+
+def constrained_chat(body: Json, constraint: Json) -> Json:
+    """The engine's chat request, with the field that `for_schema` gave."""
+    body = body | constraint
+    if "json_schema" in body:
+        schema = {"name": "reply", "schema": body["json_schema"]}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    elif not is_prefilled(body["messages"]):
+        # A grammar leaves no room for reasoning or a template's marks. The engine puts those into
+        # the prompt if it continues an answer, though not an empty one.
+        body["messages"] = [*body["messages"], {"role": "assistant", "content": "\n"}]
+        body |= {"continue_final_message": True, "add_generation_prompt": False, "echo": False}
+    elif isinstance(begun := body["messages"][-1]["content"], str) and begun.strip():
+        # An engine begins a grammar at its root. After prose, that is right.
+        with suppress(Malformed, TooCostly):
+            body["grammar"] = remainder(body["grammar"], begun.lstrip())
+    return body
 
 
 @contextmanager

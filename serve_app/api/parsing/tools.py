@@ -1,20 +1,32 @@
 """A request's tools, and the schemas that hold a reply to calls of them."""
 
+import time
 from dataclasses import dataclass, replace
 from typing import Any
 
 from serve_app.api.body import Json
-from serve_app.api.parsing.constraints import TOO_COMPLEX, within_limits
+from serve_app.api.parsing.constraints import TOO_COMPLEX, for_schema, within_limits
 from serve_app.api.parsing.fields import Fields
 from serve_app.api.parsing.formats import screen_rules
 from serve_app.api.schemas.affording import Affording
-from serve_app.api.schemas.budget import Budget
+from serve_app.api.schemas.budget import Budget, TooBig
 from serve_app.api.schemas.document import Document
 from serve_app.api.schemas.fitting import Fitter
+from serve_app.api.schemas.strings import has_string_rules
 
 MOST_CHOSEN_FROM = 1000
 """The engine follows each tool apart until the model has named one."""
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_HELD_SECONDS = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class HeldTool:
+    """A strict tool with rules that an engine enforces only in a required call."""
+
+    document: Document
+    constraint: Json
+    """The engine's field for that call."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +37,10 @@ class Tools:
     """What the reply may call, with the schemas as the client sent them."""
     forced: bool
     strict: dict[str, Document]
-    """The parameters of the strict ones among those allowed."""
+    """The parameters of the strict ones among those allowed, apart from those that are held."""
+    held: dict[str, HeldTool]
+    held_if_tagged: list[tuple[Json, Document]]
+    """Strict ones with rules for a string, which an engine drops if the string has its own tag."""
 
 
 @within_limits("tools")
@@ -47,7 +62,7 @@ def read_tools(fields: Fields, most: int, *, has_format: bool = False) -> Tools:
     shown = tools if mode == "required" else allowed
     # Refused as a whole, before any work on the first ones.
     Budget().admit([tool["function"]["parameters"] for tool in shown])
-    offered, strict = [], {}
+    offered, strict, to_hold, if_tagged = [], {}, [], []
     for tool in shown:
         function = dict(tool["function"])
         is_strict = function.pop("strict")
@@ -57,11 +72,29 @@ def read_tools(fields: Fields, most: int, *, has_format: bool = False) -> Tools:
         if affording:
             fitted = replace(fitted, schema=affording.tool(fitted.schema, fitted.report))
         offered.append(tool | {"function": function | {"parameters": fitted.schema}})
+        if affording and is_strict and fitted.report.unenforced:
+            to_hold.append((tool, fitted.document))
+            fitted.report.unenforced.clear()
+        elif is_strict:
+            strict[function["name"]] = fitted.document
+            if affording and has_string_rules(fitted.schema):
+                if_tagged.append((tool, fitted.document))
         if affording:
             screen_rules(fitted.report, fields, "tools")
-        if is_strict:
-            strict[function["name"]] = fitted.document
-    return Tools(offered, allowed, mode == "required", strict)
+    held = held_tools(fields, to_hold)
+    return Tools(offered, allowed, mode == "required", strict, held, if_tagged)
+
+
+@within_limits("tools")
+def held_tools(fields: Fields, tools: list[tuple[Json, Document]]) -> dict[str, HeldTool]:
+    """Made before the reply begins, so that a tool that can't be guaranteed is refused."""
+    held, deadline = {}, time.thread_time() + _HELD_SECONDS
+    for tool, document in tools:
+        if time.thread_time() > deadline:
+            raise TooBig("has too many strict tools with rules that are costly to enforce")
+        constraint = for_schema(call_schema(fields, [tool], several=False), "tools")
+        held[tool["function"]["name"]] = HeldTool(document, constraint)
+    return held
 
 
 @within_limits("tools")

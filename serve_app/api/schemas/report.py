@@ -21,7 +21,7 @@ class Report:
     unenforced: dict[str, str] = field(default_factory=dict)
     """Keywords that a reply may break, each with an example."""
     unguaranteed: dict[str, str] = field(default_factory=dict)
-    """Those for which a strict schema is refused. The others are left to the check of the reply."""
+    """Those for which a strict schema is refused. For the others, its calls are held."""
     narrowed: set[str] = field(default_factory=set)
     """Keywords that hold a reply to less than they allow."""
     lost: list[str] = field(default_factory=list)

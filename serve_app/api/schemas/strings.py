@@ -9,10 +9,12 @@ from serve_app.api.schemas.gbnf import FORMATS
 from serve_app.api.schemas.keywords import STATES
 from serve_app.api.schemas.nodes import UNBOUNDED
 from serve_app.api.schemas.patterns import in_blocks, is_exact, nests_repeats, spelled_out
+from serve_app.api.schemas.references import follow
 from serve_app.api.schemas.report import Report
 
 MOST_COUNTED = 1999
 """The most characters that an engine counts by itself."""
+_STRING_RULES = ("pattern", "minLength", "maxLength")
 _MOST_ELIMINATED = 48
 _SHORT, _LONGEST_SPELLING = 300, 10_000
 _BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -22,6 +24,11 @@ _FORMAT_PATTERNS = {
     "hostname": f"^{_HOST}$",
     "ipv4": rf"^{_BYTE}(\.{_BYTE}){{3}}$",
 }
+_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
+_MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_MINUTE}:[0-5]\d(\.\d{{3}})?(Z|[+-]{_MINUTE})"
+_TIME_PATTERNS = {"time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
+"""The engine's own forms of these formats, as patterns, which can be held to a length."""
 
 
 class Strings:
@@ -36,6 +43,10 @@ class Strings:
         shortest, longest = int(schema.get("minLength", 0)), UNBOUNDED
         longest = min(int(schema.get("maxLength", longest)), longest)
         form, is_long = schema.get("format", ""), MOST_COUNTED < longest < UNBOUNDED
+        if form in _TIME_PATTERNS and report.guaranteed:
+            least, most = FORMATS[form]
+            if least < shortest <= most or least <= longest < most:
+                schema.setdefault("pattern", _TIME_PATTERNS[form])
         if "pattern" in schema:
             self._fit_pattern(schema, report, shortest, longest)
         elif form in FORMATS:
@@ -121,6 +132,22 @@ class Strings:
                         if len(each[to]) > _LONGEST_SPELLING:
                             return None
         return f"^{paths[start][end]}$"
+
+
+def has_string_rules(parameters: Json) -> bool:
+    """Whether one of a fitted tool's own parameters may be a string that has to meet a rule."""
+    waiting, seen = list(parameters.get("properties", {}).values()), set()
+    while waiting:
+        if not isinstance(rule := waiting.pop(), dict):
+            continue
+        if (pointer := rule.get("$ref")) and pointer not in seen:
+            seen.add(pointer)
+            waiting.append(follow(parameters, pointer.split("/")[1:]))
+        waiting += rule.get("anyOf", ())
+        values = [rule.get("const"), *rule.get("enum", ())]
+        if any(isinstance(value, str) for value in values) or rule.keys() & _STRING_RULES:
+            return True
+    return False
 
 
 def _as_rules(states: list[State]) -> str:

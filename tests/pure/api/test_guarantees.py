@@ -35,14 +35,19 @@ def text(pattern, **rules):
     return {"type": "string", "pattern": pattern} | rules
 
 
-def asked(rule, place="format", strict=True):
+def request_with(rule, place, strict):
     schema = {"type": "object", "properties": {"x": rule}, "required": ["x"]}
     body = {"response_format": {"type": "json_schema", "schema": schema, "strict": strict}}
     if place != "format":
         function = {"name": "f", "parameters": schema, "strict": strict}
         body = {"tools": [{"function": function}], "tool_choice": place}
     fields = Fields({"messages": user("Hi")} | body)
-    return ChatRequest.parse(fields, IngressConfig()).body, fields.ignored
+    return ChatRequest.parse(fields, IngressConfig()), fields.ignored
+
+
+def asked(rule, place="format", strict=True):
+    request, ignored = request_with(rule, place, strict)
+    return request.body, ignored
 
 
 def grammar_of(rule):
@@ -125,6 +130,7 @@ def test_a_number_may_be_written_in_the_usual_ways(rule, good, bad):
         text(r"^\S+$", maxLength=5000),
         text(EMAIL),
         text(DECIMAL),
+        {"type": "string", "format": "date-time", "maxLength": 20},
     ],
 )
 def test_common_rules_are_enforced_and_leave_room_for_reasoning(rule, place):
@@ -179,6 +185,11 @@ def test_look_aheads_lengths_and_several_patterns_hold_together():
         (text(EMAIL), ["a.b+c@d-e.co.uk"], [".a@b.co", "a..b@c.de"]),
         (text(EMAIL, maxLength=255), ["a" * 250 + "@b.co"], ["a" * 251 + "@b.co"]),
         (text(r"^(\w*,?){0,30}$"), ["ab," * 30], ["a," * 31]),
+        (
+            {"type": "string", "format": "date-time", "maxLength": 25},
+            ["2024-02-03T04:05:06.789Z", "2024-02-03T04:05:06+01:00"],
+            ["2024-02-03T04:05:06.789+01:00", "2024-13-03T04:05:06Z"],
+        ),
         (text("^a{2,900}$"), ["aa", "a" * 451, "a" * 900], ["a", "a" * 901]),
         ({"minLength": 3, "maxLength": 2003}, ["a\n\\", "é" * 2003], ["ab", "a" * 2004]),
     ],
@@ -211,9 +222,11 @@ def test_a_long_strict_list_is_shortened_and_that_is_named():
         (text(r"(?i)^(?!a)\w$"), "required"),
         (text(r"^(?=a)b"), "format"),
         (text(r"^(?=[ab]*a[ab]{40}$)[ab]*$"), "format"),
-        ({"type": "string", "format": "date-time", "maxLength": 20}, "format"),
+        ({"type": "string", "format": "uuid", "maxLength": 20}, "format"),
         ({"type": "integer", "multipleOf": 997}, "format"),
         ({"type": "number", "minimum": 1e200}, "required"),
+        ({"type": "number", "minimum": 1e200}, "auto"),
+        ({"type": "integer", "multipleOf": 997}, "auto"),
         ({"enum": list(range(3, 9000, 7))}, "auto"),
     ],
 )
@@ -224,18 +237,20 @@ def test_what_cannot_be_guaranteed_is_refused_if_strict_and_else_named(rule, pla
 
 
 @pytest.mark.parametrize(
-    ("rule", "named"),
+    ("rule", "held"),
     [
-        (text(EMAIL), set()),
-        (text("^([^,]+,?)*$"), set()),
-        ({"type": "string", "maxLength": 5000}, set()),
-        ({"type": "number", "minimum": 0, "maximum": 5, "multipleOf": 0.5}, set()),
-        (PRICE, {"schema.exclusiveMinimum"}),
-        (text(EMAIL, maxLength=255), {"schema.pattern"}),
+        (text(EMAIL), False),
+        (text("^([^,]+,?)*$"), False),
+        ({"type": "string", "maxLength": 5000}, False),
+        ({"type": "number", "minimum": 0, "maximum": 5, "multipleOf": 0.5}, False),
+        (PRICE, True),
+        (text(EMAIL, maxLength=255), True),
     ],
 )
-def test_a_strict_tool_that_the_model_may_choose_names_what_is_only_checked(rule, named):
-    assert asked(rule, "auto")[1] == named
+def test_a_strict_tool_is_held_only_if_the_engine_lacks_one_of_its_rules(rule, held):
+    request, ignored = request_with(rule, "auto", strict=True)
+    assert ("f" in request.strict.held, "f" in request.strict.tools) == (held, not held)
+    assert not ignored
 
 
 def test_a_client_cannot_reach_drovers_own_rules():
