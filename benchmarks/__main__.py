@@ -12,7 +12,7 @@ from serve_app.cluster.launcher.local_node import QUIET
 ON_ONE_CLUSTER = ("throughput", "relay", "routing", "idling", "batch")
 COMPARED = (*ON_ONE_CLUSTER, "nodes")
 """The parts that every release has, which `--against` therefore runs from that commit."""
-PARTS = (*COMPARED, "limits", "footprint", "models", "sharing", "recovery")
+PARTS = (*COMPARED, "limits", "footprint", "models", "sharing", "alone", "recovery")
 
 
 def main():
@@ -35,6 +35,7 @@ def main():
     from benchmarks import (
         earlier,
         footprint,
+        heavy_alone,
         idling,
         limits,
         on_drover,
@@ -87,6 +88,8 @@ def main():
             footprint.measure(results, options.against, rival)
         if "sharing" in parts:
             sharing.measure(results)
+        if "alone" in parts and options.against:
+            heavy_alone.measure(results, options.against)
         if "recovery" in parts:
             recovery.measure(results)
         if "models" in parts:

@@ -16,6 +16,9 @@ SETTINGS = {
     "GOMP_SPINCOUNT=10000": ("", {"GOMP_SPINCOUNT": "10000"}),
     "no flash attention": ("-fa off", {}),
     "one KV cache for all slots": ("--kv-unified", {}),
+    # On a CPU with AMX, this also keeps the engine from using that.
+    "no repacking": ("--no-repack", {}),
+    "huge pages": ("", {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}),
 }
 
 
@@ -27,7 +30,7 @@ def main():
     options = parser.parse_args()
     engine, results, gguf = assets.binary(), Results(), assets.gguf(options.model)
     threads = str(os.cpu_count())
-    base = [engine.path, "-m", gguf, "-np", "4", "-c", "16384", "-t", threads]
+    base = rivals.plain_command(gguf)
     plain = os.environ | engine.env | {"OMP_NUM_THREADS": threads}
     about = {"engine": engine.build, "ollama": rivals.install_ollama(), "model": options.model}
     with contextlib.ExitStack() as stack:

@@ -47,6 +47,11 @@ def _server(command, env, health):
         psutil.wait_procs(members, timeout=2)
 
 
+def plain_command(gguf):
+    """Four slots of 4,096 tokens, a thread for each core, and otherwise the engine's defaults."""
+    return [assets.binary().path, "-m", gguf, "-np", "4", "-c", "16384", "-t", str(os.cpu_count())]
+
+
 @contextlib.contextmanager
 def bare(command, env=None, model="any"):
     """llama-server on a TCP port."""

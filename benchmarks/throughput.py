@@ -9,7 +9,7 @@ from functools import partial
 import psutil
 
 from benchmarks import load, rivals
-from benchmarks.on_drover import deployed, drover_cluster, frozen, suspended
+from benchmarks.on_drover import deployed, frozen, suspended
 from tests.support import assets
 from tests.support.cluster import model_app
 
@@ -40,26 +40,17 @@ def measure(results, cluster):
 
 
 def beside(results, rival):
-    """The rival starts first, since one built on Ray may refuse to start beside a cluster."""
-    with (
-        rival.served() as (launcher, url, _),
-        drover_cluster() as cluster,
-        deployed(cluster, model_app("chat", cpus=os.cpu_count(), context=4096)) as drover,
-        _bare_twin(cluster, "chat") as twin,
-    ):
+    """Over bare llama-server, as Drover is. It may be a cluster, so Drover's is not running."""
+    command = rivals.plain_command(assets.gguf(assets.CHAT))
+    with rival.served() as (launcher, url, _), rivals.bare(command) as bare:
         for clients, count in [(1, 3), (4, 4)] * TURNS:
             setting = f"135M, beside {rival.name}, concurrency {clients}"
             rate = partial(_rate, results, setting, (clients, count, 64))
+            time.sleep(1)  # The rival's backlog is not part of its turn.
+            theirs = rate(rival.name, load.Target(url, "chat"))
             with suspended(rivals.family(launcher)):
-                ours = rate("Drover", drover)
-                with frozen(cluster):
-                    bare = rate("llama-server", twin)
-            with frozen(cluster):
-                time.sleep(1)  # The rival's backlog is not part of its turn.
-                theirs = rate(rival.name, load.Target(url, "chat"))
-            for server, found in (("Drover", ours), (rival.name, theirs)):
-                results.add(f"tokens/s over llama-server's, {setting}", server, found / bare)
-            results.add(f"Drover's tokens/s over the other's, {setting}", rival.name, ours / theirs)
+                share = theirs / rate("llama-server", bare)
+            results.add(f"tokens/s over llama-server's, {setting}", rival.name, share)
 
 
 def _rate(results, setting, work, server, target):
