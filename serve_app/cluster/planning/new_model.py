@@ -7,7 +7,7 @@ from functools import cache
 from itertools import count
 from typing import Any
 
-from serve_app.cluster.planning.fetch import previewed, runnable
+from serve_app.cluster.planning.fetch import fetch, previewed, runnable
 from serve_app.compat.environment.model import name_for
 from serve_app.config.model import ModelConfig, Task
 from serve_app.config.paths import absolute, redacted
@@ -82,16 +82,20 @@ def new_model(
     name = name or _free_name(args["source"], taken)
     args["aliases"] = [alias for alias in args["aliases"] if alias not in (*taken, name)]
     args["autoscaling"] = {"min_replicas": 0}
-    # From the header alone, since which engine to install depends on the task.
-    task = args["task"] = task_of(ModelConfig.parse(args))
     if server.cpus is None:
+        args["task"] = task_of(ModelConfig.parse(args))
         return name, args | {"gpus": gpus or 0}
 
     report = cache(report)  # Each step below finds the files again, and would repeat its notes.
-    args["cpus"] = share_of_cpus(task, resources.performance_cores(), server)
+    # A conversion needs an engine, and a machine that uses its GPUs should not get a second one.
+    likely = {"gpus": min(1, _free_gpus(server)) if gpus is None else gpus}
+    model = fetch(ModelConfig.parse(args | likely), report, progress=progress)
+    model.release()
+    args["task"] = model.header.task
+    args["cpus"] = share_of_cpus(model.header.task, resources.performance_cores(), server)
     # One engine on every core is faster than several on a share each.
     args["autoscaling"]["max_replicas"] = 1
-    if gpus is None and task == "generate" and (free := _free_gpus(server)):
+    if gpus is None and model.header.task == "generate" and (free := _free_gpus(server)):
         gpus = min(free, gpus_needed(name, args, report))
     args["gpus"] = gpus or 0
     for note in runnable(name, ModelConfig.parse(args), report, progress).notes:
