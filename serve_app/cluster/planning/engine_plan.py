@@ -20,6 +20,7 @@ from serve_app.engine.options.arguments import granted_gpus
 from serve_app.engine.options.machine_settings import machine_settings
 from serve_app.engine.options.plan import Head, Plan
 from serve_app.engine.options.speculation import unused_draft
+from serve_app.engine.options.user_settings import UserSettings
 from serve_app.engine.process.diagnosis import UNKNOWN_MODEL, explain
 from serve_app.engine.sizing.advice import advice
 from serve_app.engine.sizing.context import Shape
@@ -101,8 +102,15 @@ def unsized(name: str, config: ModelConfig, binary: Binary, model: PreparedModel
         uncased_wordpiece=header.uncased_wordpiece,
     )
     plan = replace(plan, gpus=tuple(granted_gpus(plan)))
-    notes = (*model.notes, *machine_settings(plan, os.environ), *unused_draft(plan))
+    notes = (*model.notes, *machine_settings(plan, os.environ), *_quiet(plan), *unused_draft(plan))
     return replace(plan, notes=notes)
+
+
+def _quiet(plan: Plan) -> tuple[str, ...]:
+    user = UserSettings(plan)
+    if plan.task == "generate" and (user.value("-lv") in ("0", "1") or user.given("--log-disable")):
+        return ("its engine logs no warnings, so prompts that its cache drops are not counted",)
+    return ()
 
 
 def sizer_for(plan: Plan, report: Callable[[str], None], *, remember: bool = True) -> Sizer:

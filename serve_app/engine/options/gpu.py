@@ -12,6 +12,7 @@ from serve_app.errors import EngineError
 # For the driver's context and scratch memory on each device, which the engine does not count.
 OVERHEAD = 640 * 2**20
 _BY_HAND = {"--n-gpu-layers"}
+_TENSORS_BY_HAND = {"--override-tensor", "--cpu-moe", "--n-cpu-moe"}
 _PLACING = {"--device", "--tensor-split", "--split-mode", "--main-gpu", *_BY_HAND}
 
 
@@ -44,6 +45,12 @@ def capacity(plan: Plan, device: Device) -> int:
 def placed_by_hand(plan: Plan) -> bool:
     """Whether `engine_args` says how many layers go on the GPUs."""
     return any(_is(plan, option, _BY_HAND) for option in split_options(plan.config.engine_args))
+
+
+def places_tensors(plan: Plan) -> bool:
+    """Whether `engine_args` places some tensors. The engine then fits nothing."""
+    options = split_options(plan.config.engine_args)
+    return any(_is(plan, option, _TENSORS_BY_HAND) for option in options)
 
 
 def without_placement(plan: Plan) -> tuple[str, ...]:

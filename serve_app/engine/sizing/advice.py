@@ -11,10 +11,19 @@ from serve_app.engine.sizing.sizer import Sizer, on_this_node
 from serve_app.errors import DroverError
 
 _LEAST_USEFUL = 2048
+_BITS = {
+    "F32": 32, "F16": 16, "BF16": 16, "Q8_0": 8.5, "Q6_K": 6.6, "Q5_K_M": 5.7, "Q5_K_S": 5.6,
+    "Q4_K_M": 4.9, "Q4_K_S": 4.7, "Q4_0": 4.6, "IQ4_XS": 4.4, "Q3_K_M": 4.0, "Q2_K": 3.2,
+}  # fmt: skip
+"""About how many bits a weight takes in a whole model."""
+_USUAL = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M", "Q2_K")
 
 
 def advice(sizer: Sizer, plan: Plan, quants: Sequence[tuple[str, int]] = ()) -> str:
-    """`quants` are the source's other quantisations with their sizes, largest first."""
+    """`quants` are the source's other quantisations with their sizes, largest first.
+
+    Where it has none, the usual ones are estimated.
+    """
     where = " wholly on its GPU" if plan.gpus else ""
     if changes := list(_changes(sizer, plan, quants)):
         return f"It would fit{where} with {', or with '.join(changes)}"
@@ -56,11 +65,14 @@ def _quantisation(
 ) -> Iterator[str]:
     beside = (plan.mmproj, plan.draft, *plan.loras)
     own = plan.weights_bytes - sum(file.stat().st_size for file in beside if file)
+    about = ""
+    if len(quants) <= 1 and (bits := _BITS.get(plan.quantisation)):
+        quants, about = [(tag, int(own * _BITS[tag] / bits)) for tag in _USUAL], "about "
     as_it_is = (plan.context, plan.config.slots)
     for shape in (as_it_is, (min(plan.context, 2 * least), 1)):
         over = sizer.overflow(*shape) * max(1, len(plan.gpus))
         for tag, size in quants:
             if 0 < over <= own - size:
                 also = "" if shape == as_it_is else f", `slots: 1` and `context: {shape[0]}`"
-                yield f"the quantisation {tag} ({human(size)}){also}"
+                yield f"the quantisation {tag} ({about}{human(size)}){also}"
                 return

@@ -181,9 +181,12 @@ def _fitted_by_server(plan: Plan, room: list[int]) -> Plan:
     margins = [max(0, d.free_bytes - size) for d, size in zip(plan.gpus, room, strict=True)]
     offload = (("--fit", "on"), ("--fit-target", fit_target(margins)))
     layers = ("--n-gpu-layers", str(plan.layers * sum(room) // max(1, sum(wanted))))
+    # A server that gives up loads every layer, which only a GPU of its own can bear.
+    gives_up = gpu.places_tensors(plan) and plan.config.gpus < 1
+    fits = "--fit-target" in plan.binary.flags and not gives_up
     return replace(
         plan,
-        offload=offload if "--fit-target" in plan.binary.flags else (layers, ("--fit", "off")),
+        offload=offload if fits else (layers, ("--fit", "off")),
         footprint=replace(plan.footprint, devices=tuple(map(min, wanted, room))),
     )
 

@@ -45,14 +45,14 @@ class Sizer:
         plan = self._within_node() if self.plan.config.total_context == 0 else self._whole(shape)
         if plan.config.nodes > 1:
             return plan  # Its layers are divided once the other nodes have said what is free.
-        plan = self._meter.with_mapped(self._meter.offloaded(plan))
+        plan = self._with_cache_that_fits(self._meter.with_mapped(self._meter.offloaded(plan)))
         footprint, room = plan.footprint, sum(gpu.capacity(plan, device) for device in plan.gpus)
         if footprint.spilled:
             note = f"{human(footprint.spilled)} does not fit its GPU and runs on the CPU, slowly"
         elif sum(footprint.devices) > room:
             note = (
                 f"`engine_args` puts {human(sum(footprint.devices))} on GPUs where it has "
-                f"{human(room)}, so it may not start; without --n-gpu-layers it is fitted"
+                f"{human(room)}, so it may not start; without its placement it is fitted"
             )
         else:
             return plan
@@ -86,6 +86,15 @@ class Sizer:
     def overflow(self, context: int, slots: int) -> int:
         """The bytes that must go for the model to run on this node, and wholly on its GPUs."""
         return self._over(self._whole(Shape(context, slots)), self.node_memory)
+
+    def _with_cache_that_fits(self, plan: Plan) -> Plan:
+        """A prompt cache that nobody asked for must not keep a model from starting."""
+        excess, cache = on_this_node(plan) - self.node_memory, plan.footprint.prompt_cache
+        if "prompt_cache" in plan.config.model_fields_set or not 0 < excess <= cache:
+            return plan
+        size = (cache - excess) // 2**20 * 2**20
+        note = f"the node's memory leaves only {human(size)} for the prompt cache"
+        return replace(_with_cache(plan, size), notes=(*plan.notes, note))
 
     def _whole(self, shape: Shape) -> Plan:
         """The plan with this shape, and every layer on its GPUs."""
@@ -140,7 +149,10 @@ def with_larger_cache(plan: Plan, room: int) -> Plan:
     if "prompt_cache" in config.model_fields_set or plan.task != "generate" or config.nodes > 1:
         return plan
     more = max(0, min(conversation_bytes(plan) - config.prompt_cache, room))
-    size = config.prompt_cache + more // 2**20 * 2**20
+    return _with_cache(plan, config.prompt_cache + more // 2**20 * 2**20)
+
+
+def _with_cache(plan: Plan, size: int) -> Plan:
     footprint = replace(plan.footprint, prompt_cache=size)
     return replace(_configured(plan, prompt_cache=size), footprint=footprint)
 

@@ -124,6 +124,14 @@ def test_a_model_that_cannot_fit_gets_the_figures_and_what_would(plan):
     assert plan(8, memory=16 * GIB, context=14336).footprint.host <= 16 * GIB
 
 
+def test_a_default_prompt_cache_shrinks_before_a_model_is_refused(plan):
+    needed = plan(8, prompt_cache="512MiB").footprint.host
+    made = plan(8, memory=needed - 100 * MIB)
+    assert flags(made, "--cache-ram") == ("412",) and "only 412.0 MiB" in made.notes[0]
+    with pytest.raises(DoesNotFit):
+        plan(8, memory=needed - 100 * MIB, prompt_cache="512MiB")
+
+
 @pytest.mark.parametrize("away", [{"gpus": 1}, {"nodes": 2, "trusted_network": True}])
 def test_the_prompt_cache_must_fit_the_node_wherever_the_weights_are(plan, away):
     plan(16, memory=4 * GIB, **away)

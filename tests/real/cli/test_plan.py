@@ -60,6 +60,12 @@ def test_a_config_is_printed_whole_even_if_a_model_does_not_fit(tmp_path, embed_
     assert (embed["context"], embed["slots"], embed["memory"]["prompt_cache"]) == (512, 4, 0)
 
 
+def test_a_lone_file_is_told_which_usual_quantisation_would_fit(tmp_path):
+    file = shapes.full_size("Qwen3-30B-A3B", tmp_path)
+    (model,) = plan(file, "--json", "--gpus", 0, code=1).values()
+    assert "the quantisation Q3_K_M (about 14.1 GiB)" in model["advice"]
+
+
 def test_a_missing_adapter_is_named(tmp_path, chat_gguf):
     flags = f"--lora-scaled {tmp_path}/gone.gguf:0.5"
     file = config(tmp_path, model_app("chat", source=str(chat_gguf), engine_args=flags))

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from serve_app.cluster.planning import engine_plan
 from serve_app.engine.options.arguments import arguments, value_of
 from serve_app.engine.options.gpu import OVERHEAD
 from serve_app.engine.options.machine_settings import machine_settings
@@ -330,3 +331,22 @@ def test_a_users_own_placement_may_fill_a_whole_gpu(gpu_engine):
     assert dict(full.offload)["--n-gpu-layers"] == "999" and "may not start" in full.notes[0]
     part = planned(gpu_engine, shapes.path("experts"), context="32k", **args)
     assert 0 < int(dict(part.offload)["--n-gpu-layers"]) < 48 and part.footprint.spilled
+
+
+async def test_a_users_placement_keeps_to_the_grant_with_borrowed_figures(
+    gpu_engine, engine, log, monkeypatch
+):
+    monkeypatch.setattr(engine_plan, "estimator", lambda *_: engine)
+    args = {"context": 4096, "slots": 2, "mmproj": False, "engine_args": f"{VERBOSE} --cpu-moe"}
+    whole = planned(gpu_engine, shapes.path("vision"), gpus=1, **args)
+    room = whole.footprint.devices[0] // 2
+    async with running(planned(gpu_engine, shapes.path("vision"), gpus=share(whole, room), **args)):
+        pass
+    assert re.search("offloaded [1-4]/5 layers", log.text)
+    assert allocated(log, r"Vulkan0 +\w+") <= room
+
+
+@pytest.mark.parametrize("flags", ["-lv 1", "--log-disable"])
+def test_an_engine_that_hides_dropped_prompts_is_pointed_out(engine, chat_gguf, flags):
+    assert "not counted" in planned(engine, chat_gguf, engine_args=flags).notes[0]
+    assert not planned(engine, chat_gguf, engine_args="-lv 2").notes
