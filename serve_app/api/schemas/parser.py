@@ -4,6 +4,7 @@ import re
 import sys
 import unicodedata
 
+from serve_app.api.schemas.boundaries import without_outer_boundaries
 from serve_app.api.schemas.characters import EVERYTHING, SHORTHANDS, Ranges
 from serve_app.api.schemas.nodes import (
     UNBOUNDED,
@@ -77,9 +78,12 @@ class _Parser:
 
     def _sequence(self) -> list[Node]:
         items: list[Node] = []
+        boundaries = set()
         self._skip_comments()
         while self._pattern[self._position : self._position + 1] not in ("", "|", ")"):
             if anchor := self._match(_ANCHOR):
+                if anchor[0] == r"\b":
+                    boundaries.add(len(items))
                 items.append(Anchor(bool(anchor["start"]), bool(anchor["end"])))
             else:
                 atom = self._atom()
@@ -87,7 +91,7 @@ class _Parser:
                 quantifier = self._match(_QUANTIFIER)
                 items += [_repeat(atom, quantifier)] if quantifier else atom
             self._skip_comments()
-        return items
+        return items if self._depth else without_outer_boundaries(items, boundaries)
 
     def _atom(self) -> list[Node]:
         """Reads what a quantifier would apply to. Only `(?:...)` gives several nodes, or none."""

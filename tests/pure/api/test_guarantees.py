@@ -199,6 +199,15 @@ def test_a_string_is_held_to_its_limits_and_no_less(rule, good, bad):
     assert [v for v in good + bad if matches(json.dumps(v, ensure_ascii=False))] == good
 
 
+@pytest.mark.parametrize(
+    "pattern", [r"\ba\b", r"^\b\w+\b$", r"\b(a|b1)\b", r"\ba?1-", r"^a-?1*b\b", r"\ba|1\b$"]
+)
+def test_a_word_boundary_at_either_end_holds(pattern):
+    matches, values = matcher(grammar_of(text(pattern))), [v for v in VALUES if v[-1:] != "\n"]
+    found = [value for value in values if matches(json.dumps(value, ensure_ascii=False))]
+    assert found == [value for value in values if re.search(pattern, value, re.ASCII)]
+
+
 def test_only_a_strict_string_is_worth_drovers_own_grammar():
     rule = text(EMAIL, maxLength=255)
     (strict, enforced), (lax, ignored) = asked(rule), asked(rule, strict=False)
@@ -218,7 +227,7 @@ def test_a_long_strict_list_is_shortened_and_that_is_named():
     ("rule", "place"),
     [
         (text(r"(?<!a)b"), "format"),
-        (text(r"a\b"), "auto"),
+        (text(r"a\b."), "auto"),
         (text(r"(?i)^(?!a)\w$"), "required"),
         (text(r"^(?=a)b"), "format"),
         (text(r"^(?=[ab]*a[ab]{40}$)[ab]*$"), "format"),
