@@ -41,6 +41,7 @@ _DEFAULTS = {
     "RAY_ROTATION_BACKUP_COUNT": "1",
     # Each wake-up of Ray's housekeeping stalls every thread of an engine that shares its core.
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_SERVE_EVENT_LOOP_MONITORING_INTERVAL_S": "30",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_event_stats": "0",

@@ -77,6 +77,9 @@ def _divide(plain: socket.socket, with_serve: socket.socket) -> socket.socket:
     plain.close()
     os.environ.update(start_worker.one_loop())
     _preload(_WITH_SERVE)
+    from serve_app.cluster.ray_compat import proxy  # The node's own process needs no uvicorn.
+
+    proxy.tick_less_often()
     return with_serve
 
 

@@ -5,11 +5,15 @@ import json
 import socket
 import sys
 
+import httpx
 import pytest
+import uvicorn
 from ray._private.runtime_env.context import RuntimeEnvContext
+from starlette.responses import PlainTextResponse
 
 from serve_app.cluster.ray_compat.dashboard import forward_on_demand
 from serve_app.cluster.ray_compat.in_controller import pause_s
+from serve_app.cluster.ray_compat.proxy import tick_less_often
 from serve_app.cluster.ray_compat.start_worker import (
     ONLY_DROVER,
     PLAIN,
@@ -57,6 +61,22 @@ def test_only_workers_of_drover_and_of_serve_get_serve_ready_made(tmp_path):
     assert servers() == [WITH_SERVE, PLAIN, PLAIN, PLAIN]
     (tmp_path / ONLY_DROVER).touch()
     assert servers() == [WITH_SERVE, WITH_SERVE, PLAIN, PLAIN]
+
+
+async def test_a_uvicorn_that_ticks_less_often_still_dates_its_replies_and_stops(monkeypatch):
+    monkeypatch.setattr(uvicorn.Server, "main_loop", usual := uvicorn.Server.main_loop)
+    tick_less_often()
+    assert uvicorn.Server.main_loop is not usual
+    server = uvicorn.Server(
+        uvicorn.Config(PlainTextResponse("hi"), lifespan="off", log_config=None)
+    )
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        async with httpx.AsyncClient(trust_env=False) as http:
+            reply = await http.get(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        assert reply.text == "hi" and "date" in reply.headers
+        server.should_exit = True
+        await asyncio.wait_for(serving, 30)
 
 
 def test_the_control_loop_slows_while_nothing_changes():
