@@ -66,15 +66,16 @@ def story(number):
     return user(f"{number}. Write a very long story about a lighthouse keeper.")
 
 
-async def tokens_per_second(target, concurrency, requests, tokens=64):
-    numbers = iter(range(requests))
+async def tokens_per_second(target, concurrency, requests, tokens=64, first=0):
+    """`first` numbers the prompts. Whether a server has a repeated one cached is luck."""
+    numbers = iter(range(first, first + requests))
 
     async def client(http):
         replies = [await chat(http, target, story(n), tokens) for n in numbers]
         return sum(reply.usage["completion_tokens"] for reply in replies)
 
     async with session() as http:
-        await chat(http, target, story(-1), 4)
+        await chat(http, target, story(-1 - first), 4)
         began = time.perf_counter()
         generated = await asyncio.gather(*(client(http) for _ in range(concurrency)))
         return sum(generated) / (time.perf_counter() - began)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import time
 from functools import partial
@@ -20,6 +21,8 @@ CASES = (
     ("135M", os.cpu_count(), 64, {1: 3, 4: 4, 16: 16}),
     ("1.7B", os.cpu_count(), 32, {1: 2, 4: 4}),
 )
+_new = itertools.count(1000, 100)
+"""The number of each turn's first prompt."""
 SOURCES = {"135M": assets.CHAT, "1.7B": assets.LARGER_CHAT}
 
 
@@ -36,7 +39,14 @@ def measure(results, cluster):
             for _ in range(TURNS):
                 for clients, count in requests.items():
                     setting = f"{size}, {threads} engine threads, concurrency {clients}"
-                    _turn(results, cluster, drover, others, setting, (clients, count, tokens))
+                    _turn(
+                        results,
+                        cluster,
+                        drover,
+                        others,
+                        setting,
+                        (clients, count, tokens, next(_new)),
+                    )
 
 
 def beside(results, rival):
@@ -45,7 +55,7 @@ def beside(results, rival):
     with rival.served() as (launcher, url, _), rivals.bare(command) as bare:
         for clients, count in [(1, 3), (4, 4)] * TURNS:
             setting = f"135M, beside {rival.name}, concurrency {clients}"
-            rate = partial(_rate, results, setting, (clients, count, 64))
+            rate = partial(_rate, results, setting, (clients, count, 64, next(_new)))
             time.sleep(1)  # The rival's backlog is not part of its turn.
             theirs = rate(rival.name, load.Target(url, "chat"))
             with suspended(rivals.family(launcher)):
