@@ -18,7 +18,6 @@ SETTINGS = {
     "one KV cache for all slots": ("--kv-unified", {}),
     # On a CPU with AMX, this also keeps the engine from using that.
     "no repacking": ("--no-repack", {}),
-    "huge pages": ("", {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}),
 }
 
 

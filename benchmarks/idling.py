@@ -48,16 +48,13 @@ def _beside_ollama(results, cluster):
 
 
 def _auto_context(results, cluster):
-    """Beside 4,096 tokens without huge pages, which is how the first release woke."""
     half = LAZY | {"cpus": os.cpu_count() / 2, "replicas": (1, 1), "scaling": None}
     # The second has hardly any weights, so its wake is all KV cache.
     for trained, source in (("8k", assets.CHAT), ("256k", str(shapes.path("dense")))):
-        plain = half | {"source": source, "env": {"GLIBC_TUNABLES": ""}}
+        plain = half | {"source": source}
         with (
             deployed(cluster, model_app("fixed", **plain)) as fixed,
-            deployed(
-                cluster, model_app("auto", source=source, **half | {"context": "auto"})
-            ) as auto,
+            deployed(cluster, model_app("auto", **plain | {"context": "auto"})) as auto,
         ):
             for _ in range(TURNS):
                 waits = []

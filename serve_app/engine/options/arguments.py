@@ -28,8 +28,6 @@ PROFILE_FLAGS: Mapping[Profile, Flags] = {
 
 _SECRETS = {"DROVER_API_KEYS", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}
 _SECRETS |= {"API_PASSWORD", "LANGSEARCH_API_KEY", "LLAMA_SERVER_CMD_ARGS"}
-# A KV cache in the engine's own memory is cleared sooner with these. Otherwise they waste some.
-_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _NO_GPU = {
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "-1",
@@ -77,7 +75,6 @@ def environment(plan: Plan, environ: Mapping[str, str]) -> dict[str, str]:
         "CUDA_CACHE_MAXSIZE": str(4 * 2**30),
         # An engine that aborts would run a debugger, whose output buries the cause.
         "GGML_NO_BACKTRACE": "1",
-        **({} if plan.config.gpus or plan.config.nodes > 1 else _HUGE_PAGES),
         **environ,
         **plan.binary.env,
         # Ray sets this from the CPU grant, which may exceed the quota; BLAS libraries follow it.

@@ -31,15 +31,16 @@ class Sizer:
         fewest = 1 if config.slots_may_fall else config.slots
         limits = Limits(partial(self._over_share, cached=True), self._over_share, self._over_node)
         trained = plan.trained_context or DEFAULT_CONTEXT
-        wanted, most = CONTEXTS[plan.task], config.slots
+        most = config.slots
         if (config.sleep_after_s or not config.min_replicas) and not plan.gpus:
-            # Clearing the KV cache is most of a small model's wake, so it grows only as it must.
+            # Clearing the KV cache is most of a small model's wake, so it does not grow.
             tokens = most * DEFAULT_CONTEXT
             weights = self._whole(Shape(plan.context, most)).footprint.weights
-            if trained <= tokens or (plan.task == "generate" and weights < _SMALL_MODEL):
-                trained = min(trained, max(tokens, wanted.enough))
+            if config.slots_may_fall and plan.task == "generate" and weights < _SMALL_MODEL:
+                trained = min(trained, tokens)
+            if trained <= tokens:
                 most = max(fewest, min(most, tokens // trained))
-        return choose(trained, wanted, range(fewest, most + 1), limits)
+        return choose(trained, CONTEXTS[plan.task], range(fewest, most + 1), limits)
 
     def sized(self, shape: Shape) -> Plan:
         plan = self._within_node() if self.plan.config.total_context == 0 else self._whole(shape)

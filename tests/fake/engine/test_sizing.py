@@ -154,8 +154,8 @@ def test_the_prompt_cache_must_fit_the_node_wherever_the_weights_are(plan, away)
         (4, {"trained": 8192, "sleep_after_s": 9}, 8, 2),
         (4, {"trained": 8192, "sleep_after_s": 9, "slots": 4}, 8, 4),
         (4, {"sleep_after_s": 9}, 44, 4),
-        (1, {"sleep_after_s": 9}, 32, 1),
-        (1, {"sleep_after_s": 9, "slots": 2}, 32, 2),
+        (1, {"sleep_after_s": 9}, 16, 1),
+        (1, {"sleep_after_s": 9, "slots": 2, "trained": 65536}, 64, 2),
     ],
 )
 def test_auto_fills_half_of_the_node_or_the_gpu_grant(plan, weights, args, context, slots):

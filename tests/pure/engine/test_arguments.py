@@ -176,11 +176,6 @@ def test_the_environment_is_the_users_less_secrets_and_back_doors(monkeypatch):
     assert (env["OMP_NUM_THREADS"], env["CUDA_CACHE_PATH"]) == ("3", "/home/cuda-kernels")
 
 
-def test_a_cpu_engine_asks_for_huge_pages_unless_the_user_tunes_glibc():
-    assert environment(make_plan(NEW), {})["GLIBC_TUNABLES"] == "glibc.malloc.hugetlb=1"
-    assert environment(make_plan(NEW), {"GLIBC_TUNABLES": ""})["GLIBC_TUNABLES"] == ""
-
-
 def test_a_cpu_replica_sees_no_gpu():
     assert environment(make_plan(NEW), {"CUDA_VISIBLE_DEVICES": "0"})["CUDA_VISIBLE_DEVICES"] == ""
     assert value_of(argv(), "--device") == "none"
