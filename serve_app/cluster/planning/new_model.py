@@ -87,9 +87,7 @@ def new_model(
         return name, args | {"gpus": gpus or 0}
 
     report = cache(report)  # Each step below finds the files again, and would repeat its notes.
-    # A conversion needs an engine, and a machine that uses its GPUs should not get a second one.
-    likely = {"gpus": min(1, _free_gpus(server)) if gpus is None else gpus}
-    model = fetch(ModelConfig.parse(args | likely), report, progress=progress)
+    model = fetch(ModelConfig.parse(args), report, progress=progress)
     model.release()
     args["task"] = model.header.task
     args["cpus"] = share_of_cpus(model.header.task, resources.performance_cores(), server)

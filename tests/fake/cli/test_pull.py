@@ -7,8 +7,7 @@ import pytest
 
 import serve_app.cluster.launcher
 from serve_app.cli.pull import pull
-from serve_app.cluster.planning import engine_plan, fetch
-from serve_app.cluster.planning.new_model import Server, new_model
+from serve_app.cluster.planning import fetch
 from serve_app.config.file import from_apps, load
 from serve_app.errors import EngineError
 
@@ -61,11 +60,3 @@ def test_a_file_that_is_no_gguf_is_a_config(monkeypatch, capsys, tmp_path, name,
     file.write_text(start + json.dumps(config.data))
     pull(str(file))
     assert capsys.readouterr().out.strip() == ("a/b" if is_config else str(file))
-
-
-def test_adding_a_gpu_model_asks_for_no_cpu_engine(monkeypatch, engine, chat_gguf):
-    asked = set()
-    monkeypatch.setattr(fetch, "find_engine", lambda gpu=False, **_: asked.add(gpu) or engine)
-    monkeypatch.setattr(engine_plan, "granted_gpus", lambda plan: [])
-    _, args = new_model(str(chat_gguf), Server(cpus=4), print, gpus=1)
-    assert (args["task"], args["gpus"], asked) == ("generate", 1, {True})
