@@ -26,6 +26,7 @@ PROFILE_FLAGS: Mapping[Profile, Flags] = {
     "throughput": {"--batch-size": "2048", "--ubatch-size": "512"},
 }
 
+PADDING = 256
 _SECRETS = {"DROVER_API_KEYS", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}
 _SECRETS |= {"API_PASSWORD", "LANGSEARCH_API_KEY", "LLAMA_SERVER_CMD_ARGS"}
 _NO_GPU = {
@@ -102,9 +103,9 @@ def engine_threads(plan: Plan) -> int:
     return int(asked) if asked.isdigit() and int(asked) else plan.threads
 
 
-def _slot_context(plan: Plan) -> int:
-    # The engine divides its context between the slots in steps of 256.
-    return -(-plan.context // 256) * 256
+def padded(tokens: int) -> int:
+    """The engine sizes its caches, and divides them between the slots, in steps."""
+    return -(-tokens // PADDING) * PADDING
 
 
 def _required(plan: Plan, folder: Path) -> Flags:
@@ -113,7 +114,7 @@ def _required(plan: Plan, folder: Path) -> Flags:
         "--model": str(plan.weights),
         "--host": str(folder / SOCKET),
         "--parallel": str(config.slots),
-        "--ctx-size": str(_slot_context(plan) * config.slots),
+        "--ctx-size": str(padded(plan.context) * config.slots),
         "--threads": str(plan.threads),
         "--metrics": None,
     }
@@ -150,7 +151,7 @@ def _defaults(plan: Plan, folder: Path) -> Flags:
     }
     if plan.task != "generate":
         # An input is encoded in one piece, so the batch must hold the longest.
-        size = str(_slot_context(plan))
+        size = str(padded(plan.context))
         flags["--no-cache-idle-slots"] = None
         return flags | {"--batch-size": size, "--ubatch-size": size, "--cache-ram": "0"}
 

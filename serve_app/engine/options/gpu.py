@@ -44,19 +44,22 @@ def capacity(plan: Plan, device: Device) -> int:
 
 def placed_by_hand(plan: Plan) -> bool:
     """Whether `engine_args` says how many layers go on the GPUs."""
-    return any(_is(plan, option, _BY_HAND) for option in split_options(plan.config.engine_args))
+    return _has(plan, _BY_HAND)
 
 
 def places_tensors(plan: Plan) -> bool:
     """Whether `engine_args` places some tensors. The engine then fits nothing."""
-    options = split_options(plan.config.engine_args)
-    return any(_is(plan, option, _TENSORS_BY_HAND) for option in options)
+    return _has(plan, _TENSORS_BY_HAND)
 
 
 def without_placement(plan: Plan) -> tuple[str, ...]:
     """`engine_args` for a build that does not see these GPUs."""
     options = split_options(plan.config.engine_args)
     return tuple(word for option in options if not _is(plan, option, _PLACING) for word in option)
+
+
+def _has(plan: Plan, flags: set[str]) -> bool:
+    return any(_is(plan, option, flags) for option in split_options(plan.config.engine_args))
 
 
 def _is(plan: Plan, option: Option, flags: set[str]) -> bool:

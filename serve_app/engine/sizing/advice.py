@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from serve_app.config.units import human
 from serve_app.engine.options.plan import Plan
+from serve_app.engine.sizing.companions import own_bytes
 from serve_app.engine.sizing.context import longest
 from serve_app.engine.sizing.sizer import Sizer, on_this_node
 from serve_app.errors import DroverError
@@ -63,9 +64,7 @@ def _fits_with_cache_type(sizer: Sizer, plan: Plan, kind: str) -> bool:
 def _quantisation(
     sizer: Sizer, plan: Plan, quants: Sequence[tuple[str, int]], least: int
 ) -> Iterator[str]:
-    beside = (plan.mmproj, plan.draft, *plan.loras)
-    own = plan.weights_bytes - sum(file.stat().st_size for file in beside if file)
-    about = ""
+    own, about = own_bytes(plan), ""
     if len(quants) <= 1 and (bits := _BITS.get(plan.quantisation)):
         quants, about = [(tag, int(own * _BITS[tag] / bits)) for tag in _USUAL], "about "
     as_it_is = (plan.context, plan.config.slots)

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from serve_app.engine.options.arguments import PADDING, padded
 from serve_app.engine.options.plan import Plan
 from serve_app.engine.options.user_settings import UserSettings
 from serve_app.engine.sizing.estimate import Estimator, Usage
 
-_PADDING = 256
 # The figures are whole MiB, so a slot's state is measured over this many.
 _SAMPLE_SLOTS = 16
 
@@ -27,7 +27,7 @@ def _unified(estimator: Estimator, plan: Plan) -> dict[str, Usage]:
     alone = _with(plan, "--parallel", "1")
     rows = estimator.usage(alone)
     window, batch, tokens = estimator.geometry(alone)
-    one, every = (min(tokens, _padded(window * n + batch)) for n in (1, plan.config.slots))
+    one, every = (min(tokens, padded(window * n + batch)) for n in (1, plan.config.slots))
     if not window or one == every:
         return rows
     # Sliding layers hold `one` tokens in the first answer, and all `tokens` in this one.
@@ -40,13 +40,9 @@ def _unified(estimator: Estimator, plan: Plan) -> dict[str, Usage]:
 
 def _recurrent_state(estimator: Estimator, plan: Plan) -> dict[str, int]:
     """With no windows and the same tokens in all, a further slot costs only its state."""
-    fixed = _with(plan, "--swa-full", "--ctx-size", str(_PADDING * _SAMPLE_SLOTS))
+    fixed = _with(plan, "--swa-full", "--ctx-size", str(PADDING * _SAMPLE_SLOTS))
     one, many = (estimator.usage(_with(fixed, "--parallel", str(n))) for n in (1, _SAMPLE_SLOTS))
     return {name: (many[name].kv_cache - one[name].kv_cache) // (_SAMPLE_SLOTS - 1) for name in one}
-
-
-def _padded(tokens: int) -> int:
-    return -(-tokens // _PADDING) * _PADDING
 
 
 def _grown(row: Usage, size: int) -> Usage:

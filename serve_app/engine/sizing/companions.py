@@ -47,6 +47,11 @@ def head(plan: Plan, shape: Head, compute: int) -> Rows:
     yield place if user.switch("--kv-offload", default=True) else HOST, Usage(kv_cache=cache)
 
 
+def own_bytes(plan: Plan) -> int:
+    """The size of the model's files, without its projector, draft and adapters."""
+    return plan.weights_bytes - size_of([plan.mmproj, plan.draft, *plan.loras])
+
+
 def missing_adapters(plan: Plan) -> list[Path]:
     return [path for path in _adapters(UserSettings(plan)) if not os.access(path, os.R_OK)]
 

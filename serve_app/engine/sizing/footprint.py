@@ -138,8 +138,7 @@ class Meter:
 
     def _usage(self, plan: Plan, snapshots: int = 0) -> dict[str, Usage]:
         if self._estimator is None:
-            own = plan.weights_bytes - size_of([plan.mmproj, plan.draft, *plan.loras])
-            rows = {HOST: Usage(own)}
+            rows = {HOST: Usage(companions.own_bytes(plan))}
         else:
             seen = plan if self._sees_gpus else _on_cpu(plan)
             rows = caches.usage(self._estimator, seen, snapshots)
