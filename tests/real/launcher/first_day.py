@@ -18,13 +18,15 @@ from tests.support.waiting import until
 
 URL = "http://127.0.0.1:8000"
 QUESTION = "What is the capital of France?"
+# `drover run` sets no limit, and a sampled reply now and then repeats until the context is full.
+GREEDY_AND_SHORT = {"LLAMA_ARG_TOP_K": "1", "LLAMA_ARG_N_PREDICT": "64"}
 
 
 class Day:
     def __init__(self, folder, hub, cleanup):
         self.folder, self.hub, self._cleanup = folder, hub, cleanup
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
-        self.env |= hub.env(folder / "hub")
+        self.env |= hub.env(folder / "hub") | GREEDY_AND_SHORT
         self.api = Clients(URL, model="chat")
 
     def run(self, *words, status=0, program="drover"):
@@ -91,7 +93,7 @@ def run_fetches_starts_and_answers(day):
     run = day.spawn("run", "team/Chat-GGUF", QUESTION)
     until(lambda: "starting" in day.run("status", status=None), what=run.printed)
     assert run.wait(150) == 0, run.printed()
-    assert "chat-Q8_0.gguf" in run.printed() and len(run.printed().partition("server.log")[2]) > 5
+    assert "chat-Q8_0.gguf" in run.printed() and "Paris" in run.printed().partition("server.log")[2]
     assert day.hub.downloads["team/Chat-GGUF/chat-Q8_0.gguf"] == 1
     assert day.run("list").splitlines()[1].split()[:3] == ["chat", "ready", "generate"]
 
@@ -101,7 +103,7 @@ def a_first_key_locks_clients_out_but_no_command(day):
     until(lambda: day.api.http.get("/v1/models").status_code == 401)
     day.api = day.api.as_key(key)
     assert day.ask().usage.completion_tokens == 4
-    assert day.run("run", "chat", QUESTION).strip()
+    assert "Paris" in day.run("run", "chat", QUESTION)
     assert day.engine("chat") == engine
 
 
